@@ -1,0 +1,1 @@
+"""Lightning callbacks that name the cause of silent training bugs."""
