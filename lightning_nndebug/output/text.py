@@ -1,0 +1,26 @@
+"""Keeps users' text, such as layer names, from being read as markup or terminal commands."""
+
+import re
+
+# C0 and C1 controls but the newline; line separators and the marks that reorder text; lone
+# surrogates, which no terminal encoding can write.
+_CONTROL = re.compile(
+    r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
+)
+_MARKUP = re.compile(
+    r"[\\`*\[\]|~#$]"
+    r"|(?<![^\W_])_|_(?![^\W_])"  # An underscore inside a word is plain text already.
+    r"|^[-+=]|(?<=\d)[.)](?=\s|$)"  # List markers and underlines.
+    r"|:(?=//)|(?<=www)\.|@"  # Bare links.
+)
+_ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;", "\n": " "})
+
+
+def printable(text: str) -> str:
+    """Spell out control characters other than the newline, as Python does in a string."""
+    return _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+
+
+def markdown_text(text: str) -> str:
+    """Escape text for a Markdown paragraph or table cell. Newlines become spaces."""
+    return _MARKUP.sub(r"\\\g<0>", printable(text).strip()).translate(_ENTITIES)
