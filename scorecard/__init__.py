@@ -1,0 +1,12 @@
+"""Small Lightning runs, faulty and healthy, to score the diagnoses against.
+
+``CASES[name].build(seed)`` returns a seeded run and ``fit(run)`` trains it. For a faulty case,
+``build(seed, mended=True)`` returns the same run with the one mistake corrected.
+All labels are model-labelled.
+"""
+
+from scorecard import base  # noqa: F401  (importing a group registers its cases)
+from scorecard.fitting import fit
+from scorecard.registry import CASES, GROUPS, Case, Run
+
+__all__ = ["CASES", "GROUPS", "Case", "Run", "fit"]

@@ -1,0 +1,76 @@
+"""What a case is, and the table of all cases."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import lightning as L
+import torch
+from torch.utils.data import DataLoader
+
+GROUPS = ("base", "extra", "held-out")
+
+
+@dataclass
+class Run:
+    """Everything that one fit needs. ``test`` measures the harm, and the fit never sees it."""
+
+    model: L.LightningModule
+    train: DataLoader
+    val: DataLoader | None = None
+    trainer_kwargs: dict[str, Any] = field(default_factory=dict)
+    test: DataLoader | None = None
+
+
+@dataclass(frozen=True)
+class Case:
+    """A run and its label.
+
+    Attributes:
+        name: The builder's name.
+        fault: The rule that should come first, or None for a healthy run.
+        where: The prefix of the module or parameter at fault, where there is one.
+        also_fair: Other rules that describe the same mistake truthfully.
+        source: A public report with the same mechanism.
+        note: What happens in the run.
+        group: One of ``GROUPS``.
+        builder: Makes the run from the global random state.
+    """
+
+    name: str
+    fault: str | None
+    where: str | None
+    also_fair: tuple[str, ...]
+    source: str | None
+    note: str
+    group: str
+    builder: Callable[..., Run] = field(repr=False)
+
+    def build(self, seed: int = 0, mended: bool = False) -> Run:
+        """A fresh run. A healthy case has nothing to mend, and ignores ``mended``."""
+        torch.manual_seed(seed)
+        return self.builder(mended=mended) if self.fault else self.builder()
+
+
+CASES: dict[str, Case] = {}
+
+
+def case(fault=None, where=None, source=None, *, also_fair=()):
+    """Register a builder under its own name, in the group of the folder that holds it."""
+
+    def register(builder):
+        name = builder.__name__
+        if name in CASES:
+            raise ValueError(f"Two cases are named {name}.")
+        group = builder.__module__.split(".")[1].replace("_", "-")
+        note = inspect.getdoc(builder)
+        CASES[name] = Case(name, fault, where, also_fair, source, note, group, builder)
+        return builder
+
+    return register
+
+
+def make_run(model, data, steps=200, validate=True, **trainer_kwargs):
+    train, val = data
+    return Run(model, train, val if validate else None, {"max_steps": steps, **trainer_kwargs}, val)
