@@ -1,7 +1,7 @@
 """Dotted module and parameter names, as the user wrote them."""
 
 from collections.abc import Iterable
-from os.path import commonprefix
+from itertools import takewhile
 
 # Added by torch.compile, FSDP, activation checkpointing and Lightning's own wrappers.
 _WRAPPERS = frozenset(
@@ -21,7 +21,9 @@ def owner(name: str) -> str:
 
 def common_prefix(names: Iterable[str]) -> str | None:
     """The longest run of whole components that all names start with, or ``None``."""
-    return ".".join(commonprefix([name.split(".") for name in names])) or None
+    columns = zip(*(name.split(".") for name in names), strict=False)
+    shared = takewhile(lambda column: len(set(column)) == 1, columns)
+    return ".".join(column[0] for column in shared) or None
 
 
 def is_within(name: str, prefix: str) -> bool:

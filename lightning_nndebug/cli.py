@@ -1,0 +1,98 @@
+"""The ``nndebug`` command.
+
+A subcommand is a function that declares its arguments and one that runs it. The second imports
+what it needs, so that ``--help`` does not wait for torch.
+"""
+
+import argparse
+import os
+import sys
+import traceback
+from collections.abc import Sequence
+from typing import NoReturn
+
+from lightning_nndebug.errors import InputError
+from lightning_nndebug.output.text import printable
+
+_ERROR = 2
+_CLOSED_PIPE = 141  # What a shell reports for a program that SIGPIPE ended.
+
+
+def _diff_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "Exit status: 0 if the expectation holds, 1 if it does not, 2 on an error."
+    parser.add_argument("before", metavar="BEFORE", help="safetensors or torch file, or a folder")
+    parser.add_argument("after", metavar="AFTER", help="the same, of any kind")
+    parser.add_argument("--json", action="store_true", help="print every tensor's result as JSON")
+    parser.add_argument(
+        "--expect",
+        choices=["same", "changed"],
+        default="same",
+        help="same (default): nothing differs; changed: a value moved and none became NaN or Inf",
+    )
+    parser.add_argument(
+        "--tolerance",
+        type=float,
+        default=1e-8,
+        help="largest difference that is not a change (default: %(default)s)",
+    )
+    parser.add_argument("--depth", type=int, help="group the table by this many name components")
+    for side in ("before", "after"):
+        parser.add_argument(
+            f"--{side}-prefix",
+            metavar="PREFIX",
+            help=f"compare only the tensors of {side.upper()} under this module",
+        )
+
+
+def _diff(args: argparse.Namespace) -> int:
+    from lightning_nndebug.tools.diff import diff
+
+    result = diff(
+        args.before,
+        args.after,
+        tolerance=args.tolerance,
+        before_prefix=args.before_prefix,
+        after_prefix=args.after_prefix,
+    )
+    print(result.to_json(args.depth) if args.json else result.to_text(args.depth))
+    return 0 if (result.same if args.expect == "same" else result.updated) else 1
+
+
+_COMMANDS = {
+    "diff": ("Compare the tensors of two checkpoints.", _diff_arguments, _diff),
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}; see '{self.prog} --help'")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="nndebug", description="Find out what a training run really did.")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name, (summary, add_arguments, run) in _COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary)
+        add_arguments(command)
+        command.set_defaults(handler=run)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one subcommand and return its exit status."""
+    try:
+        args = _parser().parse_args(argv)
+        status = args.handler(args)
+        sys.stdout.flush()
+    except InputError as error:
+        print("nndebug:", " ".join(printable(str(error)).splitlines()), file=sys.stderr)
+        return _ERROR
+    except BrokenPipeError:
+        # Python flushes once more at exit, which would complain about the same pipe.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _CLOSED_PIPE
+    except Exception:
+        # Left alone, a crash exits with 1, which a script would take for a verdict.
+        traceback.print_exc()
+        return _ERROR
+    return status
