@@ -1,8 +1,16 @@
 """Small data sets and their loaders. All draws follow the seed of the case being built."""
 
+import math
+
 import torch
 from sklearn.datasets import load_diabetes, load_digits
-from torch.utils.data import DataLoader, IterableDataset, StackDataset, get_worker_info
+from torch.utils.data import (
+    DataLoader,
+    IterableDataset,
+    StackDataset,
+    default_collate,
+    get_worker_info,
+)
 
 VOCAB = 32
 
@@ -50,7 +58,41 @@ def chain(n=2000, length=13):
     return torch.stack(tokens, 1)
 
 
-def loaders(*columns, batch_size=32, n_train=None, **named):
+def waves(n=1600, length=24, noise=0.5):
+    """Noisy sinusoids of shape (n, 1, length) and random phase. The class is the frequency."""
+    y = torch.randint(4, (n,))
+    angle = 0.35 * (1 + y[:, None]) * torch.arange(length) + 2 * math.pi * torch.rand(n, 1)
+    return (angle.sin() + noise * torch.randn(n, length))[:, None], y
+
+
+def strokes(noise=0.4):
+    """Noisy digit images, and the mask of each one's ink."""
+    x, _ = digits(1, 8, 8)
+    return x + noise * torch.randn_like(x), (x > 0.2).float()
+
+
+def communities(n=300, features=12):
+    """One graph with three communities: node features, row-normalised adjacency, labels."""
+    y = torch.randint(3, (n,))
+    linked = torch.rand(n, n) < torch.where(y[:, None] == y, 0.04, 0.004)
+    adjacency = (linked | linked.T | torch.eye(n, dtype=torch.bool)).float()
+    x = 0.35 * torch.randn(3, features)[y] + torch.randn(n, features)
+    return x, adjacency / adjacency.sum(1, keepdim=True), y
+
+
+def ring(n=2000):
+    angle = 2 * math.pi * torch.rand(n)
+    return 1.4 * torch.stack([angle.cos(), angle.sin()], 1) + 0.05 * torch.randn(n, 2)
+
+
+def bandit(n=2400, actions=4):
+    """Logged play of a random policy: states, the actions taken and their rewards."""
+    state, action = torch.randn(n, 6), torch.randint(actions, (n,))
+    payoff = (state @ torch.randn(6, actions) / 2).tanh()
+    return state, action, payoff[torch.arange(n), action] + 0.1 * torch.randn(n)
+
+
+def loaders(*columns, batch_size=32, n_train=None, collate=None, **named):
     """Train and validation loaders: tuple batches from columns, dict batches from keywords."""
     n = len(next(iter(columns or named.values())))
     cut = n - min(n // 5, 256)
@@ -59,8 +101,21 @@ def loaders(*columns, batch_size=32, n_train=None, **named):
         return StackDataset(*(c[part] for c in columns), **{k: c[part] for k, c in named.items()})
 
     order = torch.Generator().manual_seed(torch.initial_seed())
-    train = DataLoader(rows(slice(n_train or cut)), batch_size, shuffle=True, generator=order)
-    return train, DataLoader(rows(slice(cut, None)), 128)
+    train = DataLoader(
+        rows(slice(n_train or cut)), batch_size, shuffle=True, generator=order, collate_fn=collate
+    )
+    return train, DataLoader(rows(slice(cut, None)), 128, collate_fn=collate)
+
+
+def time_major(samples):
+    """Collate (tokens,) samples into inputs and next tokens, both of shape (time, batch)."""
+    tokens = torch.stack([tokens for (tokens,) in samples], 1)
+    return tokens[:-1], tokens[1:]
+
+
+def as_dataclass(batch_class):
+    """A collate function that fills the fields of ``batch_class`` with the columns, in order."""
+    return lambda samples: batch_class(*default_collate(samples))
 
 
 class SampleStream(IterableDataset):

@@ -92,3 +92,51 @@ class FineTuner(L.LightningModule):
 
     def configure_optimizers(self):
         return AdamW([p for p in self.parameters() if p.requires_grad], lr=self.lr)
+
+
+class Task(L.LightningModule):
+    """Minimises ``loss(net, batch)``.
+
+    Args:
+        schedule: Maps the optimizer to Lightning's scheduler configuration.
+        val_loss: Replaces ``loss`` in validation, where the mistake would distort the measure.
+    """
+
+    def __init__(self, net, loss, optimizer=Adam, lr=3e-3, schedule=None, val_loss=None):
+        super().__init__()
+        self.net = net
+        self.loss = loss
+        self.val_loss = val_loss or loss
+        self.optimizer_class = optimizer
+        self.lr = lr
+        self.schedule = schedule
+
+    def training_step(self, batch, batch_idx):
+        loss = self.loss(self.net, batch)
+        self.log("train_loss", loss, batch_size=1)
+        return loss
+
+    def validation_step(self, batch, batch_idx):
+        self.log("val_loss", self.val_loss(self.net, batch), batch_size=1)
+
+    def configure_optimizers(self):
+        optimizer = self.optimizer_class(self.parameters(), lr=self.lr)
+        if self.schedule is None:
+            return optimizer
+        return {"optimizer": optimizer, "lr_scheduler": self.schedule(optimizer)}
+
+
+class ManualTask(Task):
+    """A task whose subclass steps the optimizers in ``training_step``."""
+
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.automatic_optimization = False
+
+
+def each_step(scheduler, *args, **kwargs):
+    """A ``schedule`` for ``Task`` that advances with every optimizer step."""
+    return lambda optimizer: {
+        "scheduler": scheduler(optimizer, *args, **kwargs),
+        "interval": "step",
+    }

@@ -71,6 +71,8 @@ def case(fault=None, where=None, source=None, *, also_fair=()):
     return register
 
 
-def make_run(model, data, steps=200, validate=True, **trainer_kwargs):
+def make_run(model, data, steps=200, validate=True, test=None, **trainer_kwargs):
+    """Pass ``test`` where the mistake spoils the validation data too."""
     train, val = data
-    return Run(model, train, val if validate else None, {"max_steps": steps, **trainer_kwargs}, val)
+    trainer_kwargs = {"max_steps": steps, **trainer_kwargs}
+    return Run(model, train, val if validate else None, trainer_kwargs, test or val)
