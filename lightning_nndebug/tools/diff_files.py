@@ -6,6 +6,7 @@ import stat
 from pathlib import Path
 from typing import NamedTuple
 
+import orjson
 from safetensors import SafetensorError, safe_open
 
 from lightning_nndebug.errors import InputError
@@ -117,7 +118,7 @@ def _list_safetensors(path: Path) -> dict[str, Stored]:
     # The library validates the header against the file, but does not tell the offsets.
     try:
         with safe_open(path, framework="numpy"), path.open("rb") as file:
-            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            header = orjson.loads(file.read(int.from_bytes(file.read(8), "little")))
             data_start = file.tell()
     except SafetensorError as error:
         raise InputError(f"{path}: truncated or damaged safetensors file ({error})") from error

@@ -19,6 +19,7 @@ class Naming(NamedTuple):
 
     stored: dict[str, str]
     prefix: str = ""
+    unprefixed: frozenset[str] = frozenset()
 
 
 def match_names(
@@ -28,7 +29,9 @@ def match_names(
     after_prefix: str | None = None,
 ) -> tuple[Naming, Naming]:
     """Rename each side as a whole, so that the most names agree. Never one name at a time."""
-    old, new = _select(before, before_prefix, "BEFORE"), _select(after, after_prefix, "AFTER")
+    old = _select(before, before_prefix, "BEFORE")
+    is_alike = before_prefix == after_prefix and set(before) == set(after)
+    new = old if is_alike else _select(after, after_prefix, "AFTER")
     if old.stored.keys() == new.stored.keys():
         return old, new
     spellings = [(old, new), (_as_peft_saves(old), _as_peft_saves(new))]
@@ -37,7 +40,7 @@ def match_names(
         for old_names, new_names in spellings
         for pair in product(_unwrapped(old_names), _unwrapped(new_names))
     ]
-    if not any(map(_count_shared, options)):
+    if not any(_fit(pair)[0] for pair in options):
         options = [(old, inner) for inner in _submodules_like(new, old)]
         options += [(inner, new) for inner in _submodules_like(old, new)]
     if not options:
@@ -45,9 +48,9 @@ def match_names(
             f"no tensor name in common: BEFORE has names like {min(old.stored.values())!r}, "
             f"AFTER like {min(new.stored.values())!r}; if they are one model, {_CHOOSE}"
         )
-    most = max(map(_count_shared, options))
+    best_fit = max(map(_fit, options))
     best, *rivals = sorted(
-        (pair for pair in options if _count_shared(pair) == most),
+        (pair for pair in options if _fit(pair) == best_fit),
         key=lambda pair: len(pair[0].prefix) + len(pair[1].prefix),
     )
     # Names that agree as they stand need no defence against a rival.
@@ -66,8 +69,10 @@ def is_adapter_tensor(name: str) -> bool:
     return _ADAPTER_NAME.search(f".{name}") is not None
 
 
-def _count_shared(pair: tuple[Naming, Naming]) -> int:
-    return len(pair[0].stored.keys() & pair[1].stored.keys())
+def _fit(pair: tuple[Naming, Naming]) -> tuple[int, int]:
+    """How many names agree, and then how many of them the prefixes account for."""
+    shared = pair[0].stored.keys() & pair[1].stored.keys()
+    return len(shared), len(shared - pair[0].unprefixed - pair[1].unprefixed)
 
 
 def _pairing(pair: tuple[Naming, Naming]) -> set[tuple[str, str]]:
@@ -115,7 +120,8 @@ def _as_peft_saves(naming: Naming) -> Naming:
 
 def _without(naming: Naming, prefix: str) -> Naming:
     stored = {name.removeprefix(prefix): stored for name, stored in naming.stored.items()}
-    return Naming(stored, naming.prefix + prefix)
+    unprefixed = frozenset(name for name in naming.stored if not name.startswith(prefix))
+    return Naming(stored, naming.prefix + prefix, unprefixed)
 
 
 def _prefixes(name: str) -> list[str]:

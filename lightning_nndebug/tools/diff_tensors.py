@@ -59,18 +59,17 @@ class Reader:
         if not size:
             return
         if not isinstance(source, InFile):
-            array = source()
+            yield from _split(source())
         elif source.strides:
             mapping = self._map(source.path, size * dtype.itemsize)
-            array = np.ndarray(tensor.shape, dtype, mapping, source.offset, source.strides)
+            yield from _split(
+                np.ndarray(tensor.shape, dtype, mapping, source.offset, source.strides)
+            )
         else:
             for start in range(0, size, PIECE_ELEMENTS):
                 count = min(PIECE_ELEMENTS, size - start)
                 mapping = self._map(source.path, count * dtype.itemsize)
                 yield np.frombuffer(mapping, dtype, count, source.offset + start * dtype.itemsize)
-            return
-        for start in range(0, size, PIECE_ELEMENTS):
-            yield _flat_slice(array, start, min(start + PIECE_ELEMENTS, size))
 
     def _map(self, path: str, n_bytes: int) -> mmap.mmap | bytes:
         if path != self._path or self._touched_bytes > _REMAP_AFTER_BYTES:
@@ -79,6 +78,11 @@ class Reader:
             self._path, self._touched_bytes = path, 0
         self._touched_bytes += max(n_bytes, _BYTES_PER_PAGE_FAULT)
         return self._mapping
+
+
+def _split(array: np.ndarray) -> Iterator[np.ndarray]:
+    for start in range(0, array.size, PIECE_ELEMENTS):
+        yield _flat_slice(array, start, min(start + PIECE_ELEMENTS, array.size))
 
 
 def _flat_slice(array: np.ndarray, start: int, stop: int) -> np.ndarray:
@@ -102,12 +106,30 @@ def numbers(piece: np.ndarray, dtype: str) -> np.ndarray:
         widened <<= 16
         return widened.view(np.float32)
     if dtype == "float16":
-        return piece.astype(np.float32)
+        return _widen_float16(piece)
     if dtype == "bool":
         return piece.astype(np.uint8)
     if dtype.startswith("float8"):
         return _float8_values(dtype).take(piece)
     return piece
+
+
+def _widen_float16(piece: np.ndarray) -> np.ndarray:
+    """``astype(float32)``, which NumPy does one element at a time, several times faster."""
+    bits = piece.view(np.int16)
+    exponents = bits & 0x7C00
+    has_non_finite = exponents[exponents.argmax()] == 0x7C00
+    # After ``torch.set_flush_denormal(True)`` the product below would lose the smallest values.
+    flushes_denormals = math.ulp(0.0) * 1 == 0
+    if has_non_finite or flushes_denormals:
+        return piece.astype(np.float32)
+    # Move the fields to where float32 has them, clear the copies of the sign, and re-bias.
+    widened = bits.astype(np.int32)
+    widened <<= 13
+    widened &= ~0x70000000
+    values = widened.view(np.float32)
+    values *= 2.0 ** (127 - 15)
+    return values
 
 
 @cache

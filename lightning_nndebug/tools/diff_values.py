@@ -37,8 +37,9 @@ class Comparer:
         for old, new in self._pairs(before, after):
             if old.dtype == new.dtype == np.float32:
                 change = np.subtract(new, old, self._scratch[: old.size])
-                # A finite result also shows that both sides are finite.
-                size = max(float(change.max()), -float(change.min()))
+                # argmax costs less per call than max, and also stops at a NaN. So a finite
+                # result shows that both sides are finite.
+                size = max(change.item(change.argmax()), -change.item(change.argmin()))
                 if math.isfinite(size):
                     largest = max(largest, size)
                     continue
