@@ -87,6 +87,7 @@ def test_an_adapter_folder_against_the_full_checkpoint(tmp_path, config, adapter
     (folder,) = (file.parent for file in tmp_path.rglob("adapter_config.json"))
     wrapped = nn.ModuleDict({"model": model})
     assert diff(folder, wrapped).same
+    assert diff(nn.ModuleDict({"encoder": model}), folder).same
 
     for parameter in model.parameters():
         parameter.data += parameter.requires_grad

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable, Iterator
 from itertools import product
 from typing import NamedTuple
 
@@ -41,8 +41,8 @@ def match_names(
         for pair in product(_unwrapped(old_names), _unwrapped(new_names))
     ]
     if not any(_fit(pair)[0] for pair in options):
-        options = [(old, inner) for inner in _submodules_like(new, old)]
-        options += [(inner, new) for inner in _submodules_like(old, new)]
+        options = [(a, inner) for a, b in spellings for inner in _submodules_like(b, a)]
+        options += [(inner, b) for a, b in spellings for inner in _submodules_like(a, b)]
     if not options:
         raise InputError(
             f"no tensor name in common: BEFORE has names like {min(old.stored.values())!r}, "
@@ -118,10 +118,13 @@ def _as_peft_saves(naming: Naming) -> Naming:
     return _respell(naming, lambda name: added.sub("", name))
 
 
-def _without(naming: Naming, prefix: str) -> Naming:
-    stored = {name.removeprefix(prefix): stored for name, stored in naming.stored.items()}
-    unprefixed = frozenset(name for name in naming.stored if not name.startswith(prefix))
-    return Naming(stored, naming.prefix + prefix, unprefixed)
+def _without_each(naming: Naming, prefixes: Iterable[str]) -> Iterator[Naming]:
+    """The names without each prefix in turn, unless two tensors would then share a name."""
+    for prefix in sorted(prefixes):
+        stored = {name.removeprefix(prefix): stored for name, stored in naming.stored.items()}
+        if len(stored) == len(naming.stored):
+            unprefixed = frozenset(name for name in naming.stored if not name.startswith(prefix))
+            yield Naming(stored, naming.prefix + prefix, unprefixed)
 
 
 def _prefixes(name: str) -> list[str]:
@@ -131,17 +134,13 @@ def _prefixes(name: str) -> list[str]:
 def _unwrapped(naming: Naming) -> list[Naming]:
     """The names as they are, and without each run of wrapper names that some start with."""
     chains = {found[0] for name in naming.stored if (found := _WRAPPER_CHAIN.match(name))}
-    prefixes = sorted({prefix for chain in chains for prefix in _prefixes(chain)})
-    options = (_without(naming, prefix) for prefix in prefixes)
-    return [naming, *(option for option in options if len(option.stored) == len(naming.stored))]
+    prefixes = {prefix for chain in chains for prefix in _prefixes(chain)}
+    return [naming, *_without_each(naming, prefixes)]
 
 
 def _submodules_like(outer: Naming, inner: Naming) -> list[Naming]:
     """``outer`` without each prefix, of any name, under which it holds all of ``inner``."""
     sample = min(inner.stored)
     prefixes = [name.removesuffix(sample) for name in outer.stored if name.endswith(f".{sample}")]
-    return [
-        _without(outer, prefix)
-        for prefix in sorted(prefixes)
-        if all(prefix + name in outer.stored for name in inner.stored)
-    ]
+    complete = (p for p in prefixes if all(p + name in outer.stored for name in inner.stored))
+    return list(_without_each(outer, complete))
