@@ -14,8 +14,7 @@ LEAKS = ("target-leak", "future-leak")
 def held_out_loss(run: Run, **overrides) -> float:
     """Train, then return ``val_loss``, or the run's only validation metric."""
     trainer = fit(run, **overrides)
-    with quiet_lightning():
-        (metrics,) = trainer.validate(run.model, run.test, verbose=False)
+    (metrics,) = trainer.validate(run.model, run.test, verbose=False)
     return metrics.get("val_loss", next(iter(metrics.values())))
 
 
@@ -25,6 +24,7 @@ def clearly_above(loss: float, reference: float) -> bool:
     return not math.isfinite(loss) or loss - reference > MARGIN * abs(reference)
 
 
+@quiet_lightning()
 def check_label(case: Case, seed: int) -> tuple[bool, str]:
     """Whether the label holds at this seed, and the two losses that say so."""
     loss = held_out_loss(case.build(seed))

@@ -1,21 +1,17 @@
 """Runs cases under the default callbacks and compares the findings with the labels."""
 
-from __future__ import annotations
-
 import io
 import statistics
+import traceback
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING
 
 import lightning_nndebug as nnd
+from lightning_nndebug.finding import Finding
 from scorecard.fitting import fit
 from scorecard.registry import Case
-
-if TYPE_CHECKING:
-    from lightning_nndebug.finding import Finding
 
 MAX_WARNINGS = 3
 EARLY_STEPS = 10
@@ -29,6 +25,7 @@ class Outcome:
     seed: int
     mended: bool
     alarms: Sequence[Finding]
+    crash: str | None = None
 
     @property
     def cause(self) -> Finding | None:
@@ -51,6 +48,8 @@ class Outcome:
 
     @property
     def verdict(self) -> str:
+        if self.crash:
+            return "CRASH"
         if self.case.fault is None:
             return "ALARM" if self.alarms else "ok"
         if self.mended:
@@ -65,10 +64,13 @@ class Outcome:
 def diagnose(case: Case, seed: int, mended: bool = False) -> Outcome:
     callbacks = nnd.default_callbacks()
     console = io.StringIO()
-    run = case.build(seed, mended)
     with TemporaryDirectory() as root, redirect_stdout(console), redirect_stderr(console):
-        findings = nnd.findings(fit(run, callbacks, root))
-    return Outcome(case, seed, mended, [f for f in findings if f.severity != "info"])
+        try:
+            findings = nnd.findings(fit(case.build(seed, mended), callbacks, root))
+        except Exception:
+            # Every case fits without the callbacks, so a crash is a result, and the rest go on.
+            return Outcome(case, seed, mended, [], traceback.format_exc())
+    return Outcome(case, seed, mended, [f for f in findings if f.is_alarm])
 
 
 def describe(outcome: Outcome, verbose: bool) -> str:
@@ -80,6 +82,9 @@ def describe(outcome: Outcome, verbose: bool) -> str:
     )
     line = f"{outcome.verdict:6}{case.name:46} seed {outcome.seed}  {expected} -> {found or '-'}"
     messages = [f"        [{a.rule}] {a.message}" for a in outcome.alarms] if verbose else []
+    if outcome.crash:
+        trace = outcome.crash.splitlines()
+        messages = [f"        {text}" for text in (trace if verbose else trace[-1:])]
     return "\n".join([line, *messages])
 
 
@@ -98,7 +103,7 @@ def totals(outcomes: Sequence[Outcome]) -> dict[str, str]:
         rows["cause named first"] = share(faulty, lambda o: o.named_first)
         rows["cause or a fair second named first"] = share(faulty, lambda o: o.fair_first)
         rows["place right"] = share(placed, lambda o: o.place_right)
-        if steps := [o.cause.step for o in faulty if o.cause and o.cause.step is not None]:
+        if steps := [o.cause.step for o in faulty if o.cause]:
             early = sum(step < EARLY_STEPS for step in steps)
             rows["step of detection"] = (
                 f"median {statistics.median(steps):g}, latest {max(steps)}, "
@@ -110,6 +115,7 @@ def totals(outcomes: Sequence[Outcome]) -> dict[str, str]:
         rows["healthy runs alarmed"] = share(healthy, lambda o: o.alarms)
     if mended:
         rows["mended runs where the rule still fires"] = share(mended, lambda o: o.cause)
+    rows["runs that crashed"] = share(outcomes, lambda o: o.crash)
     return rows
 
 
