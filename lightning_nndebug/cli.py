@@ -58,8 +58,88 @@ def _diff(args: argparse.Namespace) -> int:
     return 0 if (result.same if args.expect == "same" else result.updated) else 1
 
 
+def _no_arguments(parser: argparse.ArgumentParser) -> None:
+    pass
+
+
+def _demo(args: argparse.Namespace) -> int:
+    from lightning_nndebug.tools.demo import run_demo
+
+    run_demo()
+    return 0
+
+
+def _compare_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "Exit status: 0 if the runs agree, 1 if they part, 2 on an error."
+    for name in ("run_a", "run_b"):
+        parser.add_argument(name, metavar=name.upper(), help="a log folder or a record file")
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+
+
+def _compare(args: argparse.Namespace) -> int:
+    from lightning_nndebug.tools.compare import compare
+
+    result = compare(args.run_a, args.run_b)
+    print(result.to_json() if args.json else result.to_text())
+    return 0 if result.same else 1
+
+
+def _replay_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "Exit status: 0 if the failure repeats, 1 if it does not, 2 on an error."
+    parser.add_argument("capture", metavar="CAPTURE", help="the folder that the finding names")
+    source = parser.add_mutually_exclusive_group(required=True)
+    source.add_argument("--model", help="import path of the model's class or of a factory")
+    source.add_argument("--config", help="a LightningCLI file that describes the model")
+
+
+def _replay(args: argparse.Namespace) -> int:
+    from lightning_nndebug.tools.replay import replay
+
+    result = replay(args.capture, args.model, config=args.config)
+    print(printable(str(result)))
+    return 0 if result.repeated else 1
+
+
+def _report_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "Exit status: 1 if --fail-on applies, 2 on an error, else 0."
+    parser.add_argument("run", metavar="RUN", help="a log folder or a record file")
+    parser.set_defaults(format="html")
+    formats = parser.add_mutually_exclusive_group()
+    for name, what in (("json", "JSON"), ("markdown", "short Markdown, for a bug report")):
+        formats.add_argument(
+            f"--{name}", dest="format", action="store_const", const=name, help=f"print it as {what}"
+        )
+    parser.add_argument(
+        "--fail-on", choices=["warning", "error"], help="exit with 1 on a finding this grave"
+    )
+
+
+def _report(args: argparse.Namespace) -> int:
+    from lightning_nndebug.tools.report import report
+
+    text, failed = report(args.run, args.format, args.fail_on)
+    print(text)
+    return int(failed)
+
+
+def _explain_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("rule", metavar="RULE", nargs="?", help="a rule id; leave out to list all")
+
+
+def _explain(args: argparse.Namespace) -> int:
+    from lightning_nndebug.tools.explain import explain
+
+    print(explain(args.rule))
+    return 0
+
+
 _COMMANDS = {
+    "demo": ("Train a healthy model and four broken ones.", _no_arguments, _demo),
     "diff": ("Compare the tensors of two checkpoints.", _diff_arguments, _diff),
+    "compare": ("Find where two runs parted.", _compare_arguments, _compare),
+    "replay": ("Repeat a captured bad step.", _replay_arguments, _replay),
+    "report": ("Rebuild a run's report from its record.", _report_arguments, _report),
+    "explain": ("Say what a rule means and how to fix it.", _explain_arguments, _explain),
 }
 
 

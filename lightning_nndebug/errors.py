@@ -11,3 +11,15 @@ class NonFiniteError(NNDebugError):
 
 class InputError(ValueError):
     """A file or an argument that cannot be used. The command line prints it as one line."""
+
+
+class PreflightError(NNDebugError):
+    """The pre-flight failed for certain.
+
+    Attributes:
+        result: The ``PreflightResult``, with its curve and findings.
+    """
+
+    def __init__(self, message: str, result: object = None) -> None:
+        super().__init__(message)
+        self.result = result

@@ -29,3 +29,20 @@ def common_prefix(names: Iterable[str]) -> str | None:
 def is_within(name: str, prefix: str) -> bool:
     """Whether ``name`` is ``prefix`` or lies under it. The root, ``""``, holds everything."""
     return not prefix or name == prefix or name.startswith(prefix + ".")
+
+
+def layer_of(site: str) -> str:
+    """The module behind a call site such as ``block.relu#2``."""
+    return site.partition("#")[0]
+
+
+def spread_evenly(names: list[str], most: int) -> list[str]:
+    """At most ``most`` of the names, evenly spaced, with the first and the last."""
+    if len(names) <= most:
+        return names
+    return [names[round(i * (len(names) - 1) / max(most - 1, 1))] for i in range(most)]
+
+
+def optimizer_prefix(index: int) -> str:
+    """The group under which an optimizer's headline scalars are logged."""
+    return f"nndebug_optimizer{index}" if index else "nndebug"

@@ -1,0 +1,30 @@
+from .callbacks.activation_stats import ActivationStats as ActivationStats
+from .callbacks.data_check import DataCheck as DataCheck
+from .callbacks.dead_relu import DeadReLU as DeadReLU
+from .callbacks.grad_norm import GradNormAggregator as GradNormAggregator
+from .callbacks.grad_spike_guard import GradSpikeGuard as GradSpikeGuard
+from .callbacks.loss_check import LossCheck as LossCheck
+from .callbacks.model_check import ModelCheck as ModelCheck
+from .callbacks.non_finite_guard import NonFiniteGuard as NonFiniteGuard
+from .callbacks.optimizer_check import OptimizerCheck as OptimizerCheck
+from .callbacks.overfit_batch import OverfitBatchSanity as OverfitBatchSanity
+from .callbacks.suite import default_callbacks as default_callbacks
+from .callbacks.weight_delta import WeightDeltaCheck as WeightDeltaCheck
+from .errors import NNDebugError as NNDebugError
+from .errors import NonFiniteError as NonFiniteError
+from .errors import PreflightError as PreflightError
+from .finding import Finding as Finding
+from .loops.trainer import findings as findings
+from .preflight.run import PreflightResult as PreflightResult
+from .thresholds import Thresholds as Thresholds
+from .tools.diff import diff as diff
+
+__version__: str
+from .callbacks.rank_consistency import RankConsistency as RankConsistency
+from .loops.watch import watch as watch
+from .preflight.examine import examine as examine
+from .preflight.gradient_check import check_gradients as check_gradients
+from .preflight.precision import compare_precision as compare_precision
+from .preflight.sweep import sweep_learning_rate as sweep_learning_rate
+from .tools.compare import compare as compare
+from .tools.replay import replay as replay

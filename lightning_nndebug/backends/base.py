@@ -1,0 +1,109 @@
+"""How to reach the tensors of a model that lives whole in this process."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_nndebug.backends import private
+from lightning_nndebug.backends.norms import exact_norm, gather, is_plain, make_plain, plain_norms
+
+T = TypeVar("T")
+
+
+class GradientReader:
+    """Takes the per-tensor gradient norms of a fixed list of parameters."""
+
+    def __init__(self, parameters: list[nn.Parameter]) -> None:
+        self.parameters = parameters
+        self._all = list(range(len(parameters)))
+        self._present: list[int] = []
+        self._awkward: list[int] = []
+
+    def read(self, extras: list[Tensor]) -> tuple[list[int], Tensor | None]:
+        """The indices that have a gradient, and a vector of their norms followed by ``extras``."""
+        found = [parameter.grad for parameter in self.parameters]
+        gradients = [gradient for gradient in found if gradient is not None]
+        present = self._all
+        if len(gradients) < len(found):
+            present = [index for index, gradient in enumerate(found) if gradient is not None]
+        if present != self._present:
+            self._present = present
+            self._awkward = [i for i, gradient in enumerate(gradients) if not is_plain(gradient)]
+        for index in self._awkward:
+            gradients[index] = make_plain(gradients[index])
+        scalars = plain_norms(gradients) + extras
+        return present, gather(scalars) if scalars else None
+
+    def exact(self, index: int, norm: float) -> float:
+        """Take again a norm that came out as zero or infinite."""
+        gradient = self.parameters[index].grad
+        return norm if gradient is None else exact_norm(gradient)
+
+
+class Backend:
+    """One process, with or without a loss scaler. Distributed engines override this.
+
+    Attributes:
+        scaler: The ``GradScaler`` in use, if any.
+        cannot_copy: Why the model cannot be copied and run on the side, if so.
+        shares_loss: Whether all ranks see the same loss, so that it may decide a skip.
+    """
+
+    rank = 0
+    world_size = 1
+    cannot_copy: str | None = None
+    shares_loss = True
+
+    def __init__(self, scaler: Any = None) -> None:
+        self.scaler = scaler if scaler is not None and scaler.is_enabled() else None
+
+    def optimized(self, optimizer: Optimizer) -> list[nn.Parameter]:
+        """The parameters that the optimizer updates."""
+        return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+    def gradient_reader(self, parameters: list[nn.Parameter]) -> GradientReader:
+        return GradientReader(parameters)
+
+    def local(self, parameter: Tensor) -> Tensor:
+        """The values of a parameter that this process holds."""
+        return parameter.detach()
+
+    def whole(self, parameter: Tensor) -> Tensor:
+        """All values of a parameter. A collective when sharded."""
+        return parameter.detach()
+
+    def addresses(self, parameters: list[nn.Parameter]) -> list[int]:
+        """Values that stay equal for as long as views of ``local`` stay valid."""
+        return [parameter.data_ptr() for parameter in parameters]
+
+    def sum_over_shards(self, parameters: list[nn.Parameter], values: np.ndarray) -> np.ndarray:
+        """Add up one value per parameter over its distinct shards. A collective when sharded."""
+        return values
+
+    def shape(self, parameter: Tensor) -> tuple[int, ...]:
+        """The shape of the whole parameter."""
+        return tuple(parameter.shape)
+
+    def loss_scale(self) -> Tensor | None:
+        return None if self.scaler is None else private.scale_tensor(self.scaler)
+
+    def gradients_are_scaled(self, optimizer: Optimizer) -> bool:
+        return self.scaler is not None and not private.has_unscaled(self.scaler, optimizer)
+
+    def all_gather(self, value: T) -> list[T]:
+        """Every rank's value. A collective: every rank must call it, or none."""
+        return [value]
+
+    def combine(self, value: T, reduce: Callable[[list[T]], T]) -> T:
+        """Put together what each rank found in its shard. A collective when sharded."""
+        return value
+
+    def discard_gradients(self, optimizer: Optimizer) -> None:
+        """Leave the optimizer and the scaler ready for the next window, after a skipped one."""
+        optimizer.zero_grad(set_to_none=True)
+        if self.scaler is not None:
+            # Passing the scale keeps it and its growth count, as if the window had never been.
+            self.scaler.update(self.scaler.get_scale())

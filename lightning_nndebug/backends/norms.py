@@ -1,0 +1,66 @@
+"""L2 norms of many tensors in one pass."""
+
+import torch
+from torch import Tensor
+
+from lightning_nndebug.backends.private import foreach_norm
+
+# The CPU kernel sums in float32 from left to right, which loses digits on longer tensors.
+_LONG = 2**18
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether the batched kernel gives this tensor's norm as it is."""
+    if tensor.layout is not torch.strided or tensor.dtype.is_complex:
+        return False
+    return tensor.dtype is not torch.float64 and not (tensor.is_cpu and tensor.numel() > _LONG)
+
+
+def _values(tensor: Tensor) -> Tensor:
+    # Repeated indices of a sparse tensor must be added up before they are squared.
+    return tensor.coalesce().values() if tensor.is_sparse else tensor
+
+
+def make_plain(tensor: Tensor) -> Tensor:
+    """A tensor with the same norm, for which ``is_plain`` holds."""
+    values = _values(tensor.detach())
+    wide = values.dtype.is_complex or values.dtype is torch.float64
+    if wide or values.numel() <= _LONG:
+        return torch.linalg.vector_norm(values).float() if wide else values
+    if not values.is_contiguous() and values.ndim > 1:
+        rows, rest = values, values[:0].flatten()
+    else:
+        flat = values.reshape(-1)
+        whole = len(flat) - len(flat) % 4096
+        rows, rest = flat[:whole].view(-1, 4096), flat[whole:]
+    parts = torch.linalg.vector_norm(rows, dim=tuple(range(1, rows.ndim)), dtype=torch.float32)
+    return torch.cat([parts, rest])
+
+
+def plain_norms(tensors: list[Tensor]) -> list[Tensor]:
+    # float32, because a float16 norm overflows at 65504.
+    return foreach_norm(tensors, torch.float32) if tensors else []
+
+
+def norms_of(tensors: list[Tensor]) -> list[float]:
+    """The norms of any tensors, on the host."""
+    with torch.no_grad():
+        norms = plain_norms([t if is_plain(t) else make_plain(t) for t in tensors])
+    return gather(norms).tolist() if norms else []
+
+
+def gather(scalars: list[Tensor]) -> Tensor:
+    """One vector, so that one transfer brings all of them to the host."""
+    try:
+        return torch.stack(scalars)
+    except RuntimeError:  # A model that is split over devices, or a loss of shape (1,).
+        return torch.stack([scalar.to(scalars[0].device).reshape(()) for scalar in scalars])
+
+
+def exact_norm(tensor: Tensor) -> float:
+    """The norm where float32 squares overflow or vanish, as they do at 1e20 and 1e-24."""
+    values = _values(tensor.detach()).abs()
+    peak = values.max().item() if values.numel() else 0.0
+    if not 0 < peak < float("inf"):
+        return float(peak)
+    return float(peak * torch.linalg.vector_norm(values / peak).item())

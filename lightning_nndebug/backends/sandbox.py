@@ -1,0 +1,254 @@
+"""A copy of the model that trains on the side and leaves no trace in the real run."""
+
+import copy
+import random
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from torch.utils.data import DataLoader, Dataset
+
+from lightning_nndebug.backends import private
+
+_THROUGH_CLOSURE = "the training step reaches the real model through a closure"
+
+
+class Unavailable(Exception):
+    """Something cannot be checked. The message says why."""
+
+
+@contextmanager
+def isolated(device: torch.device) -> Iterator[None]:
+    """Keep random streams, warnings, compiled code and other ranks out of a side run."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    with ExitStack() as stack:
+        stack.callback(random.setstate, python_state)
+        stack.callback(np.random.set_state, numpy_state)
+        devices = [] if device.type == "cpu" else [device]
+        stack.enter_context(torch.random.fork_rng(devices, device_type=device.type))
+        stack.enter_context(warnings.catch_warnings())
+        warnings.simplefilter("ignore")
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(private.without_process_group())
+        stack.enter_context(torch.enable_grad())
+        yield
+
+
+def reseed(device: torch.device, seed: int = 0) -> None:
+    """Make the next forward pass draw the same noise as the last. Only inside ``isolated``."""
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+    if device.type != "cpu":
+        torch.get_device_module(device).manual_seed(seed)
+
+
+class _ReadOnly(TorchDispatchMode):
+    """Refuses any write to the given tensors' memory."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        super().__init__()
+        self._addresses = {tensor.untyped_storage().data_ptr() for tensor in tensors} - {0}
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func._schema.is_mutable:
+            for position, argument in enumerate(func._schema.arguments):
+                if argument.alias_info is not None and argument.alias_info.is_write:
+                    value = args[position] if position < len(args) else kwargs.get(argument.name)
+                    if any(map(self._is_protected, tree_leaves(value))):
+                        raise Unavailable("the training step writes to the weights")
+        return func(*args, **kwargs)
+
+    def _is_protected(self, value: object) -> bool:
+        dense = isinstance(value, Tensor) and value.layout is torch.strided
+        return dense and value.untyped_storage().data_ptr() in self._addresses  # type: ignore[attr-defined]
+
+
+def require_room(model: nn.Module) -> None:
+    """Raise unless a copy, its gradients and two optimizer moments fit in memory."""
+    needed: dict[torch.device, int] = {}
+    for p in model.parameters():
+        if not is_lazy(p):
+            size = p.numel() * p.element_size() * (4 if p.requires_grad else 1)
+            needed[p.device] = needed.get(p.device, 0) + size
+    for device, size in needed.items():
+        # A device that runs out raises an error we can catch. The host gets the process killed.
+        if device.type == "cpu" and size > 0.8 * (free := psutil.virtual_memory().available):
+            raise Unavailable(
+                f"no room for a copy of the model: {size / 2**30:.1f} GiB needed, "
+                f"{free / 2**30:.1f} GiB free"
+            )
+
+
+def _memo(model: nn.Module, shared_types: tuple[type, ...], share_weights: bool) -> dict[int, Any]:
+    memo: dict[int, Any] = {}
+    for module in model.modules():
+        for attribute in (*vars(module).values(), *private.own_buffers(module).values()):
+            held = attribute.values() if isinstance(attribute, dict) else attribute
+            for value in held if isinstance(attribute, list | tuple | dict) else [attribute]:
+                if isinstance(value, Tensor) and value.grad_fn is not None:
+                    memo[id(value)] = value.detach().clone()  # deepcopy refuses these.
+                elif isinstance(value, shared_types):
+                    memo[id(value)] = value
+    if share_weights:
+        for p in model.parameters():
+            if not is_lazy(p):
+                memo[id(p)] = nn.Parameter(p.detach(), p.requires_grad)
+    return memo
+
+
+def _drop_compiled_code(model: nn.Module) -> None:
+    # A compiled method is a closure over the original, which would receive the gradients.
+    for module in model.modules():
+        for name, value in list(vars(module).items()):
+            if private.is_compiled_function(value) and hasattr(type(module), name):
+                if name == "forward" and hasattr(module, "_orig_mod"):
+                    vars(module)["forward"] = module._orig_mod
+                else:
+                    del vars(module)[name]
+
+
+def copy_model(
+    model: nn.Module,
+    optimizers: Sequence[Optimizer] = (),
+    share_weights: bool = False,
+    shared_types: tuple[type, ...] = (),
+) -> tuple[nn.Module, list[Optimizer]]:
+    """Copied together, so that the optimizers hold exactly the copies of what they held."""
+    if not share_weights:
+        require_room(model)
+    memo = _memo(model, (Dataset, DataLoader, *shared_types), share_weights)
+    if share_weights:
+        memo.update({id(optimizer.state): defaultdict(dict) for optimizer in optimizers})
+    try:
+        clone, optimizer_clones = copy.deepcopy((model, list(optimizers)), memo)
+    except Exception as error:
+        raise Unavailable(f"the model cannot be copied: {describe(error)}") from error
+    _drop_compiled_code(clone)
+    return clone, optimizer_clones
+
+
+class Sandbox:
+    """A copy of a model and its optimizers. Build and use it inside ``isolated``.
+
+    Args:
+        step: Takes the copy and a batch, and returns the loss.
+        autocast: Makes the context in which the forward pass runs.
+        share_weights: Read the real weights where they lie. Such a copy cannot update.
+        shared_types: Types of attributes that the copy refers to and does not copy.
+
+    Attributes:
+        batch_index: The batch's index in its epoch, for a step that takes one.
+        before_backward: Called with each loss.
+        before_update: Called with an optimizer once its gradients are complete and unscaled.
+        after_update: Called with that optimizer after its step.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizers: Sequence[Optimizer],
+        step: Callable[[Any, Any], Any],
+        autocast: Callable[[], AbstractContextManager[Any]] = nullcontext,
+        scaler: Any = None,
+        share_weights: bool = False,
+        shared_types: tuple[type, ...] = (),
+    ) -> None:
+        self.model, self.optimizers = copy_model(model, optimizers, share_weights, shared_types)
+        self.autocast = autocast
+        self.scaler = scaler
+        self.batch_index = 0
+        self.clip_norm: float | None = None
+        self.before_backward: Callable[[Tensor], None] = lambda loss: None
+        self.before_update: Callable[[Optimizer], object] = lambda optimizer: None
+        self.after_update: Callable[[Optimizer], None] = lambda optimizer: None
+        self._step = step
+        self._originals = [p for p in model.parameters() if not is_lazy(p)]
+        self._real_modules = {id(m) for m in model.modules() if private.own_buffers(m)}
+        self._share_weights = share_weights
+        self._losses: list[Tensor] = []
+        self._backward = self._update = False
+
+    def run(self, batch: Any, backward: bool = False, update: bool = False) -> list[Tensor]:
+        """Run one training step as far as asked, and return the losses that it produced."""
+        self._losses, self._backward, self._update = [], backward or update, update
+        with ExitStack() as stack:
+            if self._share_weights:
+                stack.enter_context(_ReadOnly(self._originals))
+            if self._real_modules:
+                stack.enter_context(register_module_forward_pre_hook(self._refuse_real_module))
+            self._run(batch)
+        self._real_modules = set()  # One clean pass is proof enough, and the hook is slow.
+        losses, self._losses = self._losses, []
+        return losses
+
+    def _refuse_real_module(self, module: nn.Module, args: Any) -> None:
+        if id(module) in self._real_modules:
+            raise Unavailable(_THROUGH_CLOSURE)
+
+    def _run(self, batch: Any) -> None:
+        with self.autocast():
+            loss = self._step(self.model, batch)
+        if loss is not None:
+            if self._update:
+                self.optimizers[0].zero_grad()
+            self.backward(loss)
+            self.update(self.optimizers[0])
+
+    def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        self._losses.append(loss)
+        self.before_backward(loss)
+        if not self._backward:
+            return
+        # A closure over the real model is not copied, and would fill the real gradients.
+        earlier = [(p, p.grad) for p in self._originals if p.requires_grad]
+        for p, _ in earlier:
+            p.grad = None
+        try:
+            (loss if self.scaler is None else self.scaler.scale(loss)).backward(*args, **kwargs)
+        finally:
+            reached = any(p.grad is not None for p, _ in earlier)
+            for p, gradient in earlier:
+                p.grad = gradient
+        if reached:
+            raise Unavailable(_THROUGH_CLOSURE)
+
+    def update(self, optimizer: Optimizer) -> None:
+        if not self._update:
+            return
+        if self.scaler is not None:
+            self.scaler.unscale_(optimizer)
+        self.before_update(optimizer)
+        if self.clip_norm:
+            parameters = [p for group in optimizer.param_groups for p in group["params"]]
+            nn.utils.clip_grad_norm_(parameters, self.clip_norm)
+        if self.scaler is None:
+            optimizer.step()
+        else:
+            self.scaler.step(optimizer)
+            self.scaler.update()
+        self.after_update(optimizer)
+
+
+def describe(error: BaseException) -> str:
+    """An exception as a short phrase."""
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line[:200]}".removesuffix(": ")
+
+
+def why_not(error: Exception) -> str:
+    """Why a side run gave no answer."""
+    is_ours = isinstance(error, Unavailable)
+    return str(error) if is_ours else f"the copy of the model raised {describe(error)}"

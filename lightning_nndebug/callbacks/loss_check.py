@@ -1,0 +1,28 @@
+"""LossCheck."""
+
+from lightning_nndebug.callbacks.base import DebugCallback
+from lightning_nndebug.fit import Fit
+from lightning_nndebug.measure.objective import ObjectiveProbe
+from lightning_nndebug.measure.probe import Probe
+from lightning_nndebug.measure.validation import ValidationLossProbe
+from lightning_nndebug.rules import course, data, loss
+
+
+class LossCheck(DebugCallback):
+    """Check what the loss is given, and follow it against the loss of guessing.
+
+    Reports ``double-softmax``, ``loss-broadcast``, ``labels-unrelated``, ``overfitting``,
+    ``loss-diverges`` and ``loss-oscillates``.
+    """
+
+    rules = (
+        loss.double_softmax,
+        loss.loss_broadcast,
+        data.labels_unrelated,
+        course.overfitting,
+        course.loss_diverges,
+        course.loss_oscillates,
+    )
+
+    def probes(self, fit: Fit) -> list[Probe]:
+        return [ObjectiveProbe(fit), ValidationLossProbe(fit)]

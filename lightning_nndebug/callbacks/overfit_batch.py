@@ -1,0 +1,88 @@
+"""OverfitBatchSanity."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, Literal
+
+from lightning_nndebug.callbacks.base import DebugCallback
+from lightning_nndebug.errors import PreflightError
+from lightning_nndebug.loops.first_batch import on_first_batch
+from lightning_nndebug.output.console import ConsoleSink
+from lightning_nndebug.preflight.run import PreflightResult, run_preflight
+from lightning_nndebug.reporter import Reporter
+from lightning_nndebug.rules import course, forward
+from lightning_nndebug.thresholds import Thresholds, require_choice
+
+if TYPE_CHECKING:
+    from lightning_nndebug.monitor import Monitor
+
+
+class OverfitBatchSanity(DebugCallback):
+    """The pre-flight: can this model, loss and optimizer memorise one small, fixed batch?
+
+    It runs before the first step on a copy, without dropout, weight decay or schedule, and leaves
+    the real fit bit-identical. It also checks that every parameter trains, and that no sample or
+    later position leaks into an output. A resumed fit skips it.
+
+    Reports ``cannot-overfit``, ``batch-mixing`` and ``future-leak``.
+
+    Args:
+        on_failure: ``"raise"`` stops at a definite failure; ``"warn"`` goes on.
+
+    Attributes:
+        result: The latest outcome.
+
+    Raises:
+        PreflightError: On a definite failure, with the result attached.
+
+    Example:
+        >>> result = OverfitBatchSanity(on_failure="warn").run(model, loader)
+        >>> result.passed, result.findings
+    """
+
+    rules = (course.cannot_overfit, forward.batch_mixing, forward.future_leak)
+
+    def __init__(
+        self,
+        thresholds: Thresholds | None = None,
+        ignore: Iterable[str] = (),
+        on_failure: Literal["raise", "warn"] = "raise",
+    ) -> None:
+        super().__init__(thresholds, None, ignore)
+        require_choice("on_failure", on_failure, ("raise", "warn"))
+        self.on_failure = on_failure
+        self.result: PreflightResult | None = None
+
+    def begin(self, monitor: "Monitor", batch: Any) -> None:
+        self.result = None
+        if monitor.history.resumed:
+            for rule in self.rules:
+                monitor.reporter.diagnosis.switch_off(rule.id, "a resumed fit skips the pre-flight")
+            return
+        self.result = run_preflight(monitor.fit, batch, self.thresholds, monitor.reporter)
+        self._raise_on_failure(self.result)
+
+    def conclude(self, monitor: "Monitor") -> list[str]:
+        return [self.result.headline] if self.result and self.result.curve else []
+
+    def run(
+        self, model: Any, loader: Any = None, datamodule: Any = None, **trainer_kwargs: Any
+    ) -> PreflightResult:
+        """Run the pre-flight by itself. The model, the loader's order and the RNG stay as they are.
+
+        Args:
+            trainer_kwargs: Settings of the fit to come, such as ``precision`` or ``accelerator``.
+        """
+
+        def preflight(fit: Any, batch: Any) -> PreflightResult:
+            fit.history.ignore = self.ignore
+            reporter = Reporter(fit.history, [ConsoleSink()])
+            reporter.diagnosis.add(self.rules, self.thresholds)
+            return run_preflight(fit, batch, self.thresholds, reporter)
+
+        self.result = on_first_batch(preflight, model, loader, datamodule, **trainer_kwargs)
+        self._raise_on_failure(self.result)
+        return self.result
+
+    def _raise_on_failure(self, result: PreflightResult) -> None:
+        if result.verdict == "fail" and result.findings and self.on_failure == "raise":
+            raise PreflightError(f"{result}\nPass on_failure='warn' to go on regardless.", result)

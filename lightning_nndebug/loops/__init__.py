@@ -1,0 +1,1 @@
+"""Connects a training loop to the monitor."""

@@ -1,0 +1,182 @@
+"""The one callback that Lightning really calls, on behalf of all of ours."""
+
+import sys
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from lightning.pytorch import Callback
+from torch import Tensor
+
+from lightning_nndebug.check import Check
+from lightning_nndebug.finding import Findings, Summary
+from lightning_nndebug.loops.trainer_fit import TrainerFit, logger_step, validation_metrics
+from lightning_nndebug.monitor import Monitor
+from lightning_nndebug.output.sinks import standard_sinks
+
+if TYPE_CHECKING or "pytorch_lightning" not in sys.modules:
+    AnyCallback = Callback
+else:
+
+    class AnyCallback(Callback, sys.modules["pytorch_lightning"].Callback):
+        """A callback under both import names. The second is not imported just for this."""
+
+
+class _SkipStep(Exception):
+    """Leaves the optimizer's step before clipping, the user's hooks and the update."""
+
+
+class Driver(AnyCallback):
+    """Turns the Trainer's hooks into the monitor's events, and holds the checkpointed state.
+
+    Lightning takes microseconds per callback and hook. With one listener, ten callbacks cost no
+    more than one, and their order cannot matter.
+    """
+
+    on_before_zero_grad = on_after_backward = None  # type: ignore[assignment]
+
+    def __init__(self) -> None:
+        self.checks: list[Check] = []
+        self.summary: Summary | None = None
+        self._monitor: Monitor | None = None
+        self._state: dict[str, Any] = {}
+        self._replaced: tuple[Any, Any] | None = None
+        self._in_batch = self._stepped = False
+        self._updating: int | None = None
+
+    @property
+    def state_key(self) -> str:
+        return "lightning_nndebug"
+
+    @property
+    def findings(self) -> Findings:
+        if self._monitor is not None:
+            return self._monitor.findings
+        return Findings(self.summary.findings if self.summary else ())
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._state if self._monitor is None else self._monitor.state()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._state = state_dict
+
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        self.summary = None
+        if not self.checks:
+            return
+        fit = TrainerFit(trainer)
+        sinks = []
+        if trainer.is_global_zero:
+            sinks = standard_sinks(fit.folder, self.checks, fit.settings(), *fit.outputs())
+        self._monitor = Monitor(fit, self.checks, sinks)
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        if self._monitor is None:
+            return
+        self._monitor.fit.optimizers = list(trainer.optimizers)
+        if self._state and logger_step(trainer):
+            self._monitor.restore(self._state)
+        self._intercept_steps(trainer.precision_plugin, pl_module, self._monitor)
+
+    def _intercept_steps(self, plugin: Any, module: Any, monitor: Monitor) -> None:
+        """Clearing the gradients would skip too, but crashes clipping by value and user hooks."""
+        step = plugin.optimizer_step
+
+        def optimizer_step(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+            self._updating, running_hook, result = None, module._current_fx_name, None
+            try:
+                result = step(optimizer, *args, **kwargs)
+            except _SkipStep:
+                module._current_fx_name = running_hook
+                monitor.fit.backend.discard_gradients(optimizer)
+            if self._updating is not None:
+                monitor.after_update(self._updating)
+            return result
+
+        self._replaced = plugin, vars(plugin).get("optimizer_step")
+        plugin.optimizer_step = optimizer_step
+
+    def on_train_batch_start(
+        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if self._monitor is not None:
+            self._in_batch, self._stepped = True, False
+            self._monitor.begin_batch(batch, logger_step(trainer), batch_idx)
+
+    def on_before_backward(self, trainer: Any, pl_module: Any, loss: Tensor) -> None:
+        if self._in_batch and self._monitor is not None:
+            self._monitor.before_backward(loss)
+
+    def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
+        monitor = self._monitor
+        # LBFGS comes here once per evaluation. The first is the gradient at the current weights.
+        if monitor is None or self._updating is not None:
+            return
+        fit: TrainerFit = monitor.fit  # type: ignore[assignment]
+        fit.read_accumulation()
+        self._stepped = True
+        self._updating = fit.index_of(optimizer)
+        if self._updating is not None and monitor.before_update(self._updating):
+            raise _SkipStep
+
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, *args: Any, **kwargs: Any) -> None:
+        monitor = self._monitor
+        if self._in_batch and monitor is not None:
+            self._in_batch = False
+            monitor.end_batch(ends_step=self._stepped or monitor.fit.several_passes)
+
+    def on_validation_batch_start(
+        self, trainer: Any, pl_module: Any, batch: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        if self._monitor is not None:
+            self._monitor.begin_validation_batch(batch)
+
+    def on_validation_batch_end(
+        self, trainer: Any, pl_module: Any, outputs: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        if self._monitor is not None:
+            loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
+            self._monitor.end_validation_batch(None if trainer.sanity_checking else loss)
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._monitor is not None and not trainer.sanity_checking:
+            self._monitor.end_validation(validation_metrics(trainer))
+
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._monitor is not None:
+            self._monitor.end_epoch()
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        self._finish()
+
+    def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
+        self._finish()
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self._finish(exception)
+
+    def _finish(self, error: BaseException | None = None) -> None:
+        if self._replaced is not None:
+            plugin, earlier = self._replaced
+            del plugin.optimizer_step
+            if earlier is not None:
+                plugin.optimizer_step = earlier
+        monitor, self._monitor, self._replaced, self._in_batch = self._monitor, None, None, False
+        if monitor is not None:
+            self._state = monitor.state()
+            try:
+                monitor.finish(error)
+            finally:
+                self.summary = monitor.summary
+
+
+def driver_of(trainer: Any) -> Driver | None:
+    return next((callback for callback in trainer.callbacks if isinstance(callback, Driver)), None)
+
+
+def findings(trainer: Any) -> Findings:
+    """What the latest fit of this Trainer has found, root cause first.
+
+    Works during the fit and after it, also if it raised.
+    """
+    driver = driver_of(trainer)
+    return Findings() if driver is None else driver.findings

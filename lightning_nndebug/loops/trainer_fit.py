@@ -1,0 +1,144 @@
+"""What a Lightning Trainer can tell about its fit."""
+
+from math import ceil, isfinite
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from lightning_nndebug.backends.base import Backend
+from lightning_nndebug.backends.sandbox import Sandbox, Unavailable
+from lightning_nndebug.fit import Fit
+from lightning_nndebug.loops.trainer_sandbox import TrainerSandbox
+from lightning_nndebug.record import Plan
+
+# What Lightning puts in when the user names no end.
+_DEFAULT_MAX_EPOCHS = 1000
+
+
+def logger_step(trainer: Any) -> int:
+    """The x axis of ``self.log``. ``global_step`` runs ahead of it with several optimizers."""
+    return trainer.fit_loop.epoch_loop._batches_that_stepped
+
+
+def validation_metrics(trainer: Any) -> dict[str, float]:
+    """The scalars that were logged during validation."""
+    results = trainer.fit_loop.epoch_loop.val_loop._results
+    values = trainer.callback_metrics
+    names = [metric.meta.name for metric in results.result_metrics]
+    return {
+        n: float(values[n])
+        for n in names
+        if isinstance(values.get(n), Tensor) and values[n].numel() == 1
+    }
+
+
+def _is_named(instance: object, *class_names: str) -> bool:
+    """``isinstance`` for classes that exist under both of Lightning's import names."""
+    return any(kind.__name__ in class_names for kind in type(instance).__mro__)
+
+
+def _overrides(module: object, method: str) -> bool:
+    return not getattr(type(module), method).__qualname__.startswith("LightningModule.")
+
+
+class TrainerFit(Fit):
+    def __init__(self, trainer: Any) -> None:
+        self.trainer = trainer
+        module = trainer.lightning_module
+        super().__init__(
+            module, trainer.optimizers, Backend(getattr(trainer.precision_plugin, "scaler", None))
+        )
+        self.several_passes = not module.automatic_optimization
+        self.log_every_n_steps = trainer.log_every_n_steps if trainer.loggers else 0
+        self.read_accumulation()
+        # Reading log_dir is a collective, so every rank does it.
+        log_dir = str(trainer.log_dir or trainer.default_root_dir)
+        if not trainer.barebones:
+            self.folder = Path("." if "://" in log_dir else log_dir) / "nndebug"
+
+    def read_accumulation(self) -> None:
+        """A GradientAccumulationScheduler changes the factor between epochs."""
+        if not self.several_passes:
+            self.accumulation = self.loss_factor = self.trainer.accumulate_grad_batches
+
+    def index_of(self, optimizer: Any) -> int | None:
+        if optimizer not in self.optimizers:  # The user rebuilt them in mid-fit.
+            self.optimizers = list(self.trainer.optimizers)
+            self.refresh()
+        return self.optimizers.index(optimizer) if optimizer in self.optimizers else None
+
+    def settings(self) -> dict[str, Any]:
+        trainer = self.trainer
+        return {
+            "model": type(self.model).__name__,
+            "optimizers": [type(optimizer).__name__ for optimizer in self.optimizers],
+            "strategy": type(trainer.strategy).__name__,
+            "device": trainer.strategy.root_device.type,
+            **{
+                name: getattr(trainer, name)
+                for name in (
+                    *("world_size", "precision", "accumulate_grad_batches", "gradient_clip_val"),
+                    *("max_steps", "max_epochs"),
+                )
+            },
+        }
+
+    def outputs(self) -> tuple[list[Any], list[tuple[Any, str]]]:
+        """The loggers to call, and the TensorBoard writers to write to directly."""
+        loggers, writers = [], []
+        for logger in self.trainer.loggers:
+            is_stock = logger.log_metrics.__qualname__ == "TensorBoardLogger.log_metrics"
+            if is_stock and type(logger.experiment).__module__.startswith("torch."):
+                prefix = logger._prefix and logger._prefix + logger.LOGGER_JOIN_CHAR
+                writers.append((logger.experiment, prefix))
+            else:
+                loggers.append(logger)
+        return loggers, writers
+
+    def plan(self) -> Plan:
+        trainer, loader = self.trainer, self.trainer.train_dataloader
+        batches = trainer.num_training_batches
+        per_epoch = ceil(batches / (self.accumulation or 1)) if isfinite(batches) else None
+        ends = [trainer.max_steps] if trainer.max_steps > 0 else []
+        if self.several_passes:  # There, max_steps counts the steps of every optimizer.
+            ends = [end // len(self.optimizers) for end in ends if self.optimizers]
+        if per_epoch and trainer.max_epochs not in (None, -1, _DEFAULT_MAX_EPOCHS):
+            ends.append(trainer.max_epochs * per_epoch)
+        may_stop = any(
+            _is_named(callback, "EarlyStopping", "Timer") for callback in trainer.callbacks
+        )
+        batch_size = getattr(loader, "batch_size", None)
+        clips = bool(trainer.gradient_clip_val)
+        by_hand = self.several_passes or _overrides(self.model, "configure_gradient_clipping")
+        by_norm = clips and not by_hand and trainer.gradient_clip_algorithm != "value"
+        return Plan(
+            steps=min(ends) if ends and not may_stop else None,
+            steps_per_epoch=per_epoch,
+            batch_size=batch_size,
+            dataset_size=batches * batch_size if batch_size and per_epoch else None,
+            clip_norm=float(trainer.gradient_clip_val) if by_norm else None,
+            clips_otherwise=not by_norm and not self.several_passes and (clips or by_hand),
+            repeats_on_purpose=bool(trainer.overfit_batches),
+        )
+
+    def schedulers(self) -> list[tuple[Any, str, int, str | None]]:
+        by_hand = self.several_passes or _overrides(self.model, "lr_scheduler_step")
+        return [
+            (
+                config.scheduler,
+                "manual" if by_hand else config.interval,
+                config.frequency,
+                config.monitor,
+            )
+            for config in self.trainer.lr_scheduler_configs
+        ]
+
+    def metric(self, name: str) -> float | None:
+        value = self.trainer.callback_metrics.get(name)
+        return None if value is None else float(value)
+
+    def sandbox(self, share_weights: bool = False) -> Sandbox:
+        if self.backend.cannot_copy:
+            raise Unavailable(self.backend.cannot_copy)
+        return TrainerSandbox(self.trainer, self.optimizers, self.backend.scaler, share_weights)

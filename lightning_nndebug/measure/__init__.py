@@ -1,0 +1,1 @@
+"""Tensors in, a few numbers out."""

@@ -1,0 +1,128 @@
+"""Statistics of the layers' outputs, from a bounded sample of each."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lightning_nndebug.backends import private
+from lightning_nndebug.facts import Activations
+from lightning_nndebug.fit import Fit
+from lightning_nndebug.measure.batch import first_float, thin
+from lightning_nndebug.measure.forward import ForwardPass, has_matrix, is_layer
+from lightning_nndebug.measure.probe import Interest, Probe, Sample
+from lightning_nndebug.names import layer_of, spread_evenly
+
+SAMPLED_ELEMENTS = 4096
+MOST_LAYERS = 32
+MOST_CHOSEN_LAYERS = 512
+MOST_CALLS = 8
+STATISTICS = ("mean", "std", "min", "max", "zeros")
+_PASSIVE = (nn.Identity, nn.Flatten, nn.Unflatten, private.Dropout, private.Loss)
+
+
+def summarise(samples: list[Tensor]) -> tuple[dict[str, np.ndarray], list[np.ndarray]]:
+    """The statistics of each sample's finite values, after one transfer for all."""
+    if len({sample.device for sample in samples}) > 1:
+        samples = [sample.cpu() for sample in samples]
+    values = torch.cat(samples).float().cpu().numpy()
+    sizes = np.array([len(sample) for sample in samples])
+    starts = sizes.cumsum() - sizes
+    low, high = np.minimum.reduceat(values, starts), np.maximum.reduceat(values, starts)
+    parts = [values[start : start + size] for start, size in zip(starts, sizes, strict=True)]
+    rows = []
+    for position, part in enumerate(parts):
+        # Masks are -inf or the most negative float, and would hide everything else.
+        if not (low[position] > -1e37 and high[position] < np.inf):
+            parts[position] = part = part[(part > -1e37) & (part < np.inf)]
+            low[position], high[position] = (part.min(), part.max()) if len(part) else (np.nan,) * 2
+        wide, count = part.astype(float), len(part) or np.nan
+        mean = wide.sum() / count
+        wide -= mean
+        rows.append((mean, (wide.dot(wide) / count) ** 0.5, np.count_nonzero(part == 0) / count))
+    mean, std, zeros = np.array(rows).T
+    return {"mean": mean, "std": std, "min": low, "max": high, "zeros": zeros}, parts
+
+
+class ActivationProbe(Probe):
+    """Samples the outputs of the chosen layers, or of layers spread evenly through the model."""
+
+    topics = ("activations",)
+
+    def __init__(self, fit: Fit, chooses: Callable[[str, nn.Module], bool] | None) -> None:
+        super().__init__(fit)
+        self._chooses = chooses
+        self._watched: set[str] | None = None
+        self._layout = -1
+        self._samples: dict[str, Tensor] = {}
+        self._matrix_layers: dict[str, bool] = {}
+        self._values: dict[str, np.ndarray] = {}
+        self.history.unmeasured["activations"] = (
+            "no layer was called" if chooses is None else "no layer that `layers=` names was called"
+        )
+
+    def interest(self) -> Interest:
+        if self._layout != self.fit.layout:
+            self._layout, self._watched = self.fit.layout, None
+        return Interest(modules=self._watched)
+
+    def _is_wanted(self, name: str, module: nn.Module) -> bool:
+        if self._chooses is not None:
+            return bool(name) and self._chooses(name, module)
+        return bool(name) and is_layer(module) and not isinstance(module, _PASSIVE)
+
+    def on_module(self, forward: ForwardPass, name: str, module: nn.Module, output: Any) -> None:
+        if self._watched is None and not self._is_wanted(name, module):
+            return
+        value = first_float(output)
+        if value is None:
+            return
+        site, calls = name, 1
+        while site in self._samples:
+            calls += 1
+            if calls > MOST_CALLS:
+                return
+            site = f"{name}#{calls}"
+        self._samples[site] = thin(self.fit.backend.local(value), SAMPLED_ELEMENTS).clone()
+        if name not in self._matrix_layers:
+            weights = [p for p in private.own_parameters(module).values() if p is not None]
+            self._matrix_layers[name] = has_matrix(module) and any(
+                self.fit.backend.local(p).any() for p in weights if p.ndim > 1
+            )
+
+    def end_forward(self, forward: ForwardPass) -> None:
+        samples, self._samples = self._samples, {}
+        if not samples:
+            return
+        if self._watched is None:
+            self._watched = self._choose(list(dict.fromkeys(map(layer_of, samples))), forward)
+            samples = {s: v for s, v in samples.items() if layer_of(s) in self._watched}
+        with np.errstate(all="ignore"):
+            statistics, parts = summarise(list(samples.values()))
+        self._values = dict(zip(samples, parts, strict=True))
+        matrices = np.array([self._matrix_layers[layer_of(site)] for site in samples])
+        history = self.history
+        history.activations = Activations(history.step, list(samples), matrices, **statistics)
+        history.first_activations = history.first_activations or history.activations
+        history.touch("activations")
+
+    def _choose(self, called: list[str], forward: ForwardPass) -> set[str]:
+        most = MOST_LAYERS if self._chooses is None else MOST_CHOSEN_LAYERS
+        if len(called) <= most:
+            # There is room for layers that this batch did not reach, such as an expert.
+            modules = forward.names.modules.items()
+            idle = [n for n, m in modules if n not in called and self._is_wanted(n, m)]
+            return {*called, *idle[: most - len(called)]}
+        # Like is compared with like through depth, so weight layers have priority.
+        matrices = spread_evenly([name for name in called if self._matrix_layers[name]], most)
+        others = [name for name in called if not self._matrix_layers[name]]
+        return {*matrices, *spread_evenly(others, most - len(matrices))}
+
+    def show(self, sample: Sample) -> None:
+        seen = self.history.activations
+        if seen is not None:
+            for statistic in STATISTICS:
+                sample.layers[f"activation_{statistic}"] = seen.sites, getattr(seen, statistic)
+            sample.histograms.update(self._values)

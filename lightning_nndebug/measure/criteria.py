@@ -1,0 +1,133 @@
+"""Loss functions whose operands are understood, and the loss of guessing under each."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+DIFFERENCE = "difference"
+_CLASSIFYING = {"cross_entropy", "nll_loss"}
+_BINARY = {"binary_cross_entropy", "binary_cross_entropy_with_logits"}
+_REGRESSING = {"mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss"}
+CRITERIA = _CLASSIFYING | _BINARY | _REGRESSING
+
+
+@dataclass
+class Criterion:
+    """One call of a loss function.
+
+    Attributes:
+        value: Its result, if that is a mean over the targets.
+        is_plain: Whether it has no class weights, smoothing or other option that moves its level.
+        input_leaves: Positions of the batch's tensors that went into the prediction.
+        target_leaves: The same for the target. Empty if the model or a constant made it.
+    """
+
+    name: str
+    prediction: Tensor
+    target: Tensor
+    value: Tensor | None = None
+    ignore_index: int | None = None
+    is_plain: bool = True
+    input_leaves: frozenset[int] = frozenset()
+    target_leaves: frozenset[int] = frozenset()
+
+    @property
+    def is_elementwise(self) -> bool:
+        return self.name not in _CLASSIFYING
+
+    @property
+    def has_labels(self) -> bool:
+        return not self.is_elementwise and not self.target.is_floating_point()
+
+    @property
+    def classes(self) -> int | None:
+        if self.is_elementwise:
+            return 2 if self.name in _BINARY else None
+        return self.prediction.shape[min(1, self.prediction.ndim - 1)]
+
+    @property
+    def counted(self) -> Tensor:
+        """Which target elements enter the loss."""
+        if self.has_labels:
+            return self.target != self.ignore_index
+        return torch.ones_like(self.target, dtype=torch.bool)
+
+    def target_rows(self) -> Tensor:
+        """The targets with one row per sample or position, to be pooled over batches."""
+        target = self.target
+        if self.has_labels:
+            return target[self.counted]
+        if not self.is_elementwise:
+            return (
+                target.movedim(min(1, target.ndim - 1), -1).reshape(-1, self.classes or 1).float()
+            )
+        return target.reshape(-1, target.shape[1] if target.ndim == 2 else 1).float()
+
+    def predicted_labels(self) -> tuple[Tensor, Tensor] | None:
+        """The predicted and the true classes, for a loss that classifies."""
+        if self.has_labels and self.prediction.ndim > 1:
+            return self.prediction.argmax(1)[self.counted], self.target[self.counted]
+        if self.name in _BINARY and ((self.target == 0) | (self.target == 1)).all():
+            threshold = 0.5 if self.name == "binary_cross_entropy" else 0.0
+            return (self.prediction > threshold).flatten().long(), self.target.flatten().long()
+        return None
+
+
+def read_criterion(
+    name: str, prediction: Tensor, target: Tensor, options: dict[str, Any], result: Tensor
+) -> Criterion:
+    """torch's loss functions hand all their options to a function mode by keyword."""
+    is_mean = options.get("reduction", "mean") == "mean"
+    return Criterion(
+        name,
+        prediction.detach(),
+        target.detach(),
+        value=result.detach() if is_mean else None,
+        ignore_index=options.get("ignore_index", -100),
+        is_plain=options.get("weight") is None
+        and options.get("pos_weight") is None
+        and not options.get("label_smoothing")
+        and options.get("beta", 1.0) == options.get("delta", 1.0) == 1.0,
+    )
+
+
+def explaining(
+    criteria: list[Criterion], difference: Criterion | None, loss: float
+) -> Criterion | None:
+    """The criterion that makes up the training loss, apart from small extra terms."""
+    candidates = criteria
+    if not criteria and difference is not None:
+        candidates = [
+            Criterion(**{**vars(difference), "name": name, "value": value})
+            for name in ("mse_loss", "l1_loss")
+            for value in [
+                getattr(F, name)(difference.prediction.float(), difference.target.float())
+            ]
+        ]
+    gaps = [(abs(c.value.item() - loss), c) for c in candidates if c.value is not None]
+    gap, closest = min(gaps, key=lambda pair: pair[0], default=(0.0, None))
+    return closest if gap <= 0.05 * abs(loss) else None
+
+
+def guessing_loss(name: str, rows: Tensor, classes: int | None, is_plain: bool) -> float | None:
+    """The loss of the best constant prediction for these targets."""
+    if not len(rows):
+        return None
+    if name in _CLASSIFYING:
+        shares = rows.mean(0) if rows.is_floating_point() else rows.unique(return_counts=True)[1]
+        shares = shares / shares.sum()
+        entropy = torch.special.entr(shares).sum().item()
+        # Weights and smoothing raise the level towards that of a uniform guess.
+        if not is_plain and entropy < 0.9 * torch.tensor(float(classes or 1)).log():
+            return None
+        return entropy
+    if not is_plain:
+        return None
+    if name in _BINARY:
+        share = rows.mean(0)
+        return (torch.special.entr(share) + torch.special.entr(1 - share)).mean().item()
+    centre = rows.mean(0) if name == "mse_loss" else rows.median(0).values
+    return float(getattr(F, name)(centre.expand_as(rows), rows))

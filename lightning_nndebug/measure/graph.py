@@ -1,0 +1,113 @@
+"""How the opening batches run through the model, and where they leave autograd."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_nndebug.backends.private import own_parameters
+from lightning_nndebug.fit import Fit
+from lightning_nndebug.measure.batch import first_float
+from lightning_nndebug.measure.forward import ForwardPass, is_layer
+from lightning_nndebug.measure.lineage import copies_only_shape, operands
+from lightning_nndebug.measure.probe import Interest, Probe
+from lightning_nndebug.measure.source import calling_line
+
+DROPOUT_FUNCTIONS = {
+    "alpha_dropout",
+    "feature_alpha_dropout",
+    *(f"dropout{rank}" for rank in ("", "1d", "2d", "3d")),
+}
+_TO_PYTHON = {"item", "tolist", "numpy", "__float__", "__int__", "__array__"}
+# These look at a tensor, or take its type, without passing its values on.
+_INSPECTING = {"isnan", "isinf", "isfinite", "grad", "type_as"}
+_TRACED_STEPS = 2
+
+
+def dropout_is_active(args: Any, kwargs: Any) -> bool | None:
+    """Whether a call to a dropout function drops anything. None if its rate is zero."""
+    options = {**dict(zip(("input", "p", "training"), args, strict=False)), **kwargs}
+    return bool(options.get("training", options.get("train"))) if options.get("p") else None
+
+
+class GraphProbe(Probe):
+    """Records the order of the modules, and why a gradient might not reach one of them."""
+
+    topics = ("graph",)
+
+    def __init__(self, fit: Fit) -> None:
+        super().__init__(fit)
+        self._with_autograd: set[str] = set()
+        self._cuts: list[tuple[Any, str]] = []
+        self._producers: dict[Any, str] = {}
+
+    def interest(self) -> Interest | None:
+        if self.history.age >= _TRACED_STEPS:
+            return None
+        return Interest(modules=None, every_function=True, lineage=True)
+
+    def on_module(self, forward: ForwardPass, name: str, module: nn.Module, output: Any) -> None:
+        graph, value = self.history.graph, first_float(output)
+        if id(module) not in forward.names.of_module:
+            trainable = any(
+                p is not None and p.requires_grad for p in own_parameters(module).values()
+            )
+            if trainable and value is not None and value.requires_grad and module.training:
+                self._note_foreign(forward, module)
+            return
+        graph.order.setdefault(name, len(graph.order))
+        graph.embeds |= isinstance(module, nn.Embedding | nn.EmbeddingBag)
+        if torch.is_grad_enabled():
+            self._with_autograd.add(name)
+        if value is not None and value.grad_fn is not None and is_layer(module):
+            self._producers[value.grad_fn] = name
+
+    def _note_foreign(self, forward: ForwardPass, module: nn.Module) -> None:
+        optimized = {id(parameter) for group in self.fit.optimized for parameter in group}
+        # On a copy of the model, as under torch.compile, no parameter is the optimizer's own.
+        is_real = id(self.fit.model) in forward.names.of_module
+        if is_real and not any(id(p) in optimized for p in module.parameters()):
+            self.history.graph.foreign.setdefault(forward.where or "", type(module).__name__)
+
+    def on_function(
+        self, forward: ForwardPass, name: str, args: Any, kwargs: Any, result: Any
+    ) -> None:
+        if name in DROPOUT_FUNCTIONS and dropout_is_active(args, kwargs) is False:
+            self.history.graph.idle_dropout.add(forward.where or "")
+        source = args[0] if args else None
+        if not isinstance(source, Tensor) or source.grad_fn is None:
+            return
+        if copies_only_shape(name) or name in _INSPECTING:
+            return
+        results = operands([result], {})
+        # max and topk return indices beside their values, and people go on with the indices.
+        indexed = name in ("max", "min", "topk", "sort") and len(results) == 2
+        if name in _TO_PYTHON or indexed or (results and not any(r.requires_grad for r in results)):
+            action = f".{name}" if name == "data" else f"{name.strip('_')}()"
+            if not torch.is_grad_enabled():
+                action = "torch.no_grad()"
+            self._cuts.append((source.grad_fn, f"{action} at {calling_line()}"))
+
+    def end_forward(self, forward: ForwardPass) -> None:
+        graph = self.history.graph
+        graph.without_autograd = graph.order.keys() - self._with_autograd
+        graph.uses_batch |= forward.lineage.uses_batch
+        visited: set[Any] = set()
+        for start, description in self._cuts:
+            pending = [start]
+            while pending:
+                node = pending.pop()
+                if node is None or node in visited:
+                    continue
+                visited.add(node)
+                # Sharded engines put temporary tensors into the graph, so modules count too.
+                parameter = forward.names.of_parameter.get(id(getattr(node, "variable", None)))
+                name = parameter or self._producers.get(node)
+                if name:
+                    graph.cuts.setdefault(name, description)
+                pending.extend(following for following, _ in node.next_functions)
+        self.close()
+        self.history.touch("graph")
+
+    def close(self) -> None:
+        self._cuts, self._producers = [], {}

@@ -1,0 +1,59 @@
+"""Patterns in the initial weights: units that are all alike, and copies of other layers."""
+
+from collections import defaultdict
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from lightning_nndebug.facts import Uniform
+from lightning_nndebug.measure.batch import digest, thin
+from lightning_nndebug.measure.probe import Probe
+from lightning_nndebug.names import owner
+
+_RECHECK_STEP = 5
+# Gains, biases per position and gates start uniform on purpose; rows of these layers are units.
+_HAS_UNITS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.RNNBase, nn.MultiheadAttention)
+
+
+def _rows_are_equal(matrix: Tensor) -> bool:
+    if matrix.ndim < 2 or len(matrix) < 2 or not matrix.numel():
+        return False
+    tolerance = 1e-4 * matrix[0].abs().max()
+    # Two rows settle it for nearly every tensor, without a pass over the rest.
+    return all((rows - matrix[0]).abs().max() <= tolerance for rows in (matrix[-1], matrix))
+
+
+class InitialWeightsProbe(Probe):
+    """Looks at the trainable matrices before the first step, and again a few steps later."""
+
+    topics = ("initial_weights",)
+
+    def begin_sample(self, batch: Any) -> None:
+        history, backend = self.history, self.fit.backend
+        if history.age == 0:
+            trainable = {
+                name: backend.local(parameter)
+                for name, parameter in self.fit.parameters.items()
+                if parameter.requires_grad and not is_lazy(parameter)
+            }
+            matrices = {name: value for name, value in trainable.items() if value.ndim > 1}
+            history.uniform = {
+                name: Uniform(matrix.flatten()[0].item(), bool(matrix[0].any()))
+                for name, matrix in matrices.items()
+                if isinstance(self.fit.modules.get(owner(name)), _HAS_UNITS)
+                and _rows_are_equal(matrix)
+            }
+            alike = defaultdict(list)
+            for name, matrix in matrices.items():
+                if name not in history.uniform and matrix.numel():
+                    alike[matrix.shape, digest(thin(matrix, 256))].append(name)
+            history.twins = {name for names in alike.values() if len(names) > 1 for name in names}
+            history.touch("initial_weights")
+        elif history.age >= _RECHECK_STEP:
+            track = history.tracks[0]
+            for name, uniform in history.uniform.items():
+                settled = uniform.persists is not None or name not in self.fit.parameters
+                if not settled and sum(step.rate != 0 for step in track.first) >= _RECHECK_STEP:
+                    uniform.persists = _rows_are_equal(backend.local(self.fit.parameters[name]))
+                    history.touch("initial_weights")

@@ -1,0 +1,208 @@
+"""Follows the batch through a forward pass: what enters the model, and what meets in the loss."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import Tensor, broadcast_shapes, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from lightning_nndebug.facts import Broadcast, SquashedInput
+from lightning_nndebug.measure.batch import tensors
+from lightning_nndebug.measure.criteria import CRITERIA, DIFFERENCE, Criterion, read_criterion
+from lightning_nndebug.measure.source import calling_line
+
+_NORMALISING = {"batch_norm", "layer_norm", "group_norm", "instance_norm", "rms_norm"}
+_CHANNELS_FIRST = {f"conv{kind}{n}d" for kind in ("", "_transpose") for n in (1, 2, 3)}
+_WEIGHING = {
+    *_CHANNELS_FIRST,
+    *("linear", "matmul", "__matmul__", "mm", "addmm", "einsum", "multi_head_attention_forward"),
+    *(cell + end for cell in ("lstm", "gru", "rnn_tanh", "rnn_relu") for end in ("", "_cell")),
+}
+_REARRANGING = {
+    *("view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze"),
+    *("transpose", "permute", "movedim", "t", "T", "mT", "contiguous", "clone", "__getitem__"),
+    *("to", "float", "double", "half", "bfloat16", "type", "type_as", "cat", "stack", "mean"),
+    *("clamp", "clip", "interpolate", "dropout"),
+}
+_SUBTRACTING = {"sub", "subtract", "__sub__", "__rsub__"}
+_ARITHMETIC = {*_SUBTRACTING, "mul", "__mul__", "__rmul__", "div", "true_divide", "__truediv__"}
+_EXPECTS_NO_PROBABILITIES = {
+    "cross_entropy",
+    "log_softmax",
+    "nll_loss",
+    "kl_div",
+    "binary_cross_entropy_with_logits",
+}
+_SHAPE_ONLY = {"to", "type_as", "view_as", "reshape_as", "expand_as"}
+
+
+class Origin(NamedTuple):
+    """Where a tensor's values come from.
+
+    Attributes:
+        leaves: Positions of the batch's tensors that went into it.
+        weighted: Whether a parameter went into it.
+        squash: The softmax or sigmoid that made it, and the module in which that ran.
+        widened: Whether it was just given a further axis, as for a pairwise difference.
+    """
+
+    leaves: frozenset[int] = frozenset()
+    weighted: bool = False
+    squash: tuple[str, str | None] | None = None
+    widened: bool = False
+
+    @property
+    def is_data(self) -> bool:
+        return bool(self.leaves) and not self.weighted
+
+
+_CONSTANT, _WEIGHT = Origin(), Origin(weighted=True)
+_UNTRACED = Origin(frozenset({-1}), weighted=True)
+
+
+@dataclass
+class Entry:
+    """Data as a first layer received it."""
+
+    where: str
+    values: Tensor
+    leaves: frozenset[int]
+    channels_first: bool
+    normalises: bool
+
+
+def operands(args: Any, kwargs: Any) -> list[Tensor]:
+    found = []
+    for value in (*args, *kwargs.values()):
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, list | tuple):
+            found.extend(item for item in value if isinstance(item, Tensor))
+    return found
+
+
+def copies_only_shape(name: str) -> bool:
+    return name.endswith("_like") or name.startswith("new_")
+
+
+class Lineage:
+    """The origins of the tensors in one forward pass.
+
+    Attributes:
+        entries: The floating-point data that met a weight.
+        criteria: The loss functions that were called.
+        difference: The last subtraction of data from a prediction, as in a hand-written loss.
+        uses_batch: Whether anything from the batch met anything weighted.
+    """
+
+    def __init__(self, batch: Any) -> None:
+        self.leaves = tensors(batch)
+        self.entries: list[Entry] = []
+        self.criteria: list[Criterion] = []
+        self.difference: Criterion | None = None
+        self.squashed: SquashedInput | None = None
+        self.broadcast: Broadcast | None = None
+        self.uses_batch = False
+        self._origins = WeakIdKeyDictionary()
+        for position, leaf in enumerate(self.leaves):
+            self._origins[leaf] = Origin(frozenset({position}))
+
+    def origin(self, tensor: Tensor) -> Origin:
+        if isinstance(tensor, nn.Parameter):
+            return _WEIGHT
+        known: Origin | None = self._origins.get(tensor)
+        if known is not None:
+            return known
+        # Custom autograd functions and TorchScript hide their work from a function mode.
+        return _UNTRACED if tensor.requires_grad else _CONSTANT
+
+    def pass_through(self, args: Any, output: Any) -> None:
+        """Bridge a module whose inside could not be seen."""
+        if isinstance(output, Tensor) and output not in self._origins:
+            leaves = [self.origin(tensor).leaves for tensor in operands(args, {})]
+            self._origins[output] = Origin(frozenset().union(*leaves), weighted=True)
+
+    def follow(self, name: str, args: Any, kwargs: Any, result: Any, where: str | None) -> None:
+        results = [args[0]] if name == "__setitem__" else operands([result], {})
+        if not results or copies_only_shape(name):
+            return
+        inputs = operands(args, kwargs)[: 1 if name in _SHAPE_ONLY else None]
+        origins = [self.origin(tensor) for tensor in inputs]
+        if not origins:
+            return
+        leaves = frozenset().union(*(origin.leaves for origin in origins))
+        weighted = any(origin.weighted for origin in origins)
+        if weighted and leaves:
+            self.uses_batch |= leaves != _UNTRACED.leaves
+            self._inspect(name, args, kwargs, inputs, origins, results[0], where)
+        squash = None
+        if name in ("softmax", "sigmoid", "sigmoid_"):
+            squash = name.rstrip("_"), where
+        elif name in _REARRANGING:
+            squash = origins[0].squash
+        widened = name in ("unsqueeze", "__getitem__") and results[0].ndim > inputs[0].ndim
+        for tensor in results:
+            if not isinstance(tensor, nn.Parameter):
+                self._origins[tensor] = Origin(leaves, weighted, squash, widened)
+
+    def _inspect(
+        self,
+        name: str,
+        args: Any,
+        kwargs: Any,
+        inputs: list[Tensor],
+        origins: list[Origin],
+        result: Tensor,
+        where: str | None,
+    ) -> None:
+        if (name in _WEIGHING or name in _NORMALISING) and _WEIGHT in origins:
+            for tensor, origin in zip(inputs, origins, strict=True):
+                if origin.is_data and tensor.is_floating_point() and tensor.numel():
+                    flags = name in _CHANNELS_FIRST, name in _NORMALISING
+                    self.entries.append(Entry(where or "", tensor.detach(), origin.leaves, *flags))
+                    break
+        if not result.requires_grad:
+            return
+        if name in _EXPECTS_NO_PROBABILITIES and self.squashed is None:
+            self._note_squash(name, inputs[0], origins[0], where)
+        if name in CRITERIA and len(inputs) > 1:
+            if not inputs[0].requires_grad:  # The arguments were swapped, which MSE allows.
+                inputs, origins = inputs[1::-1], origins[1::-1]
+            criterion = read_criterion(name, inputs[0], inputs[1], kwargs, result)
+            criterion.input_leaves = origins[0].leaves
+            criterion.target_leaves = origins[1].leaves if origins[1].is_data else frozenset()
+            self.criteria.append(criterion)
+            if criterion.is_elementwise:
+                self._note_broadcast(criterion.prediction, criterion.target)
+        elif name in _ARITHMETIC and len(inputs) == 2:
+            self._note_arithmetic(name, inputs, origins)
+
+    def _note_squash(self, name: str, given: Tensor, origin: Origin, where: str | None) -> None:
+        if origin.squash is not None:
+            self.squashed = SquashedInput(origin.squash[1], origin.squash[0], name, calling_line())
+        elif name == "cross_entropy" and given.ndim > 1 and given.shape[1] > 1 and len(given) > 1:
+            rows = given.detach()[:64].float()  # A softmax written by hand shows in the values.
+            if rows.min() >= 0 and (rows.sum(1) - 1).abs().max() < 1e-3:
+                self.squashed = SquashedInput(where, "softmax", name, calling_line())
+
+    def _note_arithmetic(self, name: str, inputs: list[Tensor], origins: list[Origin]) -> None:
+        if not inputs[0].requires_grad:
+            inputs, origins = inputs[::-1], origins[::-1]
+        prediction, target = inputs
+        if target.requires_grad or not (origins[0].leaves and origins[1].leaves):
+            return
+        wider = max((0, 1), key=lambda side: inputs[side].ndim)
+        # Equal ranks, or a new inner axis, are how people ask for all pairs on purpose.
+        pairwise = origins[wider].widened and inputs[wider].shape[-1] > 1
+        if prediction.ndim != target.ndim and not pairwise:
+            self._note_broadcast(prediction, target)
+        if name in _SUBTRACTING and origins[1].is_data and prediction.shape == target.shape:
+            self.difference = Criterion(DIFFERENCE, prediction.detach(), target.detach())
+            self.difference.input_leaves = origins[0].leaves
+            self.difference.target_leaves = origins[1].leaves
+
+    def _note_broadcast(self, prediction: Tensor, target: Tensor) -> None:
+        shapes = tuple(prediction.shape), tuple(target.shape)
+        result = broadcast_shapes(*shapes)
+        if self.broadcast is None and prediction.numel() == target.numel() < result.numel():
+            self.broadcast = Broadcast(*shapes, tuple(result), calling_line())

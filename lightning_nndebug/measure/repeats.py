@@ -1,0 +1,97 @@
+"""Hashes of the first batches and their rows."""
+
+from typing import Any
+
+import torch
+import xxhash
+
+from lightning_nndebug.fit import Fit
+from lightning_nndebug.measure.batch import as_bytes, digest, fingerprint, row_count, tensors
+from lightning_nndebug.measure.probe import Probe, Sample
+
+_HASHED_BATCHES = 100
+_ROWS_PER_BATCH = 512
+_ELEMENTS_PER_ROW = 4096
+_VALIDATION_ROWS = 8192
+# Shorter rows, such as a pair of ids, coincide by chance.
+_SHORTEST_ROW = 4
+
+
+def row_hashes(batch: Any) -> list[int]:
+    """One hash per sample. Integer tensors that vary in length, as padded text does, still match."""
+    count = row_count(batch)
+    found = [t.reshape(len(t), -1) for t in tensors(batch) if t.ndim and t.numel()]
+    if not count or sum(rows.shape[1] for rows in found) < _SHORTEST_ROW:
+        return []
+    hashers = [xxhash.xxh3_64() for _ in range(min(count, _ROWS_PER_BATCH))]
+    for rows in found:
+        rows = rows[: len(hashers), :: max(1, rows.shape[1] // _ELEMENTS_PER_ROW) | 1]
+        for hasher, row in zip(hashers, as_bytes(rows).reshape(len(hashers), -1), strict=True):
+            hasher.update(row.tobytes().rstrip(b"\0") + b"|")
+    return [hasher.intdigest() for hasher in hashers]
+
+
+class RepeatProbe(Probe):
+    """Counts batches that come twice in an epoch, and validation rows that are training rows."""
+
+    topics = ("batches", "validation_rows")
+
+    def __init__(self, fit: Fit) -> None:
+        super().__init__(fit)
+        self.wants_every_batch = True
+        self._epoch_batches: set[tuple[int, ...]] = set()
+        self._rows: set[int] = set()
+        self._first_epoch_rows = 0
+        self._validated = False
+        self.history.unmeasured["batches"] = "the batches hold no tensors"
+        self.history.unmeasured["validation_rows"] = "no validation rows could be compared"
+
+    def each_batch(self, batch: Any) -> None:
+        repeats = self.history.repeats
+        key = tuple(map(digest, tensors(batch)))
+        if key:
+            repeats.repeated += key in self._epoch_batches
+            self._epoch_batches.add(key)
+            self.history.touch("batches")
+        repeats.batches += 1
+        self.wants_every_batch = repeats.batches < _HASHED_BATCHES
+        if not self.history.epochs:
+            hashes = row_hashes(batch)
+            self._rows.update(hashes)
+            self._first_epoch_rows += len(hashes)
+
+    def end_epoch(self) -> None:
+        self._epoch_batches.clear()
+
+    def begin_validation_batch(self, batch: Any) -> None:
+        repeats = self.history.repeats
+        if not self._validated and self._rows and repeats.validation_rows < _VALIDATION_ROWS:
+            hashes = row_hashes(batch)
+            repeats.validation_rows += len(hashes)
+            repeats.shared_rows += sum(row in self._rows for row in hashes)
+
+    def end_validation(self, losses: dict[str, float]) -> None:
+        repeats = self.history.repeats
+        if self._validated or not repeats.validation_rows:
+            return
+        self._validated = True
+        repeats.duplicate_share = 1 - len(self._rows) / self._first_epoch_rows
+        size = self.history.plan.dataset_size
+        repeats.coverage = min(1.0, self._first_epoch_rows / size) if size else 1.0
+        self.history.touch("validation_rows")
+
+
+class FingerprintProbe(Probe):
+    """Puts a hash of the batch into the record, so that two runs' data can be compared."""
+
+    _batch: Any = None
+
+    def begin_sample(self, batch: Any) -> None:
+        self._batch = batch
+
+    def show(self, sample: Sample) -> None:
+        with torch.no_grad():
+            sample.fingerprint, self._batch = fingerprint(self._batch), None
+
+    def close(self) -> None:
+        self._batch = None

@@ -1,0 +1,59 @@
+"""Attributes that keep every step's autograd graph alive."""
+
+from typing import Any
+
+from torch import Tensor
+
+from lightning_nndebug.cadence import Thinning
+from lightning_nndebug.fit import Fit
+from lightning_nndebug.measure.batch import tensors
+from lightning_nndebug.measure.probe import Probe
+from lightning_nndebug.measure.wiring import user_attributes
+
+_LONGEST_WALK = 20_000
+
+
+def _graphs_held(value: Any) -> int:
+    """The length of a list of attached tensors, or the size of one tensor's graph."""
+    if isinstance(value, Tensor):
+        visited, pending = set(), [value.grad_fn]
+        while pending and len(visited) < _LONGEST_WALK:
+            node = pending.pop()
+            if node is not None and node not in visited:
+                visited.add(node)
+                pending.extend(following for following, _ in node.next_functions)
+        return len(visited)
+    if not isinstance(value, list | dict) or not value:
+        return 0
+    newest = value[-1] if isinstance(value, list) else value[next(reversed(value))]
+    if isinstance(newest, list):
+        return _graphs_held(newest)
+    return len(value) if any(tensor.grad_fn is not None for tensor in tensors(newest)) else 0
+
+
+class RetentionProbe(Probe):
+    """Follows the size of what the model's plain attributes hold, at a widening spacing."""
+
+    topics = ("retention",)
+
+    def __init__(self, fit: Fit) -> None:
+        super().__init__(fit)
+        self._spacing = Thinning(1.0, most=5000)
+
+    def begin_sample(self, batch: Any) -> None:
+        if self.history.age >= 2 and self._spacing.admits(self.history.age):
+            self._scan()
+
+    def finish(self) -> None:
+        self._scan()
+
+    def _scan(self) -> None:
+        history, retained = self.history, {}
+        for name, value in user_attributes(self.fit.modules):
+            size = _graphs_held(value)
+            if size:
+                earlier = history.retained.get(name, [])
+                grew = earlier and (size > earlier[-1][1] or size == _LONGEST_WALK)
+                retained[name] = [*(earlier[-8:] if grew else []), (history.age, size)]
+        history.retained = retained
+        history.touch("retention")

@@ -1,0 +1,101 @@
+"""What the learning-rate schedulers are set to do, and what they have done."""
+
+import copy
+from typing import Any
+
+import torch
+from torch.optim import lr_scheduler
+
+from lightning_nndebug.backends.sandbox import isolated
+from lightning_nndebug.facts import Schedule
+from lightning_nndebug.fit import Fit
+from lightning_nndebug.measure.probe import Probe
+
+_LONGEST_FORECAST = 5000
+_KEPT_METRICS = 200
+
+
+def base_rate(group: dict[str, Any]) -> float:
+    """The rate that a parameter group was given, before any scheduler scaled it."""
+    return max(float(group.get(key) or 0.0) for key in ("lr", "initial_lr", "max_lr"))
+
+
+def _is_torch_own(scheduler: Any) -> bool:
+    parts = getattr(scheduler, "_schedulers", ())
+    return type(scheduler).__module__ == lr_scheduler.__name__ and all(map(_is_torch_own, parts))
+
+
+def forecast(scheduler: Any, calls: int) -> list[float]:
+    """The rate before each of the next calls, from a copy that drives a dummy optimizer."""
+    groups = [
+        {
+            **copy.deepcopy({k: v for k, v in group.items() if k != "params"}),
+            "params": [torch.zeros(1)],
+        }
+        for group in scheduler.optimizer.param_groups
+    ]
+    dummy = torch.optim.Optimizer(groups, {})
+    twin = copy.deepcopy(scheduler, {id(scheduler.optimizer): dummy})
+    rates = []
+    for call in range(calls):
+        if call:
+            twin.step()
+        rates.append(max(float(group["lr"]) for group in dummy.param_groups))
+    return rates
+
+
+class ScheduleProbe(Probe):
+    """Describes the schedulers at the start, and follows their progress."""
+
+    topics = ("schedules",)
+
+    def __init__(self, fit: Fit) -> None:
+        super().__init__(fit)
+        self._schedulers: list[Any] = []
+
+    def begin_sample(self, batch: Any) -> None:
+        if self.history.age == 0:
+            for scheduler, interval, frequency, monitor in self.fit.schedulers():
+                self._schedulers.append(scheduler)
+                self.history.schedules.append(
+                    self._describe(scheduler, interval, frequency, monitor)
+                )
+            self.history.touch("schedules")
+
+    def _describe(
+        self, scheduler: Any, interval: Any, frequency: int, monitor: str | None
+    ) -> Schedule:
+        plan = self.history.plan
+        horizons = [
+            getattr(scheduler, key, None) for key in ("T_max", "total_steps", "total_iters")
+        ]
+        schedule = Schedule(
+            type(scheduler).__name__,
+            interval,
+            base_rate=max(map(base_rate, scheduler.optimizer.param_groups)),
+            optimizer=next(
+                (i for i, o in enumerate(self.fit.optimizers) if o is scheduler.optimizer), 0
+            ),
+            horizon=next((int(horizon) for horizon in horizons if horizon), None),
+        )
+        if isinstance(scheduler, lr_scheduler.ReduceLROnPlateau):
+            schedule.mode, schedule.monitor = scheduler.mode, monitor
+            return schedule
+        per_call = {"step": 1, "epoch": plan.steps_per_epoch}.get(interval)
+        if plan.steps and per_call and not self.history.resumed:
+            schedule.planned_calls = -(-plan.steps // (per_call * frequency))
+            if _is_torch_own(scheduler) and schedule.planned_calls <= _LONGEST_FORECAST:
+                try:
+                    with isolated(self.fit.device):
+                        schedule.forecast = forecast(scheduler, schedule.planned_calls)
+                except Exception:  # The user's own function failed; the real run will show why.
+                    schedule.forecast = []
+        return schedule
+
+    def end_epoch(self) -> None:
+        for scheduler, schedule in zip(self._schedulers, self.history.schedules, strict=True):
+            schedule.calls = getattr(scheduler, "last_epoch", None)
+            value = self.fit.metric(schedule.monitor) if schedule.monitor else None
+            if value is not None and len(schedule.monitored) < _KEPT_METRICS:
+                schedule.monitored.append(value)
+            self.history.touch("schedules")

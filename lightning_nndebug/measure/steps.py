@@ -1,0 +1,131 @@
+"""The loss, gradient norm and rate of every optimizer step: one pass and one transfer."""
+
+from collections.abc import Callable
+from math import hypot, inf, isfinite, nan
+
+from torch import Tensor
+
+from lightning_nndebug.backends.base import GradientReader
+from lightning_nndebug.fit import Fit
+from lightning_nndebug.record import APPLIED, EMPTY, OVERFLOW, Step
+
+# Without a guard, a device's norms wait here so that ordinary steps need no host sync.
+_MOST_WAITING = 50
+
+
+class Reading:
+    """One optimizer step's measurements. ``step`` and ``values`` exist once it is resolved.
+
+    Attributes:
+        present: The positions, in the optimizer's parameter list, that have a gradient.
+        values: Their norms, unscaled.
+        loss_is_bad: Whether a loss was seen and is not finite.
+    """
+
+    __slots__ = ("index", "loss_is_bad", "present", "raw", "step", "values")
+
+    def __init__(self, index: int, present: list[int], raw: tuple) -> None:
+        self.index = index
+        self.present = present
+        self.raw = raw
+        self.step: Step
+        self.values: list[float]
+        self.loss_is_bad: bool
+
+
+class StepMeter:
+    """Collects a window's losses, and measures its gradients when it is complete."""
+
+    def __init__(self, fit: Fit, on_step: Callable[[Reading], None]) -> None:
+        self.losses: list[Tensor] = []
+        self._fit = fit
+        self._on_step = on_step
+        self._readers: list[GradientReader] = []
+        self._sizes: list[int] = []
+        self._longest_windows = [1] * len(fit.optimizers)
+        self._layout = -1
+        self._waiting: list[Reading] = []
+
+    def measure(self, index: int) -> Reading:
+        """Launch the pass over the gradients of optimizer ``index``. Does not wait for it."""
+        fit = self._fit
+        optimizer, backend = fit.optimizers[index], fit.backend
+        groups = optimizer.param_groups
+        if self._layout != fit.layout or self._sizes[index] != len(groups):
+            self._plan()
+        losses, self.losses = self.losses, []
+        extras = losses
+        scaled = False
+        if backend.scaler is not None and (scale := backend.loss_scale()) is not None:
+            extras, scaled = [*losses, scale], backend.gradients_are_scaled(optimizer)
+        present, vector = self._readers[index].read(extras)
+        # A rate may be a tensor that the scheduler overwrites, or None under Adafactor.
+        rate = groups[0].get("lr") if len(groups) == 1 else max(g.get("lr") or 0 for g in groups)
+        rate = nan if rate is None else float(rate)
+        return Reading(index, present, (vector, len(losses), scaled, rate, fit.history.step))
+
+    def _plan(self) -> None:
+        fit = self._fit
+        fit.refresh()
+        self._layout = fit.layout
+        self._readers = [fit.backend.gradient_reader(parameters) for parameters in fit.optimized]
+        self._sizes = [len(optimizer.param_groups) for optimizer in fit.optimizers]
+        self._longest_windows += [1] * (len(fit.optimizers) - len(self._longest_windows))
+
+    def resolve(self, reading: Reading, gradients_at_hand: bool = True) -> None:
+        """Bring the reading to the host."""
+        vector, batches, scaled, rate, number = reading.raw
+        values = [] if vector is None else vector.tolist()
+        count = len(reading.present)
+        losses, rest = values[count : count + batches], values[count + batches :]
+        del values[count:]
+        norm = hypot(*values)
+        if gradients_at_hand and (norm == inf or norm == 0):
+            values = self._exact(reading, values)
+            norm = hypot(*values)
+        scale = rest[0] if rest else 0.0
+        if scaled and scale:
+            values, norm = [value / scale for value in values], norm / scale
+        fit = self._fit
+        loss = sum(losses) * fit.loss_factor / (batches * (scale or 1.0)) if batches else nan
+        longest = self._longest_windows
+        if batches > longest[reading.index]:
+            longest[reading.index] = batches
+        full = not batches or batches >= (fit.accumulation or longest[reading.index])
+        reading.loss_is_bad = batches > 0 and not isfinite(loss)
+        outcome = APPLIED if count else EMPTY
+        if rest and not isfinite(norm) and not (reading.loss_is_bad and fit.backend.shares_loss):
+            outcome = OVERFLOW
+        reading.values = values
+        reading.step = Step(number, loss, norm, rate, full, outcome, scale)
+
+    def _exact(self, reading: Reading, values: list[float]) -> list[float]:
+        reader = self._readers[reading.index]
+        return [
+            reader.exact(position, value) if value in (0, inf) else value
+            for position, value in zip(reading.present, values, strict=True)
+        ]
+
+    def by_name(self, reading: Reading) -> dict[str, float | None]:
+        """The norm of each trainable parameter of the optimizer; None if it has no gradient."""
+        names = self._fit.parameter_names
+        values = reading.values
+        if 0 in values and not reading.raw[2]:
+            values = self._exact(reading, values)
+        found = dict(zip(reading.present, values, strict=True))
+        return {
+            names[id(parameter)]: found.get(position)
+            for position, parameter in enumerate(self._readers[reading.index].parameters)
+            if id(parameter) in names and (parameter.requires_grad or position in found)
+        }
+
+    def postpone(self, reading: Reading) -> None:
+        self._waiting.append(reading)
+        if len(self._waiting) >= _MOST_WAITING:
+            self.drain()
+
+    def drain(self) -> None:
+        waiting, self._waiting = self._waiting, []
+        for reading in waiting:
+            self.resolve(reading, gradients_at_hand=False)
+            self._on_step(reading)

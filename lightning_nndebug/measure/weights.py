@@ -1,0 +1,199 @@
+"""How far the optimizer moves each tensor, with no second copy of the model."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+
+from lightning_nndebug.backends.norms import norms_of
+from lightning_nndebug.facts import Weights
+from lightning_nndebug.fit import Fit
+from lightning_nndebug.measure.batch import digest, thin
+from lightning_nndebug.measure.probe import Probe, Sample
+from lightning_nndebug.record import APPLIED, Step
+
+_SAMPLED_IN_ALL = 2**16
+_SAMPLED_PER_TENSOR = 128, 2048
+
+
+class _Group:
+    """Tensors that joined one optimizer together, with a fixed sample of the elements of each.
+
+    A sample that differs proves a change. One that does not proves nothing, so those tensors,
+    and only those, are hashed in full.
+    """
+
+    def __init__(self, fit: Fit, names: list[str], tolerance: float) -> None:
+        self.names = names
+        self.parameters = [fit.parameters[name] for name in names]
+        self._backend = fit.backend
+        self._tolerance = tolerance
+        self._most = int(np.clip(_SAMPLED_IN_ALL // len(names), *_SAMPLED_PER_TENSOR))
+        self._addresses: list[int] = []
+        self._wholes: list[Tensor] = []
+        self._views: list[Tensor] = []
+        self.first = self.before = self._previous = self.read()
+        self._counts = np.array([len(view) for view in self._views])
+        self._starts = self._counts.cumsum() - self._counts
+        shapes = [fit.backend.shape(parameter) for parameter in self.parameters]
+        self._sizes = np.array([np.prod(shape) for shape in shapes], float)
+        self.is_matrix = np.array([len(shape) > 1 for shape in shapes])
+        self.first_scale = self.scale = self._scale()
+        self.first_digests = [digest(whole) for whole in self._wholes]
+        self._digests = dict(enumerate(self.first_digests))
+        self.changed = np.zeros(len(names), bool)
+        self.stopped = np.zeros(len(names), bool)
+        self.updates_seen = np.zeros(len(names), int)
+        self.update = self.travel = self.moved_share = np.zeros(len(names))
+        self.driven = np.zeros(len(names), bool)
+        self.largest_change = 0.0
+
+    def read(self) -> np.ndarray:
+        addresses = self._backend.addresses(self.parameters)
+        if addresses != self._addresses:
+            self._wholes = [self._backend.local(parameter) for parameter in self.parameters]
+            real = [torch.view_as_real(w) if w.is_complex() else w for w in self._wholes]
+            # A shard may be empty; a placeholder keeps every tensor's segment in place.
+            self._views = [thin(w, self._most) if w.numel() else w.new_zeros(1) for w in real]
+            are_views = all(w.is_contiguous() for w in self._wholes)
+            self._addresses = addresses if are_views else []
+        views = self._views
+        if len({view.device for view in views}) > 1:
+            views = [view.cpu() for view in views]
+        values = torch.cat(views)
+        return (values if values.dtype is torch.float64 else values.float()).cpu().numpy()
+
+    def _per_tensor(self, values: np.ndarray, reduce: np.ufunc = np.add) -> np.ndarray:
+        return reduce.reduceat(values, self._starts)
+
+    def _rms(self, values: np.ndarray) -> np.ndarray:
+        return np.sqrt(self._per_tensor(values * values) / self._counts)
+
+    def _scale(self) -> np.ndarray:
+        squares = self._backend.sum_over_shards(self.parameters, np.square(norms_of(self._wholes)))
+        return np.sqrt(squares / np.maximum(self._sizes, 1))
+
+    def measure_update(self) -> None:
+        now = self.read()
+        with np.errstate(all="ignore"):
+            change, travelled = np.abs(now - self.before), np.abs(now - self.first)
+            moved = self._per_tensor((travelled > self._tolerance).astype(np.float32))
+            differs = self._per_tensor(now != self._previous, np.logical_or)
+            measured = [self._rms(change), self._rms(travelled), moved / self._counts]
+        self.update, self.travel, self.moved_share = measured
+        self.largest_change = max(self.largest_change, float(change.max()))
+        self.scale = self._scale()
+        self._previous = now
+        self.updates_seen += self.driven
+        self.changed |= moved > 0
+        self.stopped[:] = False
+        earlier, self._digests = self._digests, {}
+        for position in np.flatnonzero(~differs & self.driven).tolist():
+            self._digests[position] = hashed = digest(self._wholes[position])
+            self.stopped[position] = hashed == earlier.get(position)
+            self.changed[position] |= hashed != self.first_digests[position]
+
+    def settle(self) -> None:
+        """Make ``changed`` exact for the tensors that no sampled step saw move."""
+        with np.errstate(all="ignore"):
+            now = self.read()
+            self.changed |= self._per_tensor(
+                np.abs(now - self.first) > self._tolerance, np.logical_or
+            )
+        differs = self._per_tensor(now != self.first, np.logical_or)
+        for position in np.flatnonzero(~self.changed & ~differs).tolist():
+            self.changed[position] = digest(self._wholes[position]) != self.first_digests[position]
+
+
+class WeightProbe(Probe):
+    """Compares the optimized tensors before and after each sampled update."""
+
+    topics = ("weights",)
+
+    def __init__(self, fit: Fit, tolerance: float) -> None:
+        super().__init__(fit)
+        self._tolerance = tolerance
+        self._groups: dict[int, list[_Group]] = {}
+        self._known: dict[int, set[int]] = {}
+        self.history.unmeasured["weights"] = "no optimizer step was applied"
+
+    def before_update(self, index: int, step: Step, norms: dict[str, float | None]) -> None:
+        parameters, known = self.fit.parameters, self._known.setdefault(index, set())
+        groups = self._groups.setdefault(index, [])
+        for group in groups:
+            group.before = group.read()
+        new = [n for n in norms if id(parameters[n]) not in known and not is_lazy(parameters[n])]
+        if new:
+            known.update(id(parameters[name]) for name in new)
+            groups.append(_Group(self.fit, new, self._tolerance))
+        applies = step.outcome == APPLIED and step.rate != 0
+        for group in groups:
+            group.driven = np.array([applies and bool(norms.get(name)) for name in group.names])
+
+    def after_update(self, index: int) -> None:
+        for group in self._groups[index]:
+            group.measure_update()
+        weights = self._publish()
+        if weights is not None:
+            comparable = weights.is_matrix & (weights.first_scale > 0) & (weights.update > 0)
+            ratios = np.sort(weights.update[comparable] / weights.first_scale[comparable])
+            if len(ratios):
+                self.history.update_ratios.append(float(ratios[len(ratios) // 2]))
+
+    def finish(self) -> None:
+        for groups in self._groups.values():
+            for group in groups:
+                group.settle()
+        self._publish()
+
+    def _publish(self) -> Weights | None:
+        groups = [group for groups in self._groups.values() for group in groups]
+        if not groups:
+            return None
+        columns: dict[str, Any] = {
+            field: np.concatenate([getattr(group, field) for group in groups]) for field in _COLUMNS
+        }
+        weights = Weights(
+            step=self.history.step,
+            names=[name for group in groups for name in group.names],
+            largest_change=max(group.largest_change for group in groups),
+            **columns,
+        )
+        self.history.weights = self.fit.backend.combine(weights, merge_shards)
+        self.history.touch("weights")
+        return self.history.weights
+
+    def show(self, sample: Sample) -> None:
+        weights = self.history.weights
+        if weights is None:
+            return
+        with np.errstate(all="ignore"):
+            ratios = np.where(weights.update == 0, 0.0, weights.update / weights.scale)
+        sample.layers["update_ratio"] = weights.names, ratios
+        sample.layers["weight_scale"] = weights.names, weights.scale
+        typical = np.sort(ratios[weights.is_matrix] if weights.is_matrix.any() else ratios)
+        sample.scalars["nndebug/update_ratio"] = float(typical[len(typical) // 2])
+        sample.scalars["nndebug/tensors_changed"] = float(weights.changed.sum())
+        sample.scalars["nndebug_weights/largest_sampled_change"] = weights.largest_change
+
+    def close(self) -> None:
+        self._groups = {}
+
+
+_COLUMNS = (
+    *("is_matrix", "scale", "first_scale", "update", "travel", "moved_share"),
+    *("changed", "stopped", "updates_seen"),
+)
+
+
+def merge_shards(shards: list[Weights]) -> Weights:
+    """A tensor has moved as far as its most active shard, and stopped only if all have."""
+    merged = shards[0]
+    for shard in shards[1:]:
+        for field in ("update", "travel", "moved_share", "changed"):
+            setattr(merged, field, np.maximum(getattr(merged, field), getattr(shard, field)))
+        merged.stopped = merged.stopped & shard.stopped
+        merged.largest_change = max(merged.largest_change, shard.largest_change)
+    return merged

@@ -1,0 +1,132 @@
+"""The model's structure: what is trainable, optimized, registered, and in which mode."""
+
+from collections.abc import Iterator
+from math import prod
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from lightning_nndebug import facts
+from lightning_nndebug.backends import private
+from lightning_nndebug.fit import Fit
+from lightning_nndebug.measure.probe import Probe
+from lightning_nndebug.names import owner
+
+_MODULE_INTERNALS = frozenset(vars(nn.Module()))
+_LONGEST_CONTAINER = 1000
+_SCANNED_STEPS = (1, 4)
+
+
+def user_attributes(modules: dict[str, nn.Module]) -> Iterator[tuple[str, Any]]:
+    """The containers, tensors and modules that the user hung on the modules as plain attributes."""
+    for name, module in modules.items():
+        attributes = vars(module)
+        for key in attributes.keys() - _MODULE_INTERNALS:
+            if isinstance(attributes[key], list | tuple | dict | set | Tensor | nn.Module):
+                yield f"{name}.{key}".lstrip("."), attributes[key]
+
+
+def _learnable(value: Any, depth: int = 0) -> Iterator[Tensor]:
+    """The leaves of the autograd graph that an attribute holds."""
+    if isinstance(value, nn.Module):
+        yield from value.parameters()
+    elif isinstance(value, Tensor):
+        # `nn.Parameter(...).to(device)` and `nn.Parameter(...) * 0.02` are one step from theirs.
+        nodes = [] if value.grad_fn is None else [n for n, _ in value.grad_fn.next_functions]
+        leaves = [getattr(node, "variable", None) for node in nodes]
+        yield from [value] if value.is_leaf else [p for p in leaves if isinstance(p, nn.Parameter)]
+    elif (
+        isinstance(value, list | tuple | dict | set)
+        and depth < 3
+        and len(value) <= _LONGEST_CONTAINER
+    ):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _learnable(item, depth + 1)
+
+
+def acts_in_training_only(module: nn.Module) -> bool:
+    """Whether eval mode changes what the module computes."""
+    if isinstance(module, private.Dropout):
+        return module.p > 0
+    if isinstance(module, nn.MultiheadAttention | nn.RNNBase):
+        return module.dropout > 0
+    return isinstance(module, private.BatchNorm) and module.track_running_stats
+
+
+class WiringProbe(Probe):
+    """Rebuilds the description of the model whenever its structure or a flag has changed."""
+
+    topics = ("wiring",)
+
+    def __init__(self, fit: Fit) -> None:
+        super().__init__(fit)
+        self._signature: Any = None
+        self._unregistered: list[str] = []
+        self._left_out: list[str] = []
+
+    def begin_sample(self, batch: Any) -> None:
+        fit = self.fit
+        signature = (
+            fit.layout,
+            [parameter.requires_grad for parameter in fit.parameters.values()],
+            [module.training for module in fit.modules.values()],
+            self.history.age == 0,  # Lazy parameters take their shape in the first batch.
+        )
+        if signature != self._signature:
+            self._signature = signature
+            self._describe()
+
+    def before_update(self, index: int, step: Any, norms: dict[str, float | None]) -> None:
+        wiring = self.history.wiring
+        if wiring is None:
+            return
+        if self.history.age in _SCANNED_STEPS:
+            wiring.unregistered = self._unregistered = self._find_unregistered()
+            self.history.touch("wiring")
+        # Layers that were unfrozen after the opening steps, when no hook sees gradients arrive.
+        received = self.history.arrivals.received
+        for name in () if self.in_opening else self._left_out:
+            if name not in received and self.fit.parameters[name].grad is not None:
+                received.add(name)
+                self.history.touch("wiring")
+
+    def _find_unregistered(self) -> list[str]:
+        known = {
+            id(p) for group in self.fit.optimized for p in group
+        } | self.fit.parameter_names.keys()
+        known |= {id(p) for p in self.fit.model.parameters()}
+        return sorted(
+            name
+            for name, value in user_attributes(self.fit.modules)
+            if any(id(p) not in known and p.grad is not None for p in _learnable(value))
+        )
+
+    def _describe(self) -> None:
+        fit = self.fit
+        optimized = {id(p): index for index, group in enumerate(fit.optimized) for p in group}
+        in_eval = {name for name, module in fit.modules.items() if not module.training}
+        parameters = {}
+        for name, parameter in fit.parameters.items():
+            shape = () if is_lazy(parameter) else fit.backend.shape(parameter)
+            parameters[name] = facts.Parameter(
+                size=prod(shape),
+                is_matrix=sum(length > 1 for length in shape) > 1 or len(shape) == 2,
+                dtype=str(parameter.dtype).removeprefix("torch."),
+                trainable=parameter.requires_grad,
+                optimizer=optimized.get(id(parameter)),
+                in_eval=owner(name) in in_eval,
+            )
+        self._left_out = [n for n, p in parameters.items() if p.trainable and not p.in_optimizer]
+        self.history.wiring = facts.Wiring(
+            parameters,
+            stale=len(optimized.keys() - fit.parameter_names.keys()),
+            unregistered=self._unregistered,
+            idle_layers=[
+                n for n, m in fit.modules.items() if n in in_eval and acts_in_training_only(m)
+            ],
+            eval_roots=[
+                n for n in fit.modules if n in in_eval and (not n or owner(n) not in in_eval)
+            ],
+        )
+        self.history.touch("wiring")

@@ -1,0 +1,310 @@
+"""One per fit: takes the loop's events and drives the checks, whichever loop it is."""
+
+from collections.abc import Sequence
+from math import isfinite
+from time import perf_counter
+from typing import Any
+
+from torch import Tensor
+
+from lightning_nndebug.cadence import next_due
+from lightning_nndebug.check import Check
+from lightning_nndebug.diagnosis import fold
+from lightning_nndebug.errors import NNDebugError
+from lightning_nndebug.finding import Findings, Summary
+from lightning_nndebug.fit import Fit
+from lightning_nndebug.measure.probe import Probe, Sample
+from lightning_nndebug.measure.steps import Reading, StepMeter
+from lightning_nndebug.measure.window import Window
+from lightning_nndebug.output.sink import Sink
+from lightning_nndebug.record import APPLIED, EMPTY
+from lightning_nndebug.reporter import Reporter
+from lightning_nndebug.sampler import Sampler
+
+STATE_VERSION = 1
+
+
+def _overriding(checks: Sequence[Check], method: str) -> list[Check]:
+    return [check for check in checks if getattr(type(check), method) is not getattr(Check, method)]
+
+
+class Monitor:
+    """The events of a batch, in order: ``begin_batch``, ``before_backward``, at the end of a
+    window ``before_update`` and ``after_update`` for each optimizer, and ``end_batch``.
+
+    Attributes:
+        window: What the guards keep of the current window. None without a guard.
+        summary: Set when the fit is over.
+    """
+
+    def __init__(
+        self,
+        fit: Fit,
+        checks: Sequence[Check],
+        sinks: Sequence[Sink] = (),
+    ) -> None:
+        self.fit = fit
+        self.history = fit.history
+        self.history.ignore = tuple(entry for check in checks for entry in check.ignore)
+        self.checks = list(checks)
+        self.reporter = Reporter(self.history, sinks)
+        for check in checks:
+            check.reset(fit)
+            self.reporter.diagnosis.add(check.rules, check.thresholds)
+        self.sampler = Sampler(fit, checks, self.reporter.probe_failed)
+        self.meter = StepMeter(fit, self._record)
+        self._guards = _overriding(checks, "veto")
+        self._recorders = _overriding(checks, "record_step")
+        self.window = Window(fit) if self._guards else None
+        self.summary: Summary | None = None
+        # On a CPU nothing is gained by waiting with the transfer.
+        self._postpones = not self._guards and fit.device.type != "cpu"
+        self._begun = self._in_step = self._window_is_open = False
+        self._sampled = self._skipped = self._unusual = False
+        self._next_sample = 0
+        self._updating: list[Probe] = []
+        self._unlogged: Sample | None = None
+        self._began_at = self._ended_at = self._waited = 0.0
+
+    @property
+    def findings(self) -> Findings:
+        return fold(self.reporter.diagnosis.found.values())
+
+    def begin_batch(self, batch: Any, step: int, batch_index: int = 0) -> None:
+        self._began_at = now = perf_counter()
+        self._waited = now - self._ended_at if self._ended_at else 0.0
+        history, sampler = self.history, self.sampler
+        history.step = step
+        if not self._begun:
+            self._begin(batch)
+        if sampler.forward is not None:  # The last batch was cut short.
+            sampler.end_forward()
+        if sampler.every_batch:
+            sampler.each_batch(batch)
+        window = self.window
+        if window is not None:
+            if not self._window_is_open:
+                self._window_is_open = True
+                window.open()
+            window.add(batch, batch_index)
+        if not self._in_step:
+            self._in_step = True
+            if history.age >= self._next_sample:
+                self._sampled = True
+                sampler.begin(batch)
+
+    def _begin(self, batch: Any) -> None:
+        self._begun = True
+        self.fit.refresh()
+        self.history.plan = self.fit.plan()
+        self.history.resumed = self.history.step > 0
+        self._each_check("begin", self, batch)
+        self.reporter.judge()
+
+    def before_backward(self, loss: Tensor) -> None:
+        """Takes the loss as backward gets it: divided by ``fit.loss_factor``, and scaled."""
+        self.meter.losses.append(loss.detach())
+        forward = self.sampler.forward
+        if forward is not None:
+            scale = self.fit.backend.loss_scale()
+            forward.losses.append(loss.detach() / (1.0 if scale is None else scale))
+            forward.loss_factor = self.fit.loss_factor
+            if not self.fit.several_passes:
+                self.sampler.end_forward()
+
+    def before_update(self, index: int) -> bool:
+        """Measure the gradients of optimizer ``index``. True if its step must be skipped."""
+        sampler = self.sampler
+        if sampler.forward is not None:
+            sampler.forward.paused = True
+        self._window_is_open = False
+        reading = self.meter.measure(index)
+        probes = sampler.owed.pop(index, None) if sampler.owed else None
+        if self._postpones:
+            if probes is None:
+                self.meter.postpone(reading)
+                return False
+            self.meter.drain()
+        self.meter.resolve(reading)
+        if probes:
+            sampler.call(probes, "before_update", index, reading.step, self.meter.by_name(reading))
+        reason = None
+        for guard in self._guards:
+            reason = guard.veto(self, reading) or reason
+        if reason is not None:
+            reading.step = reading.step._replace(outcome=reason)
+            self._skipped = True
+        elif probes:
+            self._updating = probes
+        self._record(reading)
+        return reason is not None
+
+    def _record(self, reading: Reading) -> None:
+        step = reading.step
+        self.history.tracks[reading.index].add(step)
+        if reading.loss_is_bad or step.outcome not in (APPLIED, EMPTY) or not isfinite(step.norm):
+            self._unusual = True
+        for check in self._recorders:
+            check.record_step(reading.index, step)
+
+    def after_update(self, index: int) -> None:
+        """After the optimizer's step, or after it was skipped."""
+        self.meter.losses = []  # LBFGS runs backward again within its step.
+        if self._updating:
+            probes, self._updating = self._updating, []
+            self.sampler.call(probes, "after_update", index)
+        if self.sampler.forward is not None:
+            self.sampler.forward.paused = False
+
+    def end_batch(self, ends_step: bool) -> None:
+        """``ends_step`` says whether the loggers' x axis moves on after this batch."""
+        if self.sampler.forward is not None:
+            self.sampler.end_forward()
+        if self._skipped and self.window is not None:
+            # Not sooner: a later backward in this batch may have saved these buffers.
+            self.window.buffers.restore()
+            self._skipped = False
+        history = self.history
+        if ends_step:
+            self._in_step = False
+            if self._sampled or self._unusual:
+                self._end_notable_step()
+            else:
+                history.age += 1
+            spacing = self.fit.log_every_n_steps
+            if spacing and (history.step + 1) % spacing == 0:
+                self._log()
+        self._ended_at = now = perf_counter()
+        if self._waited:
+            history.timings.append((self._waited, now - self._began_at))
+
+    def _end_notable_step(self) -> None:
+        history, sampler, reporter = self.history, self.sampler, self.reporter
+        sampled, unusual, self._sampled, self._unusual = self._sampled, self._unusual, False, False
+        if sampled:
+            sampler.end()
+            self._show_sample()
+        history.age += 1
+        self._next_sample = history.age + next_due(history.age, history.step + 1, sampler.spacings)
+        if unusual or reporter.is_time_to_judge() or history.ruined:
+            self._judge()
+        for guard in self._guards:
+            guard.react(self)
+
+    def _show_sample(self) -> None:
+        history, reporter = self.history, self.reporter
+        if not reporter.sinks or not self.sampler.shown:
+            return
+        spacing, records = self.fit.log_every_n_steps, reporter.is_time_to_record()
+        # Between two writes only the latest sample is kept, so most need not even be assembled.
+        gap = next_due(history.age + 1, history.step + 1, self.sampler.spacings)
+        logs = bool(spacing) and (history.age == 0 or gap >= -(history.step + 1) % spacing)
+        if not (logs or records):
+            return
+        sample = self.sampler.show(history.step, self.sampler.shown)
+        if records:
+            latest = [track.recent[-1] if track.recent else None for track in history.tracks]
+            reporter.emit("record", sample, latest)
+        if logs and history.age == 0:
+            reporter.emit("sample", sample)
+        elif logs:
+            self._unlogged = sample
+
+    def _judge(self) -> None:
+        self.meter.drain()
+        if any(track.count for track in self.history.tracks):
+            self.history.touch("steps")
+        self.history.changed.add("steps")
+        self.reporter.judge()
+
+    def _log(self) -> None:
+        self.meter.drain()
+        self._emit_scalars("window_scalars")
+        sample, self._unlogged = self._unlogged, None
+        if sample is not None:
+            self.reporter.emit("sample", sample)
+
+    def _emit_scalars(self, method: str) -> None:
+        values = {k: v for part in self._each_check(method, self.fit) for k, v in part.items()}
+        if values:
+            self.reporter.emit("scalars", self.history.step, values)
+
+    def _each_check(self, method: str, *args: Any) -> list[Any]:
+        results = []
+        for check in self.checks:
+            try:
+                results.append(getattr(check, method)(*args))
+            except NNDebugError:
+                raise
+            except Exception as error:
+                if check in self._guards:
+                    raise
+                self.checks = [other for other in self.checks if other is not check]
+                reason = self.reporter.internal_error(type(check).__name__, error)
+                for rule in check.rules:
+                    self.reporter.diagnosis.switch_off(rule.id, reason)
+        return results
+
+    def begin_validation_batch(self, batch: Any) -> None:
+        self.sampler.call(self.sampler.probes, "begin_validation_batch", batch)
+
+    def end_validation_batch(self, loss: Any) -> None:
+        self.sampler.call(self.sampler.probes, "end_validation_batch", loss)
+
+    def end_validation(self, logged: dict[str, float]) -> None:
+        self._ended_at = 0.0
+        self.sampler.call(self.sampler.probes, "end_validation", logged)
+        self.reporter.judge()
+
+    def end_epoch(self) -> None:
+        self._ended_at = 0.0
+        self.history.epochs += 1
+        self.meter.drain()
+        self.sampler.call(self.sampler.probes, "end_epoch")
+        if self.fit.log_every_n_steps:
+            self._emit_scalars("epoch_scalars")
+
+    def finish(self, error: BaseException | None = None) -> Summary:
+        """End the fit, remove every hook and write the summary. May be called twice."""
+        if self.summary is not None:
+            return self.summary
+        notes: list[str] = []
+        try:
+            # After an error the other ranks may be gone, so nothing is measured any more.
+            if error is None:
+                self.sampler.end_forward()
+                self.sampler.call(self.sampler.probes, "finish")
+                self.history.finished = True
+            self._judge()
+            if self.fit.log_every_n_steps:
+                self._log()
+            concluded = self._each_check("conclude", self)
+            notes = list(dict.fromkeys(line for lines in concluded for line in lines))
+        finally:
+            self.sampler.close()
+            self.window = None
+            self.summary = self.reporter.summarise(notes, error)
+            self.reporter.emit("finish", self.summary)
+        return self.summary
+
+    def state(self) -> dict[str, Any]:
+        """What a resumed fit needs. Findings are left out: the fault may be mended by then."""
+        self.meter.drain()
+        return {
+            "version": STATE_VERSION,
+            "tracks": [track.state() for track in self.history.tracks],
+            "checks": {type(check).__name__: check.state() for check in self.checks},
+        }
+
+    def restore(self, state: dict[str, Any]) -> None:
+        """Take back what ``state`` returned, before the first batch."""
+        if state["version"] > STATE_VERSION:
+            raise NNDebugError(
+                f"The checkpoint holds callback state of version {state['version']}, and this "
+                f"release reads up to {STATE_VERSION}. Upgrade lightning_nndebug."
+            )
+        for track, stored in zip(self.history.tracks, state["tracks"], strict=False):
+            track.restore(stored)
+        for check in self.checks:
+            if stored := state["checks"].get(type(check).__name__):
+                check.restore(stored)

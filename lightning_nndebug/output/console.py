@@ -1,0 +1,69 @@
+"""Findings and the summary on the terminal."""
+
+import traceback
+from collections import defaultdict
+from pathlib import Path
+
+from rich import get_console
+from rich.padding import Padding
+from rich.text import Text
+from tqdm.auto import tqdm
+
+from lightning_nndebug.finding import Finding, Summary
+from lightning_nndebug.output.sink import Sink
+from lightning_nndebug.output.text import printable
+from lightning_nndebug.rules.rule import counted
+
+_STYLES = {"info": "cyan", "warning": "bold yellow", "error": "bold red"}
+
+
+def say(heading: str, details: list[str] | None = None, style: str = "") -> None:
+    """Print above any progress bar. Rich's own bar lives on this console; tqdm's steps aside."""
+    console = get_console()
+    with tqdm.external_write_mode():
+        console.print(Text(printable(f"nndebug: {heading}"), style), soft_wrap=True)
+        for line in details or ():
+            # A log file or a pipe gets whole lines, so that they can be searched.
+            if console.is_terminal:
+                console.print(Padding(Text(printable(line)), (0, 0, 0, 2), expand=False))
+            else:
+                console.print(Text(printable(f"  {line}")), soft_wrap=True)
+
+
+def summary_lines(summary: Summary) -> list[str]:
+    lines = [f"{position}. {f.heading}: {f.fix}" for position, f in enumerate(summary.alarms, 1)]
+    lines += [f"Note [{f.rule}]: {f.message}" for f in summary.findings if not f.is_alarm]
+    lines += summary.notes
+    if summary.checked:
+        lines.append(f"Checked: {counted(len(summary.checked), 'rule')}.")
+    by_reason = defaultdict(list)
+    for rule_id, reason in summary.not_checked.items():
+        by_reason[reason].append(rule_id)
+    return lines + [f"Not checked: {', '.join(ids)} ({why})." for why, ids in by_reason.items()]
+
+
+class ConsoleSink(Sink):
+    """Shows each cause once, when it is found. Information waits for the summary."""
+
+    def __init__(self, folder: Path | None = None) -> None:
+        self._folder = folder
+        self._shown: set[str] = set()
+
+    def finding(self, finding: Finding, is_cause: bool) -> None:
+        if (finding.is_alarm and is_cause) or finding.rule in self._shown:
+            self._shown.add(finding.rule)
+            say(finding.heading, finding.details, _STYLES[finding.severity])
+
+    def status(self, text: str) -> None:
+        say(text, style="dim")
+
+    def internal_error(self, what: str, error: Exception) -> None:
+        details = [str(error)] if isinstance(error, OSError) else traceback.format_exception(error)
+        heading = f"{what} failed and is now off. Training goes on."
+        say(heading, "".join(details).splitlines(), _STYLES["error"])
+
+    def finish(self, summary: Summary) -> None:
+        lines = summary_lines(summary)
+        if self._folder is not None and self._folder.is_dir():
+            lines.append(f"Record and report: {self._folder}")
+        say(summary.verdict, lines, "bold")

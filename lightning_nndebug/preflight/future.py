@@ -1,0 +1,119 @@
+"""Does a next-step model see its own target?
+
+If the targets are a tensor of the batch shifted in time, change that tensor from some position on.
+The prediction of the value at that position must stay as it was.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from math import prod
+
+import torch
+from torch import Tensor
+
+from lightning_nndebug.facts import Leak
+from lightning_nndebug.measure.batch import map_tensors, tensors
+from lightning_nndebug.measure.criteria import Criterion
+from lightning_nndebug.measure.objective import supervised
+from lightning_nndebug.preflight.perturb import Experiment, changed
+
+_MOST_MATCHED = 2**22
+
+
+@dataclass
+class _Alignment:
+    """Along ``axis``, the target at ``t`` is batch tensor number ``leaf`` at ``t + shift``."""
+
+    leaf: int
+    axis: int
+    shift: int
+    shape: tuple[int, ...]
+    counted: Tensor
+
+
+def _alignments(criterion: Criterion, leaves: list[Tensor]) -> Iterator[_Alignment]:
+    target = criterion.target
+    for position in sorted(criterion.input_leaves - {-1}):
+        leaf = leaves[position]
+        if leaf.ndim < 2 or leaf.numel() > _MOST_MATCHED:
+            continue
+        for axis, length in enumerate(leaf.shape):
+            others = prod(leaf.shape) // length
+            kept = target.numel() // others
+            if length < 3 or target.numel() % others or kept not in (length, length - 1):
+                continue
+            shape = (*leaf.shape[:axis], kept, *leaf.shape[axis + 1 :])
+            arranged, counted = target.reshape(shape), criterion.counted.reshape(shape)
+            for shift in (1, 0):
+                span = min(kept, length - shift)
+                wanted, mask = (t.narrow(axis, 0, span) for t in (arranged, counted))
+                source = leaf.narrow(axis, shift, span)
+                # Padding and constant data match at any shift, so the values must also vary.
+                varies = (source != source.roll(1, axis))[mask].float().mean() > 0.1
+                if varies and (wanted == source)[mask].float().mean() > 0.99:
+                    yield _Alignment(position, axis, shift, shape, mask)
+                    break
+
+
+def _replaced_from(leaf: Tensor, axis: int, start: int) -> Tensor:
+    """Other valid values from ``start`` on: those of the positions before."""
+    result = leaf.clone()
+    tail = result.narrow(axis, start, leaf.shape[axis] - start)
+    for distance in (2, 1):
+        earlier = leaf.roll(distance, axis).narrow(axis, start, tail.shape[axis])
+        tail.copy_(
+            torch.where(earlier != leaf.narrow(axis, start, tail.shape[axis]), earlier, tail)
+        )
+    return result
+
+
+def _responding(criterion: Criterion, other: Criterion, aligned: _Alignment) -> Tensor | None:
+    """Per position in time, whether any counted prediction changed."""
+    mask = changed(criterion.prediction, other.prediction)
+    if mask is None:
+        return None
+    mask = mask.any(1) if criterion.has_labels else mask
+    if mask.numel() != prod(aligned.shape):
+        return None
+    mask = mask.reshape(aligned.shape).narrow(aligned.axis, 0, aligned.counted.shape[aligned.axis])
+    return (mask & aligned.counted).movedim(aligned.axis, 0).flatten(1).any(1)
+
+
+def find_future_leak(experiment: Experiment) -> Leak | None:
+    leaves = tensors(experiment.batch)
+    for number, criterion in enumerate(supervised(experiment.forward)):
+        for aligned in _alignments(criterion, leaves):
+            # Unshifted, only tokens can be a next-step task: the rest are autoencoders.
+            if aligned.shift == 0 and (not criterion.has_labels or aligned.axis > 1):
+                continue
+            leak = _test(experiment, number, criterion, aligned)
+            if leak is not None:
+                return leak
+    return None
+
+
+def _test(
+    experiment: Experiment, number: int, criterion: Criterion, aligned: _Alignment
+) -> Leak | None:
+    leaf = tensors(experiment.batch)[aligned.leaf]
+    used = aligned.counted.movedim(aligned.axis, 0).flatten(1).any(1).nonzero().flatten().tolist()
+    # The last value of a sequence is often a target only, so stay clear of it.
+    position = used[len(used) // 2] if len(used) > 2 else used[0]
+    start = position + aligned.shift
+    replacement = _replaced_from(leaf, aligned.axis, start)
+    variant = map_tensors(experiment.batch)
+    tensors(variant)[aligned.leaf].copy_(replacement)
+    others = supervised(experiment.run(variant)[0])
+    responding = _responding(criterion, others[number], aligned) if number < len(others) else None
+    if responding is None or not responding[position]:
+        return None
+    experiment.require_repeatable()
+    if aligned.shift == 0:
+        is_causal = position > 0 and not responding[:position].any()
+        return Leak(None, shift=0) if is_causal else None
+    lengths = leaf.shape[aligned.axis], leaf.shape[aligned.axis] - 1
+    for output, (mask,) in experiment.responses(variant):
+        axes = [axis for axis, length in enumerate(mask.shape) if length in lengths]
+        if axes and all(mask.narrow(axis, 0, start).any() for axis in axes):
+            return Leak(output.name, aligned.shift)
+    return Leak(None, aligned.shift)

@@ -1,0 +1,90 @@
+"""Does one sample change another's output?
+
+Change the even samples, then the odd ones. If samples are independent, no output element responds
+both times. That holds for any layout of the outputs, so none has to be guessed.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_nndebug.backends.sandbox import Unavailable
+from lightning_nndebug.facts import Leak
+from lightning_nndebug.measure.batch import map_tensors, row_count, tensors
+from lightning_nndebug.measure.forward import ForwardPass
+from lightning_nndebug.measure.objective import supervised
+from lightning_nndebug.preflight.perturb import Experiment, changed
+from lightning_nndebug.preflight.trace import Output
+
+
+def _swapped(batch: Any, axis: int, count: int, parity: int) -> Any:
+    """Every second sample replaced by its neighbour, so that the batch stays valid."""
+    order = torch.arange(count)
+    order[parity::2] = (order[parity::2] + 1) % count
+
+    def swap(tensor: Tensor) -> Tensor:
+        along = axis if tensor.ndim > axis else 0
+        is_samples = tensor.ndim > 0 and tensor.shape[along] == count
+        return tensor.index_select(along, order.to(tensor.device)) if is_samples else tensor.clone()
+
+    return map_tensors(batch, swap)
+
+
+def _overlap(base: Tensor, even: Tensor, odd: Tensor) -> bool:
+    first, second = changed(base, even), changed(base, odd)
+    return first is not None and second is not None and bool((first & second).any())
+
+
+def _watched(forward: ForwardPass, outputs: list[Output]) -> list[Tensor]:
+    """The last layer's output, and the prediction if it is only a function of that."""
+    last = outputs[-1].value
+    return [
+        last,
+        *(c.prediction for c in supervised(forward)[:1] if c.prediction.numel() == last.numel()),
+    ]
+
+
+def _mixes(experiment: Experiment, variants: list[Any]) -> bool:
+    passes = [(experiment.forward, experiment.outputs), *map(experiment.run, variants)]
+    # Mixup and per-batch standardisation relate the samples before the model sees them.
+    entries = [[entry.values for entry in forward.lineage.entries] for forward, _ in passes]
+    if any(_overlap(*values) for values in zip(*entries, strict=False)):
+        return False
+    watched = [_watched(*one) for one in passes]
+    return any(_overlap(*values) for values in zip(*watched, strict=False))
+
+
+def find_batch_mixing(experiment: Experiment) -> Leak | None:
+    batch, size = experiment.batch, experiment.fit.history.plan.batch_size
+    if len(experiment.fit.optimizers) > 1:
+        raise Unavailable("a discriminator may relate samples on purpose")
+    rows = row_count(batch)
+    widths = {tensor.shape[1] for tensor in tensors(batch) if tensor.ndim > 1}
+    width = widths.pop() if len(widths) == 1 else None
+    if rows is not None and (experiment.is_cut or rows == size):
+        # With no batch size to go by, the batch may be time-major: then neither axis may be clean.
+        axes = [(0, rows)] + ([(1, width)] if size is None and width else [])
+    elif size is not None and width == size:
+        axes = [(1, size)]
+    else:
+        raise Unavailable("the batch is not a set of samples along one axis")
+    if axes[0][1] < 3:
+        raise Unavailable("the batch has under three samples")
+    pairs = [[_swapped(batch, axis, count, parity) for parity in (0, 1)] for axis, count in axes]
+    if not all(_mixes(experiment, variants) for variants in pairs):
+        return None
+    experiment.require_repeatable()
+    culprits = (o.name for o, (even, odd) in experiment.responses(*pairs[0]) if (even & odd).any())
+    where = next(culprits, None)
+    return Leak(where) if _mixes_in_eval_too(experiment, pairs[0]) else None
+
+
+def _mixes_in_eval_too(experiment: Experiment, variants: list[Any]) -> bool:
+    """A hand-written batch normalisation mixes on purpose, and only in training."""
+    experiment.sandbox.model.eval()
+    try:
+        experiment.forward, experiment.outputs = experiment.run(experiment.batch)
+        return _mixes(experiment, variants)
+    except Exception:  # Some models return no loss in eval mode.
+        return True

@@ -1,0 +1,64 @@
+"""One traced forward pass of a sandbox."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from lightning_nndebug.backends.sandbox import Sandbox, reseed
+from lightning_nndebug.fit import Fit
+from lightning_nndebug.measure.batch import first_float, first_rows, map_tensors, row_count
+from lightning_nndebug.measure.forward import ForwardPass, Names, is_layer
+from lightning_nndebug.measure.probe import Interest, Probe
+
+
+@dataclass
+class Output:
+    """What one call of a module returned."""
+
+    name: str
+    value: Tensor
+    is_weighted_layer: bool
+
+
+class _Outputs(Probe):
+    def __init__(self, fit: Fit, every_module: bool) -> None:
+        super().__init__(fit)
+        self.every_module = every_module
+        self.found: list[Output] = []
+
+    def on_module(self, forward: ForwardPass, name: str, module: nn.Module, output: Any) -> None:
+        weighted = is_layer(module) and next(module.parameters(), None) is not None
+        value = first_float(output) if name and (weighted or self.every_module) else None
+        if value is not None:
+            if not self.every_module:
+                self.found.clear()
+            self.found.append(Output(name, value.detach().clone(), weighted))
+
+
+def trace(
+    fit: Fit, sandbox: Sandbox, batch: Any, every_module: bool = False
+) -> tuple[ForwardPass, list[Output]]:
+    """Run the step forward with fixed noise.
+
+    Returns the pass, and the output of every module or of just the last layer with weights.
+    """
+    batch, outputs = map_tensors(batch), _Outputs(fit, every_module)
+    reseed(fit.device)
+    interests = [(outputs, Interest(modules=None, lineage=True))]
+    with ForwardPass(Names(sandbox.model), batch, interests) as forward:
+        forward.losses = [loss.detach() for loss in sandbox.run(batch)]
+    return forward, outputs.found
+
+
+def fewer_rows(fit: Fit, sandbox: Sandbox, batch: Any, count: int) -> Any:
+    """The first rows of the batch, or all of it if the step cannot do with fewer."""
+    rows = row_count(batch)
+    if rows is None or rows <= count or fit.history.plan.batch_size not in (None, rows):
+        return batch
+    smaller = first_rows(batch, count)
+    try:
+        sandbox.run(map_tensors(smaller))
+    except Exception:
+        return batch
+    return smaller

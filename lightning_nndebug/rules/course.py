@@ -1,0 +1,188 @@
+"""Rules on how the run goes over time."""
+
+from itertools import pairwise
+from statistics import fmean, median
+
+import numpy as np
+
+from lightning_nndebug.finding import Finding
+from lightning_nndebug.record import History
+from lightning_nndebug.rules.progress import PATIENCE, progress
+from lightning_nndebug.rules.rule import place, rule, some
+from lightning_nndebug.thresholds import Thresholds
+
+_COURSE = "course of the run"
+
+
+@rule(
+    "cannot-overfit",
+    "overfit test",
+    ("overfit",),
+    reads=("steps",),
+    explains=("labels-unrelated", "lr-too-low"),
+    provisional=True,
+)
+def cannot_overfit(history: History, limits: Thresholds) -> Finding | None:
+    """The model cannot memorise one small batch, so something in its machinery is broken.
+
+    Evidence:
+        A copy, trained on one fixed batch without dropout, weight decay or schedule, does no
+        better than guessing: at the run's own rate, at higher and lower ones, and with Adam. Or
+        part of it does not train.
+
+    Fix:
+        Check that the output depends on the input, and the loss on the output.
+
+    False alarms:
+        A model that depends on a callback to train; the finding is withdrawn once the real loss
+        falls. A loss that levels off above zero is a pass or inconclusive.
+    """
+    result = history.overfit
+    if result is None or result.verdict != "fail":
+        return None
+    # The copy runs none of the fit's callbacks, so a real run that learns overrules it.
+    run = progress(history)
+    if run is not None and run.track.count >= PATIENCE and not run.is_stalled:
+        return None
+    return Finding(
+        severity="error",
+        message=f"The pre-flight failed: {result.reason}.",
+        fix="Check that the output depends on the input and the loss on the output. "
+        "nnd.examine(model, loader) shows one batch layer by layer.",
+        evidence={"accuracy": result.accuracy, "majority_accuracy": result.majority_accuracy},
+        derived=True,
+    )
+
+
+@rule("overfitting", _COURSE, ("validation_loss", "steps"), harms=False)
+def overfitting(history: History, limits: Thresholds) -> Finding | None:
+    """The validation loss climbs while the training loss falls.
+
+    Evidence:
+        The last three validation losses are all well above the best one, on the scale of the
+        loss at the start, and the training loss has fallen since that best.
+
+    Fix:
+        Stop at the best checkpoint. Add data, augmentation, dropout or weight decay.
+
+    False alarms:
+        A classifier whose accuracy holds while it grows overconfident, and double descent.
+    """
+    losses, run = list(history.validation_losses), progress(history)
+    best_step, best = min(losses, key=lambda pair: pair[1])
+    later = [loss for step, loss in losses if step > best_step][-3:]
+    if run is None or len(later) < 3:
+        return None
+    then = next((point.loss for point in run.track.curve if point.step >= best_step), None)
+    margin = max(0.15 * abs(best), 0.1 * min(abs(run.start), abs(run.baseline or run.start)))
+    if then is None or min(later) < best + margin or run.now > then - 0.1 * abs(then):
+        return None
+    return Finding(
+        message=f"The validation loss rose from {best:.3g} at step {best_step} to {later[-1]:.3g}, "
+        f"while the training loss fell from {then:.3g} to {run.now:.3g}.",
+        fix="Keep the best checkpoint with ModelCheckpoint and EarlyStopping. Add data, "
+        "augmentation, dropout or weight decay.",
+        evidence={"best_step": best_step, "best": best, "validation_loss": later[-1]},
+        derived=True,
+    )
+
+
+@rule("loss-diverges", _COURSE, ("steps",), min_steps=40)
+def loss_diverges(history: History, limits: Thresholds) -> Finding | None:
+    """The loss has gone far up and stays there.
+
+    Evidence:
+        Its median over the last forty steps is three times where it began, or it had fallen to
+        under half of that and is back at the loss of guessing.
+
+    Fix:
+        Lower the rate, clip the gradient, and check the sign of each term of the loss.
+
+    False alarms:
+        A term whose weight is ramped up, and a curriculum.
+    """
+    run = progress(history)
+    if run is None or len(run.track.curve) < 2:
+        return None
+    now = min(point.loss for point in run.track.curve[-2:])
+    best = min(point.loss for point in run.track.curve)
+    early = max(run.start, run.baseline or run.start)
+    relapsed = bool(run.baseline and best < 0.5 * run.baseline and now > 0.95 * run.baseline)
+    if not (relapsed or now > early + 2 * abs(early)):
+        return None
+    return Finding(
+        message=f"The loss began at {run.start:.3g}, was {best:.3g} at best, and is now {now:.3g}.",
+        fix="Lower the learning rate, set gradient_clip_val, and check the sign of each loss term.",
+        evidence={**run.evidence, "best": best},
+        derived=True,
+    )
+
+
+@rule("loss-oscillates", _COURSE, ("steps",), min_steps=60)
+def loss_oscillates(history: History, limits: Thresholds) -> Finding | None:
+    """The loss jumps up and down in turn and makes no progress.
+
+    Evidence:
+        Over the last fifty steps it changes direction on nine in ten, by a fifth of its size or
+        more. Noise does so on two in three.
+
+    Fix:
+        Lower the rate or the momentum.
+
+    False alarms:
+        Two tasks or two batches that take turns, on a plateau.
+    """
+    run = progress(history)
+    if run is None or not run.is_stalled:
+        return None
+    losses = [step.loss for step in run.track.typical][-50:]
+    moves = [after - before for before, after in pairwise(losses)]
+    if len(moves) < 49:
+        return None
+    turns, swing = fmean(a * b < 0 for a, b in pairwise(moves)), median(map(abs, moves))
+    if turns < 0.9 or swing < 0.2 * abs(run.now):
+        return None
+    return Finding(
+        message=f"The loss swings by {swing:.3g} and turns on {turns:.0%} of the steps; {run}.",
+        fix="Lower the learning rate or the momentum.",
+        evidence={"turns": turns, "swing": swing, **run.evidence},
+        derived=True,
+    )
+
+
+@rule("weight-scale", _COURSE, ("weights",), min_steps=10)
+def weight_scale(history: History, limits: Thresholds) -> Finding | None:
+    """A weight matrix has exploded, or has collapsed towards zero.
+
+    Evidence:
+        Its root mean square is a hundred times its first value and over 10; or most matrices
+        are down to a tenth and the loss is not falling.
+
+    Fix:
+        For growth, lower the rate or add weight decay. For collapse, lower the weight decay.
+
+    False alarms:
+        A penalty that is meant to empty whole layers.
+    """
+    weights, run = history.weights, progress(history)
+    assert weights is not None
+    known = weights.is_matrix & (weights.first_scale > 0)
+    grown = known & (weights.scale > np.maximum(100 * weights.first_scale, 10))
+    shrunk = known & (weights.scale < weights.first_scale / 10)
+    collapsed = run is not None and run.is_stalled and shrunk.sum() >= known.sum() / 2
+    positions = np.flatnonzero(shrunk if collapsed else grown)
+    names = history.heeded(weights.names[position] for position in positions)
+    if not names:
+        return None
+    position = weights.names.index(names[0])
+    before, now = float(weights.first_scale[position]), float(weights.scale[position])
+    return Finding(
+        where=place(names),
+        message=f"The weights of {some(names)} have {'collapsed' if collapsed else 'exploded'}: "
+        f"the first one's root mean square went from {before:.2g} to {now:.2g}.",
+        fix="Lower the weight decay or the penalty."
+        if collapsed
+        else "Lower the learning rate, add weight decay, and check that the loss has a minimum.",
+        evidence={"parameters": names[:20], "first_scale": before, "scale": now},
+        derived=not collapsed,
+    )

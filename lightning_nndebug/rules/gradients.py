@@ -1,0 +1,161 @@
+"""Rules on the size of the gradients."""
+
+from collections.abc import Callable, Iterator
+from math import isfinite, sqrt
+
+from lightning_nndebug.facts import Gradients
+from lightning_nndebug.finding import Finding
+from lightning_nndebug.names import owner
+from lightning_nndebug.record import History
+from lightning_nndebug.rules.progress import INITIALISATION_ADVICE, progress, stalled, trend
+from lightning_nndebug.rules.rule import place, rule
+from lightning_nndebug.thresholds import Thresholds
+
+_LASTING_SAMPLES = 3
+_Test = Callable[[dict[str, float]], list[str]]
+
+
+def _matrices(history: History, sample: Gradients) -> dict[str, float]:
+    """The norms of the weight matrices, in order of execution.
+
+    Biases are left out: one that a normalisation cancels has only rounding noise for a gradient.
+    """
+    assert history.wiring is not None
+    parameters, order = history.wiring.parameters, history.graph.order
+    found = {
+        name: norm
+        for name, norm in sample.norms.items()
+        if norm and name in parameters and parameters[name].is_matrix
+    }
+    names = sorted(history.heeded(found), key=lambda name: order.get(owner(name), -1))
+    return {name: found[name] for name in names}
+
+
+def _lasting(history: History, test: _Test) -> Iterator[tuple[list[str], dict[str, float], bool]]:
+    """Per optimizer: the tensors that failed the test lately, and whether they did at first."""
+    for index, samples in history.gradients.items():
+        latest = _matrices(history, samples[-1])
+        if len(samples) >= _LASTING_SAMPLES and (names := test(latest)):
+            earlier = list(samples)[-_LASTING_SAMPLES:-1]
+            if all(test(_matrices(history, sample)) for sample in earlier):
+                born = bool(test(_matrices(history, history.first_gradients[index])))
+                yield names, latest, born and not history.resumed
+
+
+def _rms(history: History, name: str, norm: float) -> float:
+    assert history.wiring is not None
+    return norm / sqrt(max(history.wiring.parameters[name].size, 1))
+
+
+def _early_over_late(norms: dict[str, float]) -> float:
+    values = list(norms.values())
+    quarter = max(1, len(values) // 4)
+    return max(values[:quarter]) / max(values[-quarter:]) if len(values) > 1 else 1.0
+
+
+@rule(
+    "vanishing-gradient",
+    "gradients",
+    ("gradients", "wiring"),
+    min_steps=3,
+    explains=("weights-frozen",),
+)
+def vanishing_gradient(history: History, limits: Thresholds) -> Finding | None:
+    """The gradient shrinks to nothing on its way to the early layers.
+
+    Evidence:
+        On several full accumulation windows in a row, the weight matrices' gradients fall
+        steadily from the last layer to the first, or are all tiny, and the loss is not falling.
+
+    Fix:
+        Use ReLU-family activations with Kaiming initialisation, or Xavier for tanh and sigmoid,
+        and add residual connections or normalisation.
+
+    False alarms:
+        A run on a plateau whose loss of guessing is unknown. Short windows, cancelled biases and
+        converged runs are recognised.
+    """
+    run = progress(history)
+    is_stalled = run is not None and run.is_stalled
+    if run is not None and run.track.count >= 30 and not is_stalled:
+        return None
+
+    def vanished(norms: dict[str, float]) -> list[str]:
+        tiny = [n for n, norm in norms.items() if _rms(history, n, norm) < limits.min_gradient]
+        ratio = _early_over_late(norms)
+        # Adam makes up for a slope through depth until the gradient falls under its epsilon.
+        is_steep = ratio < 1 / limits.max_depth_ratio and (
+            is_stalled or ratio < limits.max_depth_ratio**-2.5
+        )
+        if len(norms) >= 4 and is_steep and trend(list(norms.values())) > 0.7:
+            return [
+                n
+                for n, norm in norms.items()
+                if norm < max(norms.values()) / limits.max_depth_ratio
+            ]
+        return tiny if is_stalled and len(tiny) > len(norms) / 2 else []
+
+    for names, norms, born in _lasting(history, vanished):
+        first, last = next(iter(norms)), next(reversed(norms))
+        return Finding(
+            where=place(names),
+            message=f"The gradient has vanished in {len(names)} of {len(norms)} weight matrices: "
+            f"its norm is {norms[first]:.2g} at {first} and {norms[last]:.2g} at {last}.",
+            fix=f"{INITIALISATION_ADVICE}. In a deep stack, replace sigmoids by ReLU or GELU and "
+            "add residual connections or normalisation. Check the loss for a tiny factor.",
+            evidence={"norms": dict(list(norms.items())[:40]), "ratio": _early_over_late(norms)},
+            derived=not born,
+        )
+    return None
+
+
+@rule(
+    "exploding-gradient",
+    "gradients",
+    ("gradients", "wiring"),
+    min_steps=3,
+    explains=("gradient-spike", "lr-too-high"),
+)
+def exploding_gradient(history: History, limits: Thresholds) -> Finding | None:
+    """The gradient is huge on step after step.
+
+    Evidence:
+        On several steps in a row, a weight matrix's gradient is huge, also for the size of the
+        loss; or the first layers' gradient is far above the last's and the loss is not falling.
+
+    Fix:
+        Initialise recurrent weights orthogonally with a gain of 1, use Kaiming or Xavier
+        elsewhere, scale residual branches, and clip the gradient.
+
+    False alarms:
+        None known. A loss that is summed or in large units is allowed for.
+    """
+    run, stuck = progress(history), stalled(history)
+    # A summed loss, or one in large units, scales every gradient alike.
+    unit = max(1.0, abs(run.start) / 10) if run is not None else 1.0
+
+    def exploded(norms: dict[str, float]) -> list[str]:
+        huge = [
+            n for n, norm in norms.items() if _rms(history, n, norm) > limits.max_gradient * unit
+        ]
+        ratio = _early_over_late(norms)
+        if huge or not (
+            ratio > limits.max_depth_ratio and (stuck or ratio > 10 * limits.max_depth_ratio)
+        ):
+            return huge
+        floor = max(max(norms.values()) / limits.max_depth_ratio, unit)
+        return [name for name, norm in norms.items() if norm > floor]
+
+    for names, norms, born in _lasting(history, exploded):
+        worst, last = max(names, key=norms.__getitem__), next(reversed(norms))
+        contrast = f", against {norms[last]:.3g} at {last}" if last != worst else ""
+        return Finding(
+            where=place(names),
+            message=f"The gradient's norm is {norms[worst]:.3g} at {worst}{contrast}, and has been "
+            f"that large on {_LASTING_SAMPLES} sampled steps in a row.",
+            fix="Initialise recurrent weights orthogonally with a gain of 1. "
+            f"{INITIALISATION_ADVICE}. Set gradient_clip_val=1.0.",
+            evidence={"norms": {name: norms[name] for name in names[:40] if isfinite(norms[name])}},
+            derived=not born,
+        )
+    return None

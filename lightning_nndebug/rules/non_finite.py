@@ -1,0 +1,105 @@
+"""The rule on NaN and infinity."""
+
+from math import isfinite
+
+from lightning_nndebug.facts import BadStep
+from lightning_nndebug.finding import Finding, Severity
+from lightning_nndebug.names import owner
+from lightning_nndebug.record import EMPTY, NON_FINITE, OVERFLOW, History, Track
+from lightning_nndebug.rules.rule import rule
+from lightning_nndebug.thresholds import Thresholds
+
+# Under 1, scaling pushes gradients towards underflow: overflow is no longer what it cures.
+COLLAPSED_SCALE = 1.0
+_GENERAL_FIX = (
+    "Check the batch for NaN, and the step for a log, sqrt or division at zero. If the loss rose "
+    "first, lower the learning rate."
+)
+
+
+def failures_in_a_row(track: Track) -> int:
+    """The latest steps that were not finite, leaving out a loss scaler's search for its scale."""
+    count = 0
+    for step in reversed(track.recent):
+        if step.outcome == NON_FINITE or (
+            step.outcome == OVERFLOW and step.scale < COLLAPSED_SCALE
+        ):
+            count += 1
+        elif step.outcome != EMPTY:
+            break
+    return count
+
+
+@rule("non-finite", "gradients", ("steps",), reads=("non_finite",), harms=False, escalates=True)
+def non_finite(history: History, limits: Thresholds) -> Finding | None:
+    """A loss, a gradient or a weight is NaN or infinite.
+
+    Evidence:
+        The loss and the gradient norm of every step, and the weights on sampled steps. The first
+        bad step is run again on a copy, to find the operation that began it. Frequent skips, a
+        collapsed loss scale and ruined weights are errors.
+
+    Fix:
+        Mend the operation or the sample that the finding names; ``nndebug replay`` repeats it.
+
+    False alarms:
+        None known. A loss scaler's routine overflows and ``-inf`` in masks are recognised.
+    """
+    bad = history.ruined or history.first_bad_step
+    if bad is None:
+        return None
+    severity: Severity = "error"
+    track = max(history.tracks, key=lambda t: t.outcomes[NON_FINITE] + t.outcomes[OVERFLOW])
+    skipped = sum(step.outcome == NON_FINITE for step in track.recent)
+    in_a_row = failures_in_a_row(track)
+    if bad.in_weights:
+        outcome = "Skipping cannot undo that."
+    elif track.recent and 0 < track.recent[-1].scale < COLLAPSED_SCALE:
+        outcome = f"The loss scale has collapsed to {track.recent[-1].scale:.2g}."
+    elif in_a_row >= limits.max_consecutive_skips:
+        outcome = f"{in_a_row} steps in a row were skipped; the weights are those from before."
+    elif skipped > limits.max_skipped_fraction * max(len(track.recent), 100):
+        outcome = f"{skipped} of the last {len(track.recent)} steps were skipped."
+    else:
+        severity = "warning"
+        outcome = "The step was skipped, and the weights are intact." if skipped else ""
+    sentences = [_symptom(bad), bad.origin, outcome]
+    if bad.capture:
+        sentences.append(f"The step, with its training data, is saved in {bad.capture}.")
+    return Finding(
+        severity=severity,
+        where=bad.where
+        or (owner(bad.tensors[0]) or bad.tensors[0] if bad.tensors and _is_local(bad) else None),
+        message=" ".join(filter(None, sentences)),
+        fix=bad.fix or _GENERAL_FIX,
+        evidence={
+            "at_step": bad.step,
+            "tensors": bad.tensors[:20],
+            "ranks": bad.ranks,
+            "skipped": track.outcomes[NON_FINITE],
+            "capture": bad.capture,
+            **bad.evidence,
+        },
+        derived=_follows_divergence(track, bad),
+    )
+
+
+def _is_local(bad: BadStep) -> bool:
+    """Whether the tensors say anything about the place. A bad loss spoils all of them."""
+    return bad.in_weights or len(bad.tensors) < bad.of
+
+
+def _symptom(bad: BadStep) -> str:
+    ranks = f" on rank {', '.join(map(str, bad.ranks))}" if bad.ranks else ""
+    if bad.in_weights:
+        return f"At step {bad.step}{ranks}, {len(bad.tensors)} of {bad.of} weight tensors are not finite."
+    loss = "" if bad.loss is None else f"the loss was {bad.loss:.3g} and "
+    return f"At step {bad.step}{ranks}, {loss}{len(bad.tensors)} of {bad.of} gradients were not finite."
+
+
+def _follows_divergence(track: Track, bad: BadStep) -> bool:
+    """Whether the run had already blown up, so that the NaN is only how it ended."""
+    before = [step for step in track.recent if step.step < bad.step and isfinite(step.norm)]
+    if not before or not track.first:
+        return False
+    return max(step.norm for step in before[-3:]) > 100 * max(track.first[0].norm, 1.0)

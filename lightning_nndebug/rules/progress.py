@@ -1,0 +1,90 @@
+"""Whether the run is learning, which decides if an odd measurement is a fault."""
+
+from dataclasses import dataclass
+from math import isfinite
+from statistics import fmean, median
+
+import numpy as np
+
+from lightning_nndebug.record import History, Track
+
+# Before this many updates, a loss that has not fallen says nothing.
+PATIENCE = 30
+
+
+@dataclass(frozen=True)
+class Progress:
+    """The training loss, then and now.
+
+    Attributes:
+        start: Its level before training had any effect.
+        now: Its level over the latest steps.
+        baseline: The loss of the best constant prediction, if known.
+    """
+
+    track: Track
+    start: float
+    now: float
+    baseline: float | None
+
+    @property
+    def fall(self) -> float:
+        """How far the loss has come down, as a share of where it began."""
+        return (self.start - self.now) / abs(self.start) if self.start else 0.0
+
+    @property
+    def is_stalled(self) -> bool:
+        """Whether the model is hardly better than guessing or, failing that, than it began."""
+        if self.track.count < PATIENCE:
+            return False
+        return self.now > 0.8 * self.baseline if self.baseline else self.fall < 0.1
+
+    def __str__(self) -> str:
+        guess = f" (guessing gives {self.baseline:.3g})" if self.baseline else ""
+        return f"the loss went from {self.start:.3g} to {self.now:.3g}{guess}"
+
+    @property
+    def evidence(self) -> dict[str, float | None]:
+        return {"first_loss": self.start, "loss": self.now, "baseline": self.baseline}
+
+
+def progress(history: History) -> Progress | None:
+    """None without a loss, and with several: adversaries' losses are not meant to fall."""
+    tracks = [track for track in history.tracks if track.first and isfinite(track.first[0].loss)]
+    if len(tracks) != 1:
+        return None
+    (track,) = tracks
+    first = track.first[0].loss
+    opening = median(step.loss for step in track.first[:5])
+    # A rate that is too high lifts the loss from the second step on.
+    start = first if opening > first + abs(first) else opening
+    count = min(max(len(track.typical) // 4, 1), 25)
+    now = fmean(track.typical[-position].loss for position in range(1, count + 1))
+    return Progress(track, start, now, history.objective.baseline) if isfinite(now) else None
+
+
+def stalled(history: History) -> Progress | None:
+    """The progress so far, if it is too little."""
+    found = progress(history)
+    return found if found is not None and found.is_stalled else None
+
+
+def trend(values: list[float]) -> float:
+    """Rank correlation with position: 1 for steady growth, -1 for steady decay."""
+    ranks = np.argsort(np.argsort(values))
+    count = len(values)
+    return float(1 - 6 * np.square(ranks - np.arange(count)).sum() / (count * (count**2 - 1)))
+
+
+INITIALISATION_ADVICE = (
+    "Initialise with Xavier for tanh and sigmoid and with Kaiming for the ReLU family, and scale "
+    "residual branches by 1/sqrt(depth)"
+)
+
+
+def verdict_step(history: History, least: int, share: float, most: int) -> int:
+    """When a slow start stops being an excuse: later in a longer run, sooner at its end."""
+    if history.finished:
+        return least // 2
+    planned = history.plan.steps or 10 * (history.plan.steps_per_epoch or most)
+    return min(max(least, round(share * planned)), most)

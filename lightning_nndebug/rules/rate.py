@@ -1,0 +1,141 @@
+"""Rules on the size of the learning rate."""
+
+import numpy as np
+
+from lightning_nndebug.finding import Finding
+from lightning_nndebug.record import History, last
+from lightning_nndebug.rules.progress import Progress, progress, verdict_step
+from lightning_nndebug.rules.rule import rule
+from lightning_nndebug.thresholds import Thresholds
+
+
+def _harm(history: History, run: Progress, limits: Thresholds) -> str | None:
+    """What the large updates did, if they did anything."""
+    if history.ruined or history.first_bad_step:
+        if run.now > run.start + 10 * abs(run.start):
+            return f"the loss rose from {run.start:.3g} to {run.now:.3g} and then overflowed"
+    peak = max(step.loss for step in (*run.track.first, *run.track.typical))
+    if run.track.count >= 5 and min(
+        s.loss for s in last(run.track.typical, 3)
+    ) > run.start + 9 * abs(run.start):
+        return f"the loss rose from {run.start:.3g} to {peak:.3g}"
+    surged = peak > run.start + abs(run.start)
+    if run.is_stalled and (surged or max(history.update_ratios) > 5 * limits.max_update_ratio):
+        return f"{run}, with a peak of {peak:.3g}"
+    killed = [r for r in history.rectifiers.values() if r.dead_share > limits.max_dead_fraction]
+    if any(r.dead_share > r.first_silent_share + 0.25 for r in killed):
+        return f"{max(r.dead_share for r in killed):.0%} of a layer's ReLU units have died"
+    return None
+
+
+@rule(
+    "lr-too-high",
+    "optimizer",
+    ("steps", "weights"),
+    reads=("non_finite",),
+    explains=("gradient-spike",),
+)
+def lr_too_high(history: History, limits: Thresholds) -> Finding | None:
+    """The updates are so large that they undo what was learned.
+
+    Evidence:
+        One update changes the typical weight matrix by a large share of its initial size, and
+        the loss blows up or stays at guessing, or the units die. Or the loss stays at guessing
+        and the pre-flight could memorise its batch only at a lower rate.
+
+    Fix:
+        Divide the rate by ten, and add a warm-up.
+
+    False alarms:
+        Weights that start very small make any update look large, so harm is required as well.
+    """
+    run = progress(history)
+    if run is None or not history.update_ratios:
+        return None
+    ratio, rate = max(history.update_ratios), max(step.rate for step in run.track.typical)
+    harm = _harm(history, run, limits) if ratio > limits.max_update_ratio else None
+    if harm is None and run.is_stalled and history.overfit and history.overfit.needed_lower_rate:
+        harm = f"{run}, and the pre-flight could memorise one batch only at a lower rate"
+    if harm is None:
+        return None
+    return Finding(
+        message=f"At a rate of {rate:.3g}, one update changes a typical weight matrix by up to "
+        f"{ratio:.0%} of its initial size, and {harm}.",
+        fix=f"Try a rate of {rate / (10 if ratio < 1 else 100):.1g}, with a warm-up.",
+        evidence={"rate": rate, "update_ratio": ratio, **run.evidence},
+    )
+
+
+@rule("lr-too-low", "optimizer", ("steps", "weights"), min_steps=50, provisional=True)
+def lr_too_low(history: History, limits: Thresholds) -> Finding | None:
+    """The updates are too small for the run to get anywhere.
+
+    Evidence:
+        The model is no better than guessing, the rate is no longer rising, and at this pace no
+        weight matrix would move by a good part of its size in the planned run. If the pre-flight
+        ran, it must have been as slow on one batch.
+
+    Fix:
+        Multiply the rate by ten or more. Rates do not carry over between optimizers.
+
+    False alarms:
+        A cautious fine-tune on a hard task, when the pre-flight is off. The finding is withdrawn
+        once the loss falls.
+    """
+    run, weights = progress(history), history.weights
+    assert weights is not None
+    if run is None or not run.is_stalled or run.track.count < verdict_step(history, 100, 0.1, 1000):
+        return None
+    rates = [step.rate for step in run.track.typical]
+    pace = history.overfit.own_fall if history.overfit else None
+    if rates[-1] > rates[-2] or run.fall > 0.25 or (pace is not None and pace > 0.005):
+        return None
+    comparable = weights.is_matrix & (weights.first_scale > 0) & weights.changed
+    # Without a baseline, only the pre-flight tells a slow start from a run that has converged.
+    if not comparable.any() or not (run.baseline or pace is not None):
+        return None
+    travel = float(np.quantile(weights.travel[comparable] / weights.first_scale[comparable], 0.75))
+    stretch = min(max((history.plan.steps or 0) / run.track.count, 1.0), 10.0)
+    if travel * stretch > 0.25 or (not run.baseline and (travel > 0.02 or history.resumed)):
+        return None
+    return Finding(
+        message=f"After {run.track.count} steps of {run.track.kind} at a rate of {rates[-1]:.3g}, "
+        f"the weights have moved by {travel:.2%} of their size, and {run}.",
+        fix=f"Try a rate of {rates[-1] * (10 if travel > 0.02 else 100):.1g}. "
+        "nnd.sweep_learning_rate(model, loader) suggests one.",
+        evidence={"rate": rates[-1], "travel": travel, **run.evidence},
+        derived=True,
+    )
+
+
+@rule("constant-clipping", "optimizer", ("steps",), min_steps=50)
+def constant_clipping(history: History, limits: Thresholds) -> Finding | None:
+    """Clipping cuts down nearly every gradient.
+
+    Evidence:
+        Over 90% of the last hundred steps were above ``gradient_clip_val``. It is a warning if
+        they are cut to under a tenth and the loss is not falling.
+
+    Fix:
+        Set the limit near the 90th percentile of the norm.
+
+    False alarms:
+        Under Adam a limit that always binds is common and mostly harmless, so that is
+        information only.
+    """
+    limit, run = history.plan.clip_norm, progress(history)
+    if limit is None or run is None:
+        return None
+    norms = sorted(step.norm for step in run.track.typical)
+    if norms[len(norms) // 10] <= limit:
+        return None
+    typical = norms[len(norms) // 2]
+    # Adam divides the scale out again, until the clipped gradient nears its epsilon.
+    starves = typical > limit * (1e5 if run.track.adaptive else 10) and run.is_stalled
+    return Finding(
+        severity="warning" if starves else "info",
+        message=f"Nearly every step is clipped: the typical norm is {typical:.3g} and the limit "
+        f"{limit:.3g}." + (f" Meanwhile {run}." if starves else ""),
+        fix=f"To clip outliers only, set gradient_clip_val={norms[len(norms) * 9 // 10]:.2g}.",
+        evidence={"limit": limit, "median_norm": typical},
+    )

@@ -1,0 +1,135 @@
+"""The rule on parameters that no gradient reaches."""
+
+from lightning_nndebug.finding import Finding
+from lightning_nndebug.names import owner
+from lightning_nndebug.record import History
+from lightning_nndebug.rules.rule import counted, place, rule, some
+from lightning_nndebug.thresholds import Thresholds
+
+_STEPS_FOR_A_CUT = 2
+_STEPS_FOR_ZERO = 8
+# An expert or a task head may wait this long for its first sample.
+_SAMPLES_FOR_UNUSED = 21
+
+
+@rule(
+    "no-gradient",
+    "gradients",
+    ("gradients", "wiring"),
+    reads=("graph",),
+    explains=("weights-frozen", "vanishing-gradient"),
+)
+def no_gradient(history: History, limits: Thresholds) -> Finding | None:
+    """Trainable parameters have never received a gradient, or only zeros.
+
+    Evidence:
+        The gradient is None and the layer ran without autograd, or its output left the graph
+        at a known line; or it is exactly zero on every step; or a large part of the model takes
+        no part in the loss.
+
+    Fix:
+        Remove the ``detach``, ``no_grad``, NumPy round trip or hard decision, or freeze the
+        layer with ``requires_grad_(False)`` if that is the intent.
+
+    False alarms:
+        A stop-gradient on purpose, on a module that is in train mode and in the optimizer. Small
+        unused layers, such as BERT's pooler, are information. Idle experts, target networks and
+        layers behind a zero initialisation are recognised.
+    """
+    assert history.wiring is not None
+    parameters, graph = history.wiring.parameters, history.graph
+    starved = {
+        name: history.starved[name]
+        for name in history.heeded(parameters)
+        if name in history.starved and parameters[name].trainable
+        if name not in history.arrivals.received
+    }
+    if not starved:
+        return None
+    reasons = {
+        name: reason
+        for name, seen in starved.items()
+        if seen.is_none and seen.steps >= _STEPS_FOR_A_CUT and (reason := _cut(history, name))
+    }
+    # A teacher or a target network begins as a copy, and a fixed feature extractor is in eval mode.
+    matrices = {name for name in reasons if parameters[name].is_matrix}
+    is_copy = bool(matrices) and matrices <= history.twins
+    on_purpose = {name for name in reasons if is_copy or parameters[name].in_eval}
+    cut = [name for name in reasons if name not in on_purpose]
+    if cut:
+        return Finding(
+            severity="error",
+            where=place(cut),
+            message=f"No gradient reaches {counted(len(cut), 'trainable tensor')} ({some(cut)}): "
+            f"{reasons[cut[0]]}.",
+            fix="Pass use_reentrant=False to checkpoint, or remove the no_grad. If the layers are "
+            "meant to stay fixed, call requires_grad_(False)."
+            if owner(cut[0]) in graph.without_autograd
+            else "Keep this step in differentiable torch operations. If the layers are meant to "
+            "stay fixed, call requires_grad_(False).",
+            evidence={"gradient": "none", "parameters": cut[:20], "cause": reasons[cut[0]]},
+        )
+    zero = [n for n, seen in starved.items() if not seen.is_none and seen.steps >= _STEPS_FOR_ZERO]
+    if _blocks_the_input(history, zero):
+        return _zero(zero)
+    if history.rehearsal:
+        return None
+    idle = [
+        n
+        for n, seen in starved.items()
+        if seen.steps >= _SAMPLES_FOR_UNUSED and n not in on_purpose
+    ]
+    return _unused(history, idle) if any(parameters[name].is_matrix for name in idle) else None
+
+
+def _cut(history: History, name: str) -> str | None:
+    graph = history.graph
+    if owner(name) in graph.without_autograd:
+        return "they run with autograd off, under no_grad or in a re-entrant checkpoint"
+    cut = graph.cuts.get(name) or graph.cuts.get(owner(name))
+    return cut and f"their output leaves the autograd graph through {cut}"
+
+
+def _blocks_the_input(history: History, zero: list[str]) -> bool:
+    """Whether the zeros include the first trainable layer, which no router can leave idle."""
+    assert history.wiring is not None
+    order = history.graph.order
+    matrices = [
+        name
+        for name, p in history.wiring.parameters.items()
+        if p.trainable and p.is_matrix and p.in_optimizer and (owner(name) in order or not order)
+    ]
+    first = min(matrices, key=lambda name: order.get(owner(name), 0), default=None)
+    return first in zero
+
+
+def _zero(names: list[str]) -> Finding:
+    return Finding(
+        severity="error",
+        where=place(names),
+        message=f"The gradient of {counted(len(names), 'tensor')} ({some(names)}) has been exactly "
+        "zero on every step.",
+        fix="Look after these layers for an operation with no slope, such as round, sign, a clamp "
+        "or a softmax over one element, or for a factor of zero.",
+        evidence={"gradient": "zero", "parameters": names[:20]},
+    )
+
+
+def _unused(history: History, names: list[str]) -> Finding:
+    assert history.wiring is not None
+    parameters = history.wiring.parameters
+    total = sum(p.size for p in parameters.values() if p.trainable and p.in_optimizer)
+    share = sum(parameters[name].size for name in names) / total
+    # A layer that ran and was thrown away is a slip; one that never ran may await its task.
+    ran = any(owner(name) in history.graph.order for name in names)
+    is_large = share > (0.25 if ran or not history.graph.order else 0.5)
+    if is_large and not all(history.starved[name].is_none for name in names):
+        return _zero(names)
+    return Finding(
+        severity="warning" if is_large else "info",
+        where=place(names),
+        message=f"{counted(len(names), 'trainable tensor')} ({some(names)}), {share:.0%} of the "
+        "weights, had no effect on the loss in any sampled step.",
+        fix="Use their output in the loss, or remove or freeze them.",
+        evidence={"gradient": "unused", "parameters": names[:20], "share": share},
+    )

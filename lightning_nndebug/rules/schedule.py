@@ -1,0 +1,146 @@
+"""The rule on learning-rate schedules."""
+
+import re
+from itertools import pairwise
+
+from lightning_nndebug.facts import Schedule
+from lightning_nndebug.finding import Finding
+from lightning_nndebug.record import History
+from lightning_nndebug.rules.progress import progress, trend
+from lightning_nndebug.rules.rule import rule
+from lightning_nndebug.thresholds import Thresholds
+
+_LOWER_IS_BETTER = re.compile(r"loss|err|mse|mae|nll|ppl|perplexity|wer|cer")
+_HIGHER_IS_BETTER = re.compile(
+    r"acc|f1|auc|auroc|iou|dice|precision|recall|map|r2|psnr|bleu|reward"
+)
+_PER_STEP = 'Return the scheduler as {"scheduler": ..., "interval": "step"}.'
+_PER_EPOCH = 'Step it with "interval": "epoch", or count its milestones in steps.'
+
+
+@rule(
+    "lr-schedule",
+    "optimizer",
+    ("schedules",),
+    reads=("steps",),
+    explains=("weights-frozen", "updates-rounded-away"),
+)
+def lr_schedule(history: History, limits: Thresholds) -> Finding | None:
+    """The scheduler does not do what it was set up for.
+
+    Evidence:
+        A copy of the scheduler, run over the planned steps, or else the rates really used: a
+        warm-up that outlasts the run, a rate under 1% of its peak for most of it, a cycle that
+        ends at the wrong time, a plateau scheduler that waits for the wrong direction, or a
+        scheduler that is never stepped.
+
+    Fix:
+        Match ``interval`` to the unit of the scheduler's arguments. Lightning's default is once
+        per epoch, and manual optimization never steps a scheduler for you.
+
+    False alarms:
+        A short trial of a long schedule.
+    """
+    for schedule in history.schedules:
+        problem = _plateau(history, schedule) if schedule.mode else _misfit(history, schedule)
+        if problem is not None:
+            message, fix = problem
+            return Finding(
+                message=f"{schedule.kind} {message}.",
+                fix=fix,
+                evidence={k: v for k, v in vars(schedule).items() if not isinstance(v, list)},
+            )
+    return None
+
+
+def _misfit(history: History, schedule: Schedule) -> tuple[str, str] | None:
+    steps, calls, horizon = history.plan.steps, schedule.planned_calls, schedule.horizon
+    if schedule.interval == "manual" and schedule.calls == 0 and history.epochs >= 3:
+        return (
+            "has never been stepped",
+            "Under manual optimization, call scheduler.step() yourself.",
+        )
+    if steps and calls and horizon:
+        if schedule.interval == "epoch" and horizon > 4 * calls and 0.5 <= horizon / steps <= 2:
+            return (
+                f"spans {horizon} steps but is stepped once per epoch, {calls} times in all",
+                _PER_STEP,
+            )
+        if (
+            schedule.kind == "CosineAnnealingLR"
+            and schedule.interval == "step"
+            and calls > 4 * horizon
+        ):
+            return (
+                f"has T_max={horizon} but is stepped {calls} times, so the rate swings",
+                _PER_EPOCH,
+            )
+    if len(schedule.forecast) > 1 or (schedule.forecast and (steps or 0) >= 50):
+        return _curve(schedule, schedule.forecast, 1.0)
+    track = history.tracks[schedule.optimizer]
+    if history.resumed or not track.first or track.count < 20:
+        return None
+    used = [point.rate for point in track.curve]
+    peak = max(*used, *(step.rate for step in track.first))
+    # With no end in sight, a rate that is gone within the first epoch still cannot be meant.
+    if not history.epochs and not steps and track.recent[-1].rate < 1e-3 * peak:
+        return (
+            f"took the rate from {peak:.3g} to {track.recent[-1].rate:.3g} in the first epoch",
+            _PER_EPOCH,
+        )
+    if steps is None and not history.finished:
+        return None
+    return _curve(schedule, used, 1.0 if history.finished else track.count / (steps or 1), peak)
+
+
+def _curve(
+    schedule: Schedule, rates: list[float], seen: float, peak: float = 0.0
+) -> tuple[str, str] | None:
+    """Judge the rates of the first share ``seen`` of the run."""
+    if not rates:
+        return None
+    peak, base = max(peak, *rates), schedule.base_rate
+    rising = all(a <= b for a, b in pairwise(rates)) and (
+        rates[-1] > rates[0] or len(rates) == 1 or not peak
+    )
+    if rising and seen > 0.5 and peak < 0.5 * base * seen:
+        fix = (
+            _PER_STEP
+            if schedule.interval == "epoch"
+            else "Shorten the warm-up to a tenth of the run."
+        )
+        return (
+            f"is stepped per {schedule.interval} and never finishes its warm-up: the rate reaches "
+            f"{peak:.3g} of {base:.3g}",
+            fix,
+        )
+    spent = sum(rate <= 0.0101 * peak for rate in rates[rates.index(max(rates)) :]) / len(rates)
+    if spent * seen > 0.5:
+        fix = (
+            _PER_EPOCH
+            if schedule.interval != "epoch"
+            else "Decay more slowly, or train for less long."
+        )
+        return (
+            f"holds the rate under 1% of its peak ({peak:.3g}) for {spent * seen:.0%} of the run",
+            fix,
+        )
+    return None
+
+
+def _plateau(history: History, schedule: Schedule) -> tuple[str, str] | None:
+    name = (schedule.monitor or "").lower()
+    lower, higher = bool(_LOWER_IS_BETTER.search(name)), bool(_HIGHER_IS_BETTER.search(name))
+    wanted = None
+    if lower != higher and "neg" not in name:
+        wanted = "min" if lower else "max"
+    elif len(schedule.monitored) >= 4 and (run := progress(history)) and run.fall > 0.2:
+        # While the model improves, the metric moves the way that is better.
+        direction = trend(schedule.monitored)
+        wanted = "max" if direction > 0.9 else "min" if direction < -0.9 else None
+    if wanted in (None, schedule.mode):
+        return None
+    return (
+        f'has mode="{schedule.mode}" on {schedule.monitor}, so it cuts the rate while that improves',
+        f'Pass mode="{wanted}".',
+    )

@@ -1,0 +1,294 @@
+"""Rules on whether the optimizer moves the model."""
+
+import numpy as np
+
+from lightning_nndebug.facts import Weights
+from lightning_nndebug.finding import Finding
+from lightning_nndebug.record import SPIKE, History, last
+from lightning_nndebug.rules.rule import counted, place, rule, some
+from lightning_nndebug.thresholds import Thresholds
+
+_UPDATES_FOR_A_VERDICT = 5
+_HALF_PRECISION = ("bfloat16", "float16")
+
+
+@rule("unregistered-parameter", "optimizer", ("wiring",), reads=("graph",), min_steps=2)
+def unregistered_parameter(history: History, limits: Thresholds) -> Finding | None:
+    """Weights take part in training but are unknown to ``parameters()``.
+
+    Evidence:
+        A plain attribute, list or dict holds a tensor that receives a gradient and is in no
+        optimizer; or a module that is not part of the model is called in the forward pass.
+
+    Fix:
+        Use ``nn.ModuleList``, ``nn.ModuleDict`` and ``nn.Parameter``, and build every layer in
+        ``__init__``.
+
+    False alarms:
+        A fixed network that is hidden in a list on purpose but was not frozen.
+    """
+    assert history.wiring is not None
+    hidden = history.heeded(history.wiring.unregistered)
+    if hidden:
+        return Finding(
+            severity="error",
+            where=hidden[0],
+            message=f"Weights in {some(hidden)} receive gradients but are not registered, so they "
+            "are not trained, not saved and not moved to the device.",
+            fix="Hold layers in nn.ModuleList or nn.ModuleDict, and make nn.Parameter(...) the "
+            "last thing that you do to a tensor.",
+            evidence={"attributes": hidden},
+        )
+    for where in history.heeded(history.graph.foreign) if history.age >= 2 else ():
+        kind = history.graph.foreign[where]
+        return Finding(
+            severity="error",
+            where=where or None,
+            message=f"The forward pass calls a trainable {kind} that is not part of the model.",
+            fix="Build the layer once, in __init__, and assign it to an attribute.",
+            evidence={"type": kind},
+        )
+    return None
+
+
+@rule(
+    "not-in-optimizer",
+    "optimizer",
+    ("wiring", "arrivals"),
+    min_steps=2,
+    explains=("weights-frozen",),
+)
+def not_in_optimizer(history: History, limits: Thresholds) -> Finding | None:
+    """Trainable parameters receive gradients but belong to no optimizer.
+
+    Evidence:
+        The identity of each parameter against those in the optimizers' groups.
+
+    Fix:
+        Pass ``self.parameters()``, and replace or add layers before ``configure_optimizers``
+        runs, in ``__init__`` or ``setup``.
+
+    False alarms:
+        Parameters that you update by hand. A module in eval mode that is left out whole, such as
+        a perceptual loss, is information only.
+    """
+    wiring = history.wiring
+    assert wiring is not None
+    names = history.heeded(
+        name
+        for name, p in wiring.parameters.items()
+        if p.trainable and not p.in_optimizer and name in history.arrivals.received
+    )
+    if not names:
+        return None
+    # Eval mode shows intent only where the rest of the model is not in it too.
+    trained_in_eval = any(p.in_optimizer and p.in_eval for p in wiring.parameters.values())
+    forgotten = [name for name in names if trained_in_eval or not wiring.parameters[name].in_eval]
+    names = forgotten or names
+    replaced = (
+        f" The optimizer holds {counted(wiring.stale, 'tensor')} that the model no longer has, so "
+        "they were probably replaced after it was built."
+    )
+    return Finding(
+        severity="error" if forgotten else "info",
+        where=place(names),
+        message=f"No optimizer holds {counted(len(names), 'trainable tensor')} ({some(names)}). "
+        f"They receive gradients and never change.{replaced if wiring.stale else ''}",
+        fix="Replace layers in __init__ or setup, before configure_optimizers runs."
+        if wiring.stale
+        else "Give them to the optimizer, or call requires_grad_(False) if they should stay fixed.",
+        evidence={"parameters": names[:20], "stale": wiring.stale},
+    )
+
+
+@rule(
+    "gradients-not-zeroed",
+    "optimizer",
+    ("arrivals",),
+    min_steps=4,
+    explains=("lr-too-high", "exploding-gradient", "gradient-spike"),
+)
+def gradients_not_zeroed(history: History, limits: Thresholds) -> Finding | None:
+    """Gradients are never cleared, so each step also applies all the earlier ones.
+
+    Evidence:
+        Between two steps of one optimizer, every backward found the old gradient still there.
+
+    Fix:
+        Call ``optimizer.zero_grad()`` once for each step of each optimizer.
+
+    False alarms:
+        None known. Accumulating over several batches before one step is not reported.
+    """
+    for index, count in history.arrivals.piled_up.items():
+        if count >= 3:
+            which = f" of optimizer {index}" if len(history.tracks) > 1 else ""
+            return Finding(
+                severity="error",
+                message=f"The gradients{which} were not cleared between {count} pairs of steps, "
+                "so they add up without end.",
+                fix="Call optimizer.zero_grad() before each backward or after each step.",
+                evidence={"optimizer": index, "steps": count},
+            )
+    return None
+
+
+def _is_half(history: History, name: str) -> bool:
+    parameters = history.wiring.parameters if history.wiring else {}
+    return name in parameters and parameters[name].dtype in _HALF_PRECISION
+
+
+def _names(history: History, weights: Weights, chosen: np.ndarray) -> list[str]:
+    return history.heeded(weights.names[position] for position in np.flatnonzero(chosen))
+
+
+@rule(
+    "weights-frozen", "optimizer", ("wiring",), reads=("weights", "arrivals", "steps"), min_steps=6
+)
+def weights_frozen(history: History, limits: Thresholds) -> Finding | None:
+    """Gradients arrive, yet the weights do not change.
+
+    Evidence:
+        Tensors that are bit-identical after five updates with a gradient; gradients that are
+        cleared between backward and the step; or an optimizer that is never stepped.
+
+    Fix:
+        Keep the order backward, step, zero_grad. Check each group's rate, and any hook that
+        drops updates or loads weights.
+
+    False alarms:
+        A group whose rate is zero on purpose. Frozen layers, a warm-up from zero and LoRA's zero
+        start are recognised.
+    """
+    return _never_stepped(history) or _cleared_early(history) or _unmoved(history)
+
+
+def _never_stepped(history: History) -> Finding | None:
+    assert history.wiring is not None
+    # Accumulation by hand, or an optimizer for a later phase, may keep one waiting.
+    if history.age < (20 if history.finished else 64 if history.epochs else 512):
+        return None
+    for index, track in enumerate(history.tracks):
+        waiting = history.heeded(
+            name
+            for name, p in history.wiring.parameters.items()
+            if p.optimizer == index and name in history.arrivals.received
+        )
+        if not track.count and waiting:
+            return Finding(
+                severity="error",
+                where=place(waiting),
+                message=f"Gradients arrive, but in {history.age} batches optimizer {index} "
+                f"({track.kind}) was never stepped.",
+                fix="Call optimizer.step() after backward.",
+                evidence={"optimizer": index, "batches": history.age},
+            )
+    return None
+
+
+def _cleared_early(history: History) -> Finding | None:
+    names = history.heeded(
+        name
+        for name, seen in history.starved.items()
+        if seen.steps >= _UPDATES_FOR_A_VERDICT and name in history.arrivals.received
+    )
+    # Some hooks drop part of the gradients on purpose, to freeze a layer for a while.
+    if not names or len(names) < len(history.arrivals.received) / 2:
+        return None
+    return Finding(
+        severity="error",
+        where=place(names),
+        message=f"Backward fills the gradients of {counted(len(names), 'tensor')}, but they are "
+        "gone by the time of the optimizer's step.",
+        fix="Call zero_grad() before backward or after step(), not between them.",
+        evidence={"parameters": names[:20]},
+    )
+
+
+def _unmoved(history: History) -> Finding | None:
+    weights = history.weights
+    if weights is None:
+        return None
+    idle = not history.schedules and all(t.first and not t.first[-1].rate for t in history.tracks)
+    if idle and history.age >= 9 and not weights.changed.any():
+        return Finding(
+            severity="error",
+            message=f"The learning rate is 0, so 0 of {len(weights.names)} tensors changed.",
+            fix="Give the optimizer a rate over zero.",
+            evidence={"changed": 0, "tensors": len(weights.names)},
+        )
+    judged = weights.updates_seen >= _UPDATES_FOR_A_VERDICT
+    # A single tensor that stops late has converged or has only rounding noise for a gradient.
+    stuck = judged & (weights.stopped if weights.stopped[judged].all() else ~weights.changed)
+    if not (stuck & weights.is_matrix).any():
+        return None
+    names = [name for name in _names(history, weights, stuck) if not _is_half(history, name)]
+    if not names or any(track.outcomes[SPIKE] > track.count / 2 for track in history.tracks):
+        return None
+    stopped_late = bool(weights.changed[stuck].any())
+    # Updates also vanish in float32 once the rate or the gradient is tiny enough.
+    if stopped_late and all(
+        s.rate * s.norm < 1e-6 for t in history.tracks for s in last(t.recent, 1)
+    ):
+        return None
+    return Finding(
+        severity="error",
+        where=place(names),
+        message=f"{len(names)} of {len(weights.names)} tensors ({some(names)}) have a gradient and "
+        f"{'have stopped changing' if stopped_late else 'have not changed by a single bit'}.",
+        fix="Check the rate of their parameter group, and any code that clears the gradients, "
+        "drops the step or loads weights during training.",
+        evidence={"parameters": names[:20], "changed": int(weights.changed.sum())},
+    )
+
+
+@rule(
+    "updates-rounded-away",
+    "optimizer",
+    ("weights", "wiring"),
+    min_steps=8,
+    explains=("weights-frozen",),
+)
+def updates_rounded_away(history: History, limits: Thresholds) -> Finding | None:
+    """Updates are smaller than the spacing of 16-bit weights, so they are lost.
+
+    Evidence:
+        A bfloat16 or float16 tensor has a gradient, the rate is no longer rising, and after
+        eight updates none of its elements has moved, or few elements of the whole model have.
+
+    Fix:
+        Keep the weights in float32 with ``precision="bf16-mixed"``, or use an optimizer with
+        stochastic rounding or Kahan summation.
+
+    False alarms:
+        None known.
+    """
+    weights = history.weights
+    assert weights is not None
+    judged = np.array([_is_half(history, name) for name in weights.names]) & (
+        weights.updates_seen >= 8
+    )
+    if not judged.any():
+        return None
+    if any(
+        a.rate < b.rate
+        for track in history.tracks
+        if track.count > 1
+        for a, b in [last(track.recent, 2)]
+    ):
+        return None
+    matrices = judged & weights.is_matrix
+    mostly_lost = matrices.any() and np.median(weights.moved_share[matrices]) < 0.25
+    stuck = judged & ((weights.moved_share < 0.25) if mostly_lost else ~weights.changed)
+    names = _names(history, weights, stuck)
+    if not names:
+        return None
+    share = float(weights.moved_share[stuck].mean())
+    moved = f"only {share:.0%} of the elements have" if share else "no element has"
+    return Finding(
+        where=place(names),
+        message=f"In {counted(len(names), '16-bit tensor')} ({some(names)}) {moved} moved despite "
+        "a gradient: the updates are under half the spacing of the weights.",
+        fix='Use precision="bf16-mixed", which keeps the weights in float32.',
+        evidence={"parameters": names[:20], "moved_share": share},
+    )

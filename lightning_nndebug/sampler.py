@@ -1,0 +1,135 @@
+"""Runs the probes on the steps that are sampled."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar, cast
+
+from lightning_nndebug.backends import private
+from lightning_nndebug.backends.sandbox import isolated, why_not
+from lightning_nndebug.cadence import OPENING_STEPS, is_due
+from lightning_nndebug.check import Check
+from lightning_nndebug.fit import Fit
+from lightning_nndebug.measure.batch import map_tensors
+from lightning_nndebug.measure.forward import ForwardPass, Names
+from lightning_nndebug.measure.probe import Interest, Probe, Sample
+
+P = TypeVar("P", bound=Probe)
+
+
+class Sampler:
+    """One probe of each kind that the checks ask for, each on the cadences of those checks.
+
+    Attributes:
+        due: The probes that take part in the current step. Empty on an ordinary one.
+        forward: The forward pass that is being watched, if one is.
+        owed: Per optimizer, the probes that wait for its next step.
+        shown: The due probes whose cadence, and not just the opening, asked for this step.
+    """
+
+    def __init__(
+        self, fit: Fit, checks: Sequence[Check], on_error: Callable[[Probe, Exception], None]
+    ) -> None:
+        self._fit = fit
+        self._on_error = on_error
+        by_type: dict[type[Probe], Probe] = {}
+        self._cadences: dict[int | None, set[Probe]] = {}
+        for check in checks:
+            for probe in check.probes(fit):
+                probe = by_type.setdefault(type(probe), probe)
+                self._cadences.setdefault(check.every_n_steps, set()).add(probe)
+        self._by_type = by_type
+        # The weights are measured first, so that other probes can reuse their norms.
+        self.probes = sorted(by_type.values(), key=lambda probe: "weights" not in probe.topics)
+        self.every_batch = [probe for probe in self.probes if probe.wants_every_batch]
+        self.due: list[Probe] = []
+        self.shown: list[Probe] = []
+        self.forward: ForwardPass | None = None
+        self.spacings = tuple(self._cadences) or (None,)
+        self.owed: dict[int, list[Probe]] = {}
+        self._names: tuple[int, Names] | None = None
+        self._on_the_side: bool | None = None
+
+    def probe(self, kind: type[P]) -> P:
+        """The probe of this kind, also if it has been turned off."""
+        return cast(P, self._by_type[kind])
+
+    def call(self, probes: Iterable[Probe], method: str, *args: Any) -> None:
+        for probe in probes:
+            if probe in self.probes:
+                try:
+                    getattr(probe, method)(*args)
+                except Exception as error:
+                    self._drop(probe, error)
+
+    def _drop(self, probe: Probe, error: Exception) -> None:
+        self.probes = [other for other in self.probes if other is not probe]
+        probe.close()
+        self._on_error(probe, error)
+
+    def each_batch(self, batch: Any) -> None:
+        self.call(self.every_batch, "each_batch", batch)
+        self.every_batch = [p for p in self.every_batch if p.wants_every_batch and p in self.probes]
+
+    def begin(self, batch: Any) -> None:
+        """Start a sampled step."""
+        history = self._fit.history
+        asked = [
+            group for n, group in self._cadences.items() if is_due(history.age, history.step, n)
+        ]
+        self.shown = [probe for probe in self.probes if any(probe in group for group in asked)]
+        self.due = self.probes if history.age < OPENING_STEPS else self.shown
+        self._fit.refresh()
+        # An optimizer that does not step in this batch owes its sample until it does.
+        self.owed = dict.fromkeys(range(len(self._fit.optimizers)), self.due)
+        self.call(self.due, "begin_sample", batch)
+        interests = [(p, wish) for p in self.due if p in self.probes and (wish := p.interest())]
+        if interests:
+            self._watch(batch, interests)
+
+    def _watch(self, batch: Any, interests: list[tuple[Probe, Interest]]) -> None:
+        fit = self._fit
+        if self._on_the_side is None:
+            self._on_the_side = private.uses_compile(list(fit.model.modules()))
+        if self._on_the_side:
+            self._watch_on_the_side(batch, interests)
+            return
+        if self._names is None or self._names[0] != fit.layout:
+            self._names = fit.layout, Names(fit.model)
+        self.forward = ForwardPass(self._names[1], batch, interests, self._drop).__enter__()
+
+    def _watch_on_the_side(self, batch: Any, interests: list[tuple[Probe, Interest]]) -> None:
+        """Hooks never fire in compiled code, and eager kernels would change the real update."""
+        fit = self._fit
+        try:
+            with isolated(fit.device):
+                sandbox, batch = fit.sandbox(share_weights=True), map_tensors(batch)
+                with ForwardPass(Names(sandbox.model), batch, interests, self._drop) as forward:
+                    forward.losses = [loss.detach() for loss in sandbox.run(batch)]
+        except Exception as error:
+            reason = f"compiled code hides its layers, and {why_not(error)}"
+            for probe, _ in interests:
+                for topic in probe.topics:
+                    fit.history.unmeasured[topic] = reason
+            return
+        self.call(forward.probes, "end_forward", forward)
+
+    def end_forward(self) -> None:
+        forward, self.forward = self.forward, None
+        if forward is not None:
+            forward.__exit__()
+            self.call(forward.probes, "end_forward", forward)
+
+    def end(self) -> None:
+        self.call(self.due, "end_sample")
+        self.due = []
+
+    def show(self, step: int, probes: list[Probe]) -> Sample:
+        sample = Sample(step)
+        self.call(probes, "show", sample)
+        return sample
+
+    def close(self) -> None:
+        if self.forward is not None:
+            self.forward.__exit__()
+            self.forward = None
+        for probe in self.probes:
+            probe.close()

@@ -1,0 +1,20 @@
+import os
+
+import pytest
+import torch
+
+# Child processes inherit both.
+os.environ["NNDEBUG_RAISE_INTERNAL_ERRORS"] = "1"
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ.pop("NNDEBUG", None)
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def in_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
