@@ -65,10 +65,13 @@ class Fit:
         self.layout += 1
         self.module_names = {id(m): clean_name(name) for name, m in self.model.named_modules()}
         self.modules = {self.module_names[id(m)]: m for m in self.model.modules()}
-        self.parameters = {clean_name(name): p for name, p in self.named_parameters()}
+        # After a validation run, FSDP2 leaves gathered stand-ins in the modules.
+        shards = {name: p for name, p in self.parameters.items() if self.backend.is_sharded(p)}
+        current = {clean_name(name): p for name, p in self.named_parameters()}
+        self.parameters = {name: shards.get(name, p) for name, p in current.items()}
         self.parameter_names = {id(p): name for name, p in self.parameters.items()}
         self._identities = self._identify(optimized)
-        for optimizer in self.optimizers[len(self.history.tracks) :]:
+        for optimizer in map(self.backend.inner, self.optimizers[len(self.history.tracks) :]):
             adaptive = not isinstance(optimizer, torch.optim.SGD)
             self.history.tracks.append(Track(type(optimizer).__name__, adaptive))
 
@@ -89,6 +92,10 @@ class Fit:
     def schedulers(self) -> list[tuple[Any, str, int, str | None]]:
         """Each scheduler with its interval, its frequency and the metric that it monitors."""
         return []
+
+    def loader(self) -> Any:
+        """The source of the training batches, if the loop knows it."""
+        return None
 
     def metric(self, name: str) -> float | None:
         """The latest value that the user logged under this name."""

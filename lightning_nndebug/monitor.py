@@ -118,15 +118,18 @@ class Monitor:
         if sampler.forward is not None:
             sampler.forward.paused = True
         self._window_is_open = False
-        reading = self.meter.measure(index)
         probes = sampler.owed.pop(index, None) if sampler.owed else None
+        if probes is not None:
+            self.fit.backend.compare_norms(self.fit.optimized[index])
+        reading = self.meter.measure(index)
         if self._postpones:
             if probes is None:
                 self.meter.postpone(reading)
                 return False
             self.meter.drain()
         self.meter.resolve(reading)
-        if probes:
+        if probes is not None:
+            self.meter.refine(reading)
             sampler.call(probes, "before_update", index, reading.step, self.meter.by_name(reading))
         reason = None
         for guard in self._guards:

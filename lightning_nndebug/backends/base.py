@@ -1,6 +1,7 @@
 """How to reach the tensors of a model that lives whole in this process."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from math import inf
 from typing import Any, TypeVar
 
 import numpy as np
@@ -37,10 +38,13 @@ class GradientReader:
         scalars = plain_norms(gradients) + extras
         return present, gather(scalars) if scalars else None
 
-    def exact(self, index: int, norm: float) -> float:
-        """Take again a norm that came out as zero or infinite."""
-        gradient = self.parameters[index].grad
-        return norm if gradient is None else exact_norm(gradient)
+    def exact(self, present: list[int], norms: list[float]) -> list[float]:
+        """Take again the norms that came out as zero or infinite. A collective when sharded."""
+        gradients = [self.parameters[index].grad for index in present]
+        return [
+            exact_norm(gradient) if norm in (0, inf) and gradient is not None else norm
+            for gradient, norm in zip(gradients, norms, strict=True)
+        ]
 
 
 class Backend:
@@ -49,16 +53,35 @@ class Backend:
     Attributes:
         scaler: The ``GradScaler`` in use, if any.
         cannot_copy: Why the model cannot be copied and run on the side, if so.
+        cannot_check: The rules that this engine leaves blind, each with the reason.
         shares_loss: Whether all ranks see the same loss, so that it may decide a skip.
     """
 
     rank = 0
     world_size = 1
     cannot_copy: str | None = None
+    cannot_check: Mapping[str, str] = {}
     shares_loss = True
 
     def __init__(self, scaler: Any = None) -> None:
         self.scaler = scaler if scaler is not None and scaler.is_enabled() else None
+
+    @property
+    def engine_scale(self) -> float:
+        """The loss scale of an engine that applies one inside its own backward, or else 0."""
+        return 0.0
+
+    def is_updating(self) -> bool:
+        """False if the loop's call to ``step`` will only count a batch towards a window."""
+        return True
+
+    def inner(self, optimizer: Optimizer) -> Optimizer:
+        """The user's optimizer inside the engine's."""
+        return optimizer
+
+    def is_sharded(self, parameter: Tensor) -> bool:
+        """Whether an engine owns the parameter, and may put a stand-in in its module."""
+        return False
 
     def optimized(self, optimizer: Optimizer) -> list[nn.Parameter]:
         """The parameters that the optimizer updates."""
@@ -66,6 +89,9 @@ class Backend:
 
     def gradient_reader(self, parameters: list[nn.Parameter]) -> GradientReader:
         return GradientReader(parameters)
+
+    def compare_norms(self, parameters: list[nn.Parameter]) -> None:
+        """On a sampled step: see that all ranks still decide from equal norms. A collective."""
 
     def local(self, parameter: Tensor) -> Tensor:
         """The values of a parameter that this process holds."""

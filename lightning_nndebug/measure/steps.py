@@ -62,7 +62,8 @@ class StepMeter:
         # A rate may be a tensor that the scheduler overwrites, or None under Adafactor.
         rate = groups[0].get("lr") if len(groups) == 1 else max(g.get("lr") or 0 for g in groups)
         rate = nan if rate is None else float(rate)
-        return Reading(index, present, (vector, len(losses), scaled, rate, fit.history.step))
+        raw = vector, len(losses), scaled, rate, fit.history.step, backend.engine_scale
+        return Reading(index, present, raw)
 
     def _plan(self) -> None:
         fit = self._fit
@@ -74,45 +75,43 @@ class StepMeter:
 
     def resolve(self, reading: Reading, gradients_at_hand: bool = True) -> None:
         """Bring the reading to the host."""
-        vector, batches, scaled, rate, number = reading.raw
+        vector, batches, scaled, rate, number, engine_scale = reading.raw
         values = [] if vector is None else vector.tolist()
         count = len(reading.present)
         losses, rest = values[count : count + batches], values[count + batches :]
         del values[count:]
         norm = hypot(*values)
         if gradients_at_hand and (norm == inf or norm == 0):
-            values = self._exact(reading, values)
+            values = self._readers[reading.index].exact(reading.present, values)
             norm = hypot(*values)
         scale = rest[0] if rest else 0.0
         if scaled and scale:
             values, norm = [value / scale for value in values], norm / scale
         fit = self._fit
         loss = sum(losses) * fit.loss_factor / (batches * (scale or 1.0)) if batches else nan
+        scale = scale or engine_scale
         longest = self._longest_windows
         if batches > longest[reading.index]:
             longest[reading.index] = batches
         full = not batches or batches >= (fit.accumulation or longest[reading.index])
         reading.loss_is_bad = batches > 0 and not isfinite(loss)
         outcome = APPLIED if count else EMPTY
-        if rest and not isfinite(norm) and not (reading.loss_is_bad and fit.backend.shares_loss):
+        if (rest or scale) and not (
+            isfinite(norm) or (reading.loss_is_bad and fit.backend.shares_loss)
+        ):
             outcome = OVERFLOW
         reading.values = values
         reading.step = Step(number, loss, norm, rate, full, outcome, scale)
 
-    def _exact(self, reading: Reading, values: list[float]) -> list[float]:
-        reader = self._readers[reading.index]
-        return [
-            reader.exact(position, value) if value in (0, inf) else value
-            for position, value in zip(reading.present, values, strict=True)
-        ]
+    def refine(self, reading: Reading) -> None:
+        """Tell the tensors whose norm is zero from those that underflowed. All ranks call this."""
+        if 0 in reading.values and not reading.raw[2]:
+            reading.values = self._readers[reading.index].exact(reading.present, reading.values)
 
     def by_name(self, reading: Reading) -> dict[str, float | None]:
         """The norm of each trainable parameter of the optimizer; None if it has no gradient."""
         names = self._fit.parameter_names
-        values = reading.values
-        if 0 in values and not reading.raw[2]:
-            values = self._exact(reading, values)
-        found = dict(zip(reading.present, values, strict=True))
+        found = dict(zip(reading.present, reading.values, strict=True))
         return {
             names[id(parameter)]: found.get(position)
             for position, parameter in enumerate(self._readers[reading.index].parameters)

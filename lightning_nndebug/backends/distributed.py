@@ -1,0 +1,157 @@
+"""Several processes that each hold the whole model, and what the sharded engines build on."""
+
+from collections.abc import Hashable
+from math import hypot, inf
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from lightning_nndebug.backends.base import Backend, GradientReader
+from lightning_nndebug.backends.norms import exact_norm, gather, is_plain, make_plain, plain_norms
+
+T = TypeVar("T")
+
+
+class Part(NamedTuple):
+    """Which part of a tensor this rank holds.
+
+    Attributes:
+        index: Equal on the ranks that hold the same part.
+        copies: How many ranks that is.
+    """
+
+    index: Hashable
+    copies: int
+
+
+class OutOfStep(Exception):
+    """Another rank has left the work that this collective belongs to."""
+
+
+class Distributed(Backend):
+    """DDP: the gradients arrive averaged, so an ordinary step needs no collective of ours.
+
+    Attributes:
+        stage: How far this rank has come in a stretch of work that another rank may abandon.
+            Infinite outside such a stretch.
+        reduces_norms: Whether each step's norms come from a collective.
+        replica: Equal on the ranks that work on one batch together, as tensor parallel ones do.
+        broadcasts_buffers: Whether rank 0's buffers replace the others before a forward pass.
+        configured_batch: The micro-batch size and accumulation that the engine was told of.
+    """
+
+    shares_loss = False
+    reduces_norms = False
+    broadcasts_buffers = False
+    configured_batch: tuple[int, int] | None = None
+
+    def __init__(self, scaler: Any = None, group: Any = None) -> None:
+        super().__init__(scaler)
+        self.group = group
+        self.rank = self.replica = dist.get_rank(group)
+        self.world_size = dist.get_world_size(group)
+        self.stage: float = inf
+        self.everything = Part(None, self.world_size)
+
+    def part(self, parameter: Tensor) -> Part:
+        """The part that ``local`` gives."""
+        return self.everything
+
+    def gradient_part(self, parameter: Tensor) -> Part:
+        """The part that ``local_gradient`` gives."""
+        return self.part(parameter)
+
+    def local_gradient(self, parameter: Tensor) -> Tensor | None:
+        return parameter.grad
+
+    def working_copy(self, parameter: Tensor) -> tuple[Part, Tensor]:
+        """What this rank contributes to the forward pass, as opposed to a master copy."""
+        return self.part(parameter), self.local(parameter)
+
+    def is_left_out(self, parameter: Tensor) -> bool:
+        """Whether the engine does not know the parameter, so that nothing averages its gradient."""
+        return False
+
+    def gradient_reader(self, parameters: list[nn.Parameter]) -> GradientReader:
+        return _Reader(parameters, self)
+
+    def compare_norms(self, parameters: list[nn.Parameter]) -> None:
+        if not self.reduces_norms:
+            _, vector = GradientReader(parameters).read([])
+            norm = 0.0 if vector is None else hypot(*vector.tolist())
+            # Gradients that bypass the all-reduce would let one rank skip a step alone.
+            self.reduces_norms = len(set(self.all_gather(repr(norm)))) > 1
+
+    def all_gather(self, value: T) -> list[T]:
+        """Every rank's value. Waits for ranks at an earlier ``stage`` to give theirs up.
+
+        Raises:
+            OutOfStep: If a rank is at a later stage, and so will never send its value.
+        """
+        while True:
+            received: list[Any] = [None] * self.world_size
+            dist.all_gather_object(received, (self.stage, value), self.group)
+            stages = [stage for stage, _ in received]
+            if max(stages) > self.stage:
+                raise OutOfStep(f"rank {stages.index(max(stages))} left this measurement")
+            if min(stages) == self.stage:
+                return [value for _, value in received]
+
+    def broadcast(self, value: T) -> T:
+        """Rank 0's value. A collective."""
+        self.all_gather(None)  # Only this one notices a rank that has left.
+        box = [value]
+        dist.broadcast_object_list(box, group=self.group, group_src=0)
+        return box[0]
+
+    def add_up(self, values: Tensor) -> Tensor:
+        """The sum over the ranks, on the host. A collective that no rank may leave out."""
+        if "gloo" not in dist.get_backend(self.group) and values.is_cpu:
+            values = values.to(torch.accelerator.current_accelerator())
+        dist.all_reduce(values, group=self.group)
+        return values.cpu()
+
+
+class _Reader(GradientReader):
+    """Adds up the squares of the shards' norms, for all parameters in one collective."""
+
+    def __init__(self, parameters: list[nn.Parameter], backend: Distributed) -> None:
+        super().__init__(parameters)
+        self._backend = backend
+        shares = [1 / backend.gradient_part(parameter).copies for parameter in parameters]
+        self._shares = torch.tensor(shares, dtype=torch.float64)
+
+    def read(self, extras: list[Tensor]) -> tuple[list[int], Tensor | None]:
+        backend = self._backend
+        if not backend.reduces_norms:
+            return super().read(extras)
+        # One slot per parameter: a rank with an empty shard has no gradient, and the others do.
+        found = list(map(backend.local_gradient, self.parameters))
+        held = [index for index, gradient in enumerate(found) if gradient is not None]
+        scalars = plain_norms([g if is_plain(g) else make_plain(g) for g in found if g is not None])
+        scalars += extras
+        local = gather(scalars).cpu().double() if scalars else self._shares[:0]
+        norms, holders = self._combine(held, local[: len(held)])
+        present = holders.nonzero().flatten().tolist()
+        return present, torch.cat([norms[present], local[len(held) :]])
+
+    def _combine(self, held: list[int], norms: Tensor) -> tuple[Tensor, Tensor]:
+        slots = self._shares.new_zeros(2, len(self._shares))
+        slots[0, held] = norms.square() * self._shares[held]
+        slots[1, held] = 1.0
+        squares, holders = self._backend.add_up(slots)
+        return squares.sqrt() / (self._backend.engine_scale or 1.0), holders
+
+    def exact(self, present: list[int], norms: list[float]) -> list[float]:
+        if not self._backend.reduces_norms:
+            return super().exact(present, norms)
+        doubtful = {i for i, norm in zip(present, norms, strict=True) if norm in (0, inf)}
+        found = {i: self._backend.local_gradient(self.parameters[i]) for i in doubtful}
+        local = {i: exact_norm(gradient) for i, gradient in found.items() if gradient is not None}
+        again = self._combine(list(local), self._shares.new_tensor(list(local.values())))[0]
+        return [
+            again[i].item() if i in doubtful else norm
+            for i, norm in zip(present, norms, strict=True)
+        ]
