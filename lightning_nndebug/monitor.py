@@ -1,18 +1,20 @@
 """One per fit: takes the loop's events and drives the checks, whichever loop it is."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import isfinite
 from time import perf_counter
 from typing import Any
 
 from torch import Tensor
 
+from lightning_nndebug.backends.distributed import Distributed
 from lightning_nndebug.cadence import next_due
 from lightning_nndebug.check import Check
 from lightning_nndebug.diagnosis import fold
 from lightning_nndebug.errors import NNDebugError
 from lightning_nndebug.finding import Findings, Summary
 from lightning_nndebug.fit import Fit
+from lightning_nndebug.lockstep import Conference, LockstepSampler
 from lightning_nndebug.measure.probe import Probe, Sample
 from lightning_nndebug.measure.steps import Reading, StepMeter
 from lightning_nndebug.measure.window import Window
@@ -51,18 +53,27 @@ class Monitor:
         for check in checks:
             check.reset(fit)
             self.reporter.diagnosis.add(check.rules, check.thresholds)
-        self.sampler = Sampler(fit, checks, self.reporter.probe_failed)
+        backend, on_error = fit.backend, self.reporter.probe_failed
+        for rule_id, reason in backend.cannot_check.items():
+            self.reporter.diagnosis.switch_off(rule_id, reason)
+        self._conference: Conference | None = None
+        if isinstance(backend, Distributed):
+            self.sampler: Sampler = LockstepSampler(fit, checks, on_error, backend)
+            self._conference = Conference(backend, self.reporter)
+        else:
+            self.sampler = Sampler(fit, checks, on_error)
         self.meter = StepMeter(fit, self._record)
         self._guards = _overriding(checks, "veto")
         self._recorders = _overriding(checks, "record_step")
+        self._reviewers = _overriding(checks, "review")
         self.window = Window(fit) if self._guards else None
         self.summary: Summary | None = None
         # On a CPU nothing is gained by waiting with the transfer.
         self._postpones = not self._guards and fit.device.type != "cpu"
         self._begun = self._in_step = self._window_is_open = False
-        self._sampled = self._skipped = self._unusual = False
+        self._sampled = self._skipped = self._unusual = self._bad_on_all_ranks = False
         self._next_sample = 0
-        self._updating: list[Probe] = []
+        self._updating: list[Probe] | None = None
         self._unlogged: Sample | None = None
         self._began_at = self._ended_at = self._waited = 0.0
 
@@ -98,8 +109,29 @@ class Monitor:
         self.fit.refresh()
         self.history.plan = self.fit.plan()
         self.history.resumed = self.history.step > 0
-        self._each_check("begin", self, batch)
-        self.reporter.judge()
+
+        def begin_checks() -> None:
+            self._each_check("begin", self, batch)
+            self.reporter.judge()
+
+        self._together(begin_checks)
+        self._review()
+
+    def _together(self, work: Callable[[], None], is_last: bool = False) -> None:
+        """Do work that may find or raise something on one rank only, where all ranks arrive."""
+        if self._conference is None:
+            work()
+            return
+        stop = None
+        try:
+            work()
+        except NNDebugError as error:
+            stop = error
+        self.checks = self._conference.hold(self.checks, stop, is_last)
+
+    def _review(self) -> None:
+        for check in self._reviewers:
+            check.review(self)
 
     def before_backward(self, loss: Tensor) -> None:
         """Takes the loss as backward gets it: divided by ``fit.loss_factor``, and scaled."""
@@ -112,8 +144,12 @@ class Monitor:
             if not self.fit.several_passes:
                 self.sampler.end_forward()
 
-    def before_update(self, index: int) -> bool:
-        """Measure the gradients of optimizer ``index``. True if its step must be skipped."""
+    def before_update(self, index: int, earlier: Reading | None = None) -> bool:
+        """Measure the gradients of optimizer ``index``. True if its step must be skipped.
+
+        Args:
+            earlier: Their measurement, from a loop that may have clipped them since.
+        """
         sampler = self.sampler
         if sampler.forward is not None:
             sampler.forward.paused = True
@@ -121,23 +157,25 @@ class Monitor:
         probes = sampler.owed.pop(index, None) if sampler.owed else None
         if probes is not None:
             self.fit.backend.compare_norms(self.fit.optimized[index])
-        reading = self.meter.measure(index)
+        reading = self.meter.measure(index) if earlier is None else self.meter.redate(earlier)
         if self._postpones:
             if probes is None:
                 self.meter.postpone(reading)
                 return False
             self.meter.drain()
-        self.meter.resolve(reading)
+        self.meter.resolve(reading, gradients_at_hand=earlier is None)
         if probes is not None:
             self.meter.refine(reading)
             sampler.call(probes, "before_update", index, reading.step, self.meter.by_name(reading))
         reason = None
         for guard in self._guards:
             reason = guard.veto(self, reading) or reason
+        if self._guards and not isfinite(reading.step.norm):
+            self._bad_on_all_ranks = True
         if reason is not None:
             reading.step = reading.step._replace(outcome=reason)
             self._skipped = True
-        elif probes:
+        elif probes is not None:
             self._updating = probes
         self._record(reading)
         return reason is not None
@@ -153,8 +191,8 @@ class Monitor:
     def after_update(self, index: int) -> None:
         """After the optimizer's step, or after it was skipped."""
         self.meter.losses = []  # LBFGS runs backward again within its step.
-        if self._updating:
-            probes, self._updating = self._updating, []
+        if self._updating is not None:
+            probes, self._updating = self._updating, None
             self.sampler.call(probes, "after_update", index)
         if self.sampler.forward is not None:
             self.sampler.forward.paused = False
@@ -189,10 +227,19 @@ class Monitor:
             self._show_sample()
         history.age += 1
         self._next_sample = history.age + next_due(history.age, history.step + 1, sampler.spacings)
-        if unusual or reporter.is_time_to_judge() or history.ruined:
-            self._judge()
-        for guard in self._guards:
-            guard.react(self)
+
+        def judge_and_react() -> None:
+            if unusual or reporter.is_time_to_judge() or history.ruined:
+                self._judge()
+            for guard in self._guards:
+                guard.react(self)
+
+        if sampled or self._bad_on_all_ranks:
+            self._bad_on_all_ranks = False
+            self._together(judge_and_react)
+            self._review()
+        else:  # A bad loss may be this rank's alone, and then the others do not come here.
+            judge_and_react()
 
     def _show_sample(self) -> None:
         history, reporter = self.history, self.reporter
@@ -258,6 +305,7 @@ class Monitor:
         self._ended_at = 0.0
         self.sampler.call(self.sampler.probes, "end_validation", logged)
         self.reporter.judge()
+        self._review()
 
     def end_epoch(self) -> None:
         self._ended_at = 0.0
@@ -278,9 +326,9 @@ class Monitor:
                 self.sampler.end_forward()
                 self.sampler.call(self.sampler.probes, "finish")
                 self.history.finished = True
-            self._judge()
-            if self.fit.log_every_n_steps:
-                self._log()
+                self._together(self._flush, is_last=True)
+            else:
+                self._flush()
             concluded = self._each_check("conclude", self)
             notes = list(dict.fromkeys(line for lines in concluded for line in lines))
         finally:
@@ -288,7 +336,14 @@ class Monitor:
             self.window = None
             self.summary = self.reporter.summarise(notes, error)
             self.reporter.emit("finish", self.summary)
+        if error is None:
+            self._review()
         return self.summary
+
+    def _flush(self) -> None:
+        self._judge()
+        if self.fit.log_every_n_steps:
+            self._log()
 
     def state(self) -> dict[str, Any]:
         """What a resumed fit needs. Findings are left out: the fault may be mended by then."""

@@ -1,6 +1,6 @@
 """How to reach the tensors of a model that lives whole in this process."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from math import inf
 from typing import Any, TypeVar
 
@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from lightning_nndebug.backends import private
 from lightning_nndebug.backends.norms import exact_norm, gather, is_plain, make_plain, plain_norms
+from lightning_nndebug.backends.sandbox import Sandbox, Unavailable
 
 T = TypeVar("T")
 
@@ -126,6 +127,17 @@ class Backend:
     def combine(self, value: T, reduce: Callable[[list[T]], T]) -> T:
         """Put together what each rank found in its shard. A collective when sharded."""
         return value
+
+    def sandbox(
+        self,
+        build: Callable[[Sequence[Optimizer]], Sandbox],
+        optimizers: Sequence[Optimizer],
+        share_weights: bool,
+    ) -> Sandbox:
+        """Have ``build`` copy the model with these optimizers, if the engine allows it."""
+        if self.cannot_copy:
+            raise Unavailable(self.cannot_copy)
+        return build(optimizers)
 
     def discard_gradients(self, optimizer: Optimizer) -> None:
         """Leave the optimizer and the scaler ready for the next window, after a skipped one."""

@@ -1,13 +1,15 @@
 """DeepSpeed, which keeps the gradients to itself and decides when to update."""
 
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
 from unittest.mock import patch
 
 from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch.optim import SGD, Optimizer
 
 from lightning_nndebug.backends.distributed import Part
+from lightning_nndebug.backends.sandbox import Sandbox
 from lightning_nndebug.backends.sharded import FLAT_SHARDS, Sharded
 
 # Each of DeepSpeed's optimizers has its own name for the model's parameters.
@@ -17,7 +19,7 @@ _GROUPS = ("bit16_groups", "bf16_groups", "fp16_groups")
 class DeepSpeed(Sharded):
     """ZeRO 0 to 2: whole weights on every rank, and from stage 1 on a part of the gradients."""
 
-    cannot_copy = "the model is tied to DeepSpeed's engine"
+    cannot_copy: str | None = "DeepSpeed's optimizer cannot be copied"
 
     def __init__(self, engine: Any) -> None:
         super().__init__()
@@ -80,6 +82,21 @@ class DeepSpeed(Sharded):
     def working_copy(self, parameter: Tensor) -> tuple[Part, Tensor]:
         return self.everything, parameter.detach()
 
+    def sandbox(
+        self,
+        build: Callable[[Sequence[Optimizer]], Sandbox],
+        optimizers: Sequence[Optimizer],
+        share_weights: bool,
+    ) -> Sandbox:
+        """A copy that only reads whole weights needs nothing of the engine."""
+        engine = self.engine
+        if not share_weights or engine.zero_optimization_stage() == 3:
+            return super().sandbox(build, optimizers, share_weights)
+        sandbox = build([SGD(self.optimized(optimizer)) for optimizer in optimizers])
+        sandbox.model._forward_pre_hooks.pop(engine.module_forward_pre_hook.id, None)
+        sandbox.model._forward_hooks.pop(engine.module_forward_post_hook.id, None)
+        return sandbox
+
     def discard_gradients(self, optimizer: Optimizer) -> None:
         """Only the engine's step clears its buffers, so it runs with the update taken out."""
         wrapper = self.engine.optimizer
@@ -92,6 +109,8 @@ class DeepSpeed(Sharded):
 
 class DeepSpeedStage3(DeepSpeed):
     """ZeRO 3: outside its own forward and backward pass, a parameter is an empty tensor."""
+
+    cannot_copy = Sharded.cannot_copy
 
     def __init__(self, engine: Any) -> None:
         super().__init__(engine)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lightning_nndebug.check import Check
 from lightning_nndebug.finding import Findings, Summary
+from lightning_nndebug.loops.spawn import hand_over, handed_over, is_spawned
 from lightning_nndebug.loops.trainer_fit import TrainerFit, logger_step, validation_metrics
 from lightning_nndebug.monitor import Monitor
 from lightning_nndebug.output.sinks import standard_sinks
@@ -68,6 +69,25 @@ class Driver(AnyCallback):
         if trainer.is_global_zero:
             sinks = standard_sinks(fit.folder, self.checks, fit.settings(), *fit.outputs())
         self._monitor = Monitor(fit, self.checks, sinks)
+        if is_spawned(trainer):
+            self._finish_before_exit(trainer)
+
+    def _finish_before_exit(self, trainer: Any) -> None:
+        """In a spawned process ``on_exception`` never runs, and the callbacks do not return."""
+        loop = trainer.fit_loop
+
+        def run() -> None:
+            del loop.run
+            try:
+                loop.run()
+                self._finish()
+            except BaseException as error:
+                self._finish(error)
+                hand_over(trainer, self.findings, failed=True)
+                raise
+            hand_over(trainer, self.findings, failed=False)
+
+        loop.run = run
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if self._monitor is None:
@@ -112,6 +132,8 @@ class Driver(AnyCallback):
         if monitor is None or self._updating is not None:
             return
         fit: TrainerFit = monitor.fit  # type: ignore[assignment]
+        if not fit.backend.is_updating():
+            return
         fit.read_accumulation()
         self._stepped = True
         self._updating = fit.index_of(optimizer)
@@ -176,7 +198,12 @@ def driver_of(trainer: Any) -> Driver | None:
 def findings(trainer: Any) -> Findings:
     """What the latest fit of this Trainer has found, root cause first.
 
-    Works during the fit and after it, also if it raised.
+    Works during the fit and after it, also if it raised or ran in spawned processes. Also takes
+    what ``watch`` returned.
     """
+    if not hasattr(trainer, "callbacks"):
+        return trainer.findings
     driver = driver_of(trainer)
-    return Findings() if driver is None else driver.findings
+    if driver is not None:
+        return driver.findings
+    return handed_over(trainer) if is_spawned(trainer) else Findings()

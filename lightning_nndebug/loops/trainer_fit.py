@@ -1,13 +1,15 @@
 """What a Lightning Trainer can tell about its fit."""
 
+from collections.abc import Sequence
 from math import ceil, isfinite
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
+from torch.optim import Optimizer
 
-from lightning_nndebug.backends.base import Backend
-from lightning_nndebug.backends.sandbox import Sandbox, Unavailable
+from lightning_nndebug.backends.sandbox import Sandbox
+from lightning_nndebug.backends.select import backend_for, is_named
 from lightning_nndebug.fit import Fit
 from lightning_nndebug.loops.trainer_sandbox import TrainerSandbox
 from lightning_nndebug.record import Plan
@@ -33,11 +35,6 @@ def validation_metrics(trainer: Any) -> dict[str, float]:
     }
 
 
-def _is_named(instance: object, *class_names: str) -> bool:
-    """``isinstance`` for classes that exist under both of Lightning's import names."""
-    return any(kind.__name__ in class_names for kind in type(instance).__mro__)
-
-
 def _overrides(module: object, method: str) -> bool:
     return not getattr(type(module), method).__qualname__.startswith("LightningModule.")
 
@@ -46,9 +43,9 @@ class TrainerFit(Fit):
     def __init__(self, trainer: Any) -> None:
         self.trainer = trainer
         module = trainer.lightning_module
-        super().__init__(
-            module, trainer.optimizers, Backend(getattr(trainer.precision_plugin, "scaler", None))
-        )
+        scaler = getattr(trainer.precision_plugin, "scaler", None)
+        backend = backend_for(trainer.model, trainer.optimizers, scaler, trainer.world_size > 1)
+        super().__init__(module, trainer.optimizers, backend)
         self.several_passes = not module.automatic_optimization
         self.log_every_n_steps = trainer.log_every_n_steps if trainer.loggers else 0
         self.read_accumulation()
@@ -72,7 +69,7 @@ class TrainerFit(Fit):
         trainer = self.trainer
         return {
             "model": type(self.model).__name__,
-            "optimizers": [type(optimizer).__name__ for optimizer in self.optimizers],
+            "optimizers": [track.kind for track in self.history.tracks],
             "strategy": type(trainer.strategy).__name__,
             "device": trainer.strategy.root_device.type,
             **{
@@ -106,7 +103,7 @@ class TrainerFit(Fit):
         if per_epoch and trainer.max_epochs not in (None, -1, _DEFAULT_MAX_EPOCHS):
             ends.append(trainer.max_epochs * per_epoch)
         may_stop = any(
-            _is_named(callback, "EarlyStopping", "Timer") for callback in trainer.callbacks
+            is_named(callback, "EarlyStopping", "Timer") for callback in trainer.callbacks
         )
         batch_size = getattr(loader, "batch_size", None)
         clips = bool(trainer.gradient_clip_val)
@@ -134,11 +131,15 @@ class TrainerFit(Fit):
             for config in self.trainer.lr_scheduler_configs
         ]
 
+    def loader(self) -> Any:
+        return self.trainer.train_dataloader
+
     def metric(self, name: str) -> float | None:
         value = self.trainer.callback_metrics.get(name)
         return None if value is None else float(value)
 
     def sandbox(self, share_weights: bool = False) -> Sandbox:
-        if self.backend.cannot_copy:
-            raise Unavailable(self.backend.cannot_copy)
-        return TrainerSandbox(self.trainer, self.optimizers, self.backend.scaler, share_weights)
+        def build(optimizers: Sequence[Optimizer]) -> Sandbox:
+            return TrainerSandbox(self.trainer, optimizers, self.backend.scaler, share_weights)
+
+        return self.backend.sandbox(build, self.optimizers, share_weights)

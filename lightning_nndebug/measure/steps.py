@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from math import hypot, inf, isfinite, nan
+from typing import Any
 
 from torch import Tensor
 
@@ -11,6 +12,12 @@ from lightning_nndebug.record import APPLIED, EMPTY, OVERFLOW, Step
 
 # Without a guard, a device's norms wait here so that ordinary steps need no host sync.
 _MOST_WAITING = 50
+
+
+def _rate(groups: list[dict[str, Any]]) -> float:
+    # A rate may be a tensor that the scheduler overwrites, or None under Adafactor.
+    rate = groups[0].get("lr") if len(groups) == 1 else max(g.get("lr") or 0 for g in groups)
+    return nan if rate is None else float(rate)
 
 
 class Reading:
@@ -59,11 +66,14 @@ class StepMeter:
         if backend.scaler is not None and (scale := backend.loss_scale()) is not None:
             extras, scaled = [*losses, scale], backend.gradients_are_scaled(optimizer)
         present, vector = self._readers[index].read(extras)
-        # A rate may be a tensor that the scheduler overwrites, or None under Adafactor.
-        rate = groups[0].get("lr") if len(groups) == 1 else max(g.get("lr") or 0 for g in groups)
-        rate = nan if rate is None else float(rate)
-        raw = vector, len(losses), scaled, rate, fit.history.step, backend.engine_scale
+        raw = vector, len(losses), scaled, backend.engine_scale, _rate(groups), fit.history.step
         return Reading(index, present, raw)
+
+    def redate(self, reading: Reading) -> Reading:
+        """Give a reading that was taken before its step that step's rate and number."""
+        groups = self._fit.optimizers[reading.index].param_groups
+        reading.raw = *reading.raw[:-2], _rate(groups), self._fit.history.step
+        return reading
 
     def _plan(self) -> None:
         fit = self._fit
@@ -75,7 +85,7 @@ class StepMeter:
 
     def resolve(self, reading: Reading, gradients_at_hand: bool = True) -> None:
         """Bring the reading to the host."""
-        vector, batches, scaled, rate, number, engine_scale = reading.raw
+        vector, batches, scaled, engine_scale, rate, number = reading.raw
         values = [] if vector is None else vector.tolist()
         count = len(reading.present)
         losses, rest = values[count : count + batches], values[count + batches :]

@@ -1,0 +1,116 @@
+"""Keeps the ranks at the same collectives when a failure or a finding is only one rank's."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from math import inf
+from typing import Any
+
+from lightning_nndebug.backends.distributed import Distributed, OutOfStep
+from lightning_nndebug.backends.sandbox import describe
+from lightning_nndebug.check import Check
+from lightning_nndebug.errors import NNDebugError
+from lightning_nndebug.finding import SEVERITIES, Finding
+from lightning_nndebug.fit import Fit
+from lightning_nndebug.measure.probe import Probe
+from lightning_nndebug.reporter import Reporter
+from lightning_nndebug.rules import RULES
+from lightning_nndebug.sampler import Sampler
+
+# The methods in which a probe may use a collective.
+_COLLECTIVE = frozenset({"begin_sample", "before_update", "after_update", "finish"})
+
+
+class LockstepSampler(Sampler):
+    """A probe that fails on one rank is turned off on all, and none is left waiting for it."""
+
+    def __init__(
+        self,
+        fit: Fit,
+        checks: Sequence[Check],
+        on_error: Callable[[Probe, Exception], None],
+        backend: Distributed,
+    ) -> None:
+        super().__init__(fit, checks, on_error)
+        self._backend = backend
+        self._in_order = list(self.probes)
+        self._failures: dict[int, str] = {}
+        self._stranded: dict[int, str] = {}
+
+    def call(self, probes: Iterable[Probe], method: str, *args: Any) -> None:
+        if method not in _COLLECTIVE:
+            super().call(probes, method, *args)
+            return
+        wanted = list(probes)
+        try:
+            for stage, probe in enumerate(self._in_order):
+                if probe in wanted:
+                    self._backend.stage = stage
+                    super().call([probe], method, *args)
+        finally:
+            self._backend.stage = inf
+        self._settle()
+
+    def _drop(self, probe: Probe, error: Exception) -> None:
+        position = self._in_order.index(probe)
+        if isinstance(error, OutOfStep):  # The rank that left will say why.
+            self._stranded[position] = str(error)
+        else:
+            self._failures[position] = f"on rank {self._backend.rank}, {describe(error)}"
+            super()._drop(probe, error)
+
+    def _settle(self) -> None:
+        stranded, failures = zip(
+            *self._backend.all_gather((self._stranded, self._failures)), strict=True
+        )
+        self._stranded, self._failures = {}, {}
+        reasons = {k: why for part in (*stranded, *failures) for k, why in part.items()}
+        for position, reason in reasons.items():
+            if self._in_order[position] in self.probes:
+                super()._drop(self._in_order[position], OutOfStep(reason))
+
+
+class Conference:
+    """Where all ranks arrive, they share their alarms, and stop together if one has to."""
+
+    def __init__(self, backend: Distributed, reporter: Reporter) -> None:
+        self._backend = backend
+        self._reporter = reporter
+        self._shared: set[tuple[str, str]] = set()
+
+    def hold(self, checks: list[Check], stop: NNDebugError | None, is_last: bool) -> list[Check]:
+        """Raises on all ranks if one has a ``stop``. Returns the checks that all still run."""
+        alarms = [
+            finding
+            for finding in self._reporter.diagnosis.found.values()
+            if finding.is_alarm and (finding.rule, finding.severity) not in self._shared
+            # A verdict that may yet be withdrawn would be, by each rank that lacks its evidence.
+            if is_last or not RULES[finding.rule].provisional
+        ]
+        names = {type(check).__name__ for check in checks}
+        reports = self._backend.all_gather((alarms, names, stop and (type(stop), str(stop))))
+        for rank, (found, _, _) in enumerate(reports):
+            self._adopt(rank, found)
+        if stop is not None:
+            raise stop
+        for rank, (_, _, raised) in enumerate(reports):
+            if raised:
+                kind, text = raised
+                raise kind(f"On rank {rank}: {text}")
+        names.intersection_update(*(theirs for _, theirs, _ in reports))
+        return [check for check in checks if type(check).__name__ in names]
+
+    def _adopt(self, rank: int, alarms: list[Finding]) -> None:
+        known, gravity = self._reporter.diagnosis.found, SEVERITIES.index
+        self._shared.update((finding.rule, finding.severity) for finding in alarms)
+        self._reporter.adopt(
+            [
+                replace(
+                    finding,
+                    message=f"On rank {rank}: {finding.message}",
+                    evidence={**finding.evidence, "seen_on_rank": rank},
+                )
+                for finding in alarms
+                if finding.rule not in known
+                or gravity(known[finding.rule].severity) < gravity(finding.severity)
+            ]
+        )

@@ -1,0 +1,64 @@
+"""Brings a fit's findings from the processes that ``ddp_spawn`` starts back to their parent.
+
+The Trainer's ``state`` returns from a fit that succeeds, and carries them. Nothing returns from
+one that raises, so each process then leaves a file that only its parent will look for.
+"""
+
+import multiprocessing
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import orjson
+import psutil
+
+from lightning_nndebug.backends.select import is_named
+from lightning_nndebug.finding import Finding, Findings
+
+_VERSION = 1
+
+
+def is_spawned(trainer: Any) -> bool:
+    return is_named(trainer.strategy.launcher, "_MultiProcessingLauncher")
+
+
+def _path(parent: int, child: int) -> Path:
+    # Process ids are used again; with its time of birth, the parent's is unique.
+    born = round(psutil.Process(parent).create_time())
+    return Path(tempfile.gettempdir(), f"nndebug-{parent}-{born}-{child}.json")
+
+
+def hand_over(trainer: Any, findings: Findings, failed: bool) -> None:
+    """In a spawned process, once its fit is over."""
+    trainer.state.nndebug_findings = findings
+    parent = multiprocessing.parent_process()
+    if failed and parent is not None and parent.pid is not None:
+        options = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS
+        stored = orjson.dumps({"version": _VERSION, "findings": findings}, str, options)
+        path = _path(parent.pid, os.getpid())
+        path.unlink(missing_ok=True)
+        with open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            file.write(stored)
+
+
+def handed_over(trainer: Any) -> Findings:
+    """In the parent: what the processes of the latest fit found."""
+    state = trainer.state
+    children = [process.pid for process in trainer.strategy.launcher.procs]
+    is_news = getattr(state, "nndebug_children", None) != children
+    if trainer.interrupted and state.fn == "fit" and is_news:
+        state.nndebug_children = children
+        left = [_take(_path(os.getpid(), child)) for child in children]
+        state.nndebug_findings = next(filter(None, left), ())
+    return Findings(getattr(state, "nndebug_findings", ()))
+
+
+def _take(path: Path) -> list[Finding]:
+    try:
+        stored = orjson.loads(path.read_bytes())
+    except (FileNotFoundError, orjson.JSONDecodeError):  # The process was killed first.
+        return []
+    finally:
+        path.unlink(missing_ok=True)
+    return [Finding.from_dict(finding) for finding in stored["findings"]]
