@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 Severity = Literal["info", "warning", "error"]
 SEVERITIES: tuple[Severity, ...] = ("info", "warning", "error")
+_COLOURS = {"info": "#1f6feb", "warning": "#d97706", "error": "#dc2626"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,8 +35,18 @@ class Finding:
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Finding":
-        """The inverse of ``dataclasses.asdict``."""
-        return cls(**{**stored, "symptoms": tuple(map(cls.from_dict, stored["symptoms"]))})
+        """The inverse of ``dataclasses.asdict``. Raises on a missing or unusable field."""
+        return cls(
+            rule=str(stored["rule"]),
+            severity=SEVERITIES[SEVERITIES.index(stored["severity"])],
+            step=int(stored["step"]),
+            where=stored["where"] and str(stored["where"]),
+            message=str(stored["message"]),
+            fix=str(stored["fix"]),
+            evidence=dict(stored["evidence"]),
+            derived=bool(stored["derived"]),
+            symptoms=tuple(map(cls.from_dict, stored["symptoms"])),
+        )
 
     @property
     def is_alarm(self) -> bool:
@@ -58,7 +69,9 @@ class Finding:
 
     def _repr_html_(self) -> str:
         body = "<br>".join(map(escape, self.details))
-        return f"<p><b>{escape(self.heading)}</b><br>{body}</p>"
+        # No text colour, so that it reads on a light and on a dark theme.
+        style = f"border-left:4px solid {_COLOURS[self.severity]};padding:2px 10px;margin:8px 0"
+        return f'<div style="{style}"><b>{escape(self.heading)}</b><br>{body}</div>'
 
 
 class Findings(list[Finding]):
@@ -66,6 +79,14 @@ class Findings(list[Finding]):
 
     def _repr_html_(self) -> str:
         return "".join(finding._repr_html_() for finding in self) or "<p>No findings.</p>"
+
+
+def not_checked_lines(reasons: dict[str, str]) -> list[str]:
+    """One line per reason, with the rules that it holds for."""
+    by_reason: dict[str, list[str]] = {}
+    for rule, reason in reasons.items():
+        by_reason.setdefault(reason, []).append(rule)
+    return [f"Not checked: {', '.join(rules)} ({why})." for why, rules in by_reason.items()]
 
 
 @dataclass(frozen=True)
@@ -88,6 +109,19 @@ class Summary:
     not_checked: dict[str, str]
     notes: list[str]
     error: str | None = None
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "Summary":
+        """The inverse of ``dataclasses.asdict``. Raises on a missing or unusable field."""
+        return cls(
+            steps=int(stored["steps"]),
+            last_step=int(stored["last_step"]),
+            findings=list(map(Finding.from_dict, stored["findings"])),
+            checked=list(map(str, stored["checked"])),
+            not_checked={rule: str(why) for rule, why in stored["not_checked"].items()},
+            notes=list(map(str, stored["notes"])),
+            error=stored["error"] and str(stored["error"]),
+        )
 
     @property
     def alarms(self) -> list[Finding]:

@@ -1,15 +1,14 @@
 """Findings and the summary on the terminal."""
 
 import traceback
-from collections import defaultdict
-from pathlib import Path
 
 from rich import get_console
 from rich.padding import Padding
 from rich.text import Text
 from tqdm.auto import tqdm
 
-from lightning_nndebug.finding import Finding, Summary
+from lightning_nndebug.finding import Finding, Summary, not_checked_lines
+from lightning_nndebug.output.report_file import ReportSink
 from lightning_nndebug.output.sink import Sink
 from lightning_nndebug.output.text import printable
 from lightning_nndebug.rules.rule import counted
@@ -36,17 +35,14 @@ def summary_lines(summary: Summary) -> list[str]:
     lines += summary.notes
     if summary.checked:
         lines.append(f"Checked: {counted(len(summary.checked), 'rule')}.")
-    by_reason = defaultdict(list)
-    for rule_id, reason in summary.not_checked.items():
-        by_reason[reason].append(rule_id)
-    return lines + [f"Not checked: {', '.join(ids)} ({why})." for why, ids in by_reason.items()]
+    return lines + not_checked_lines(summary.not_checked)
 
 
 class ConsoleSink(Sink):
     """Shows each cause once, when it is found. Information waits for the summary."""
 
-    def __init__(self, folder: Path | None = None) -> None:
-        self._folder = folder
+    def __init__(self, report: ReportSink | None = None) -> None:
+        self._report = report
         self._shown: set[str] = set()
 
     def finding(self, finding: Finding, is_cause: bool) -> None:
@@ -64,6 +60,6 @@ class ConsoleSink(Sink):
 
     def finish(self, summary: Summary) -> None:
         lines = summary_lines(summary)
-        if self._folder is not None and self._folder.is_dir():
-            lines.append(f"Record and report: {self._folder}")
         say(summary.verdict, lines, "bold")
+        if self._report is not None and self._report.path is not None:
+            say(f"report in {self._report.path}")  # As a heading, a long path is not broken up.

@@ -2,13 +2,18 @@
 
 import re
 from functools import lru_cache
+from time import monotonic
 from typing import Any
 
+from lightning_nndebug.cadence import Thinning
+from lightning_nndebug.finding import Summary
 from lightning_nndebug.measure.probe import Sample
 from lightning_nndebug.names import spread_evenly
 from lightning_nndebug.output.sink import Sink
 
 MOST_SERIES = 32
+_DENSE_STEPS = 200
+_LONGEST_PAUSE_SECONDS = 2.0
 
 
 @lru_cache(maxsize=4096)
@@ -17,26 +22,49 @@ def layer_tag(topic: str, name: str) -> str:
     return f"nndebug_{topic}/" + re.sub(r"[^\w.\- ]", "_", name)
 
 
-class Series:
-    """Turns samples into tagged scalars, with a bounded and stable set of layers per topic."""
+class ScalarSink(Sink):
+    """Turns samples into tagged scalars, with a bounded and stable set of layers per topic.
 
-    def __init__(self) -> None:
+    Args:
+        thins: Whether per-layer series may leave out samples where writing them all would show in
+            the step time: in a long fit whose samples come under two seconds apart.
+    """
+
+    def __init__(self, thins: bool = False) -> None:
         self._chosen: dict[str, set[str]] = {}
+        self._thinning = Thinning(0.25) if thins else None
+        self._written_at = 0.0
+        self._left_out: Sample | None = None
 
-    def scalars(self, sample: Sample) -> dict[str, float]:
+    def sample(self, sample: Sample) -> None:
         values = dict(sample.scalars)
+        self._left_out = None if self._is_time_for_layers(sample.step) else sample
+        if self._left_out is None:
+            values.update(self._layer_scalars(sample))
+        if values:
+            self.scalars(sample.step, values)
+
+    def finish(self, summary: Summary) -> None:
+        if self._left_out is not None and (values := self._layer_scalars(self._left_out)):
+            self.scalars(self._left_out.step, values)
+
+    def _is_time_for_layers(self, step: int) -> bool:
+        now = monotonic()
+        is_due = self._thinning is None or self._thinning.admits(step) or step < _DENSE_STEPS
+        if is_due or now - self._written_at >= _LONGEST_PAUSE_SECONDS:
+            self._written_at = now
+            return True
+        return False
+
+    def _layer_scalars(self, sample: Sample) -> dict[str, float]:
+        values = {}
         for topic, (names, numbers) in sample.layers.items():
+            pairs = list(zip(names, numbers.tolist(), strict=True))
             # The activation probe has chosen already, and the user may have asked for more.
             if not topic.startswith("activation"):
                 chosen = self._choose(topic, names)
-                pairs = [
-                    (n, v)
-                    for n, v in zip(names, numbers.tolist(), strict=True)
-                    if n in chosen and not v < 0
-                ]
-            else:
-                pairs = list(zip(names, numbers.tolist(), strict=True))
-            values.update((layer_tag(topic, name), value) for name, value in pairs)
+                pairs = [(name, value) for name, value in pairs if name in chosen and not value < 0]
+            values.update({layer_tag(topic, name): value for name, value in pairs})
         return values
 
     def _choose(self, topic: str, names: list[str]) -> set[str]:
@@ -44,21 +72,17 @@ class Series:
         if len(chosen) < MOST_SERIES:
             new = [name for name in names if name not in chosen]
             room = MOST_SERIES - len(chosen)
-            weights = [name for name in new if not name.endswith("bias")]
+            weights = [name for name in new if not name.endswith("bias")] or new
             chosen.update(new if len(new) <= room else spread_evenly(weights, room))
         return chosen
 
 
-class LoggerSink(Sink):
+class LoggerSink(ScalarSink):
     """Goes past ``self.log``, which is slow and keeps only the last value before a write."""
 
-    def __init__(self, logger: Any) -> None:
+    def __init__(self, logger: Any, thins: bool = False) -> None:
+        super().__init__(thins)
         self._logger = logger
-        self._series = Series()
 
     def scalars(self, step: int, values: dict[str, float]) -> None:
         self._logger.log_metrics(dict(values), step=step)
-
-    def sample(self, sample: Sample) -> None:
-        if values := self._series.scalars(sample):
-            self.scalars(sample.step, values)

@@ -2,10 +2,11 @@
 
 import platform
 import sys
+from collections import Counter
 from datetime import datetime, timezone
 from itertools import count
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
 import orjson
@@ -13,18 +14,25 @@ import orjson
 from lightning_nndebug import __version__
 from lightning_nndebug.facts import Overfit
 from lightning_nndebug.finding import Finding, Summary
-from lightning_nndebug.measure.probe import Sample
 from lightning_nndebug.output.sink import Sink
-from lightning_nndebug.record import Step
+from lightning_nndebug.record import APPLIED, History, last
+
+if TYPE_CHECKING:
+    from lightning_nndebug.measure.probe import Sample
 
 RECORD_VERSION = 1
 _LIBRARIES = ("torch", "lightning", "pytorch_lightning", "deepspeed", "accelerate", "transformers")
+_OPTIONS = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_APPEND_NEWLINE | orjson.OPT_NON_STR_KEYS
+_STEPS_PER_SAMPLE = 50
+# The rules run at least every 200 steps, so this reaches back to what they saw.
+_STEPS_PER_EVENT = 250
 
 
 def _create(folder: Path) -> tuple[Path, BinaryIO]:
     """A file that no other fit has. Unbuffered, so that a kill loses at most the last line."""
     folder.mkdir(parents=True, exist_ok=True)
-    for number in count(1):
+    # After the highest, not into a gap: the highest number is the latest fit.
+    for number in count(max(numbered_records(folder), default=0) + 1):
         path = folder / f"record-{number:04}.jsonl"
         try:
             return path, path.open("xb", buffering=0)
@@ -33,24 +41,38 @@ def _create(folder: Path) -> tuple[Path, BinaryIO]:
     raise AssertionError
 
 
+def numbered_records(folder: Path) -> dict[int, Path]:
+    """The records in a folder, by the number of their fit."""
+    paths = {path.stem.removeprefix("record-"): path for path in folder.glob("record-*.jsonl")}
+    return {int(number): path for number, path in paths.items() if number.isdecimal()}
+
+
 class RecordSink(Sink):
-    """Opens its file with the first line that it has to write.
+    """Opens its file at the first batch.
 
     Args:
-        settings: How the fit was set up, as plain values. May be added to until that first line.
+        settings: How the fit was set up, as plain values. May be added to until then.
+
+    Attributes:
+        complete: The file, once its last line is written.
     """
 
     def __init__(self, folder: Path, settings: dict[str, Any]) -> None:
-        self.path: Path | None = None
+        self.complete: Path | None = None
         self.settings = settings
         self._folder = folder
         self._file: BinaryIO | None = None
+        self._history = History()
         self._names: dict[str, list[str]] = {}
-        self._window: dict[str, float] = {}
+        self._model: dict[str, Any] = {}
+        self._inherited: Counter[int] = Counter()
+        self._written: Counter[int] = Counter()
+        self._has_gaps = False
+        self._validated_at = -1
 
-    def _write(self, kind: str, **fields: Any) -> None:
+    def _open(self) -> BinaryIO:
         if self._file is None:
-            self.path, self._file = _create(self._folder)
+            self._path, self._file = _create(self._folder)
             loaded = {
                 name: sys.modules[name].__version__ for name in _LIBRARIES if name in sys.modules
             }
@@ -65,34 +87,78 @@ class RecordSink(Sink):
                 },
                 settings=self.settings,
             )
-        options = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_APPEND_NEWLINE | orjson.OPT_NON_STR_KEYS
-        self._file.write(orjson.dumps({"kind": kind, **fields}, default=str, option=options))
+        return self._file
 
-    def scalars(self, step: int, values: dict[str, float]) -> None:
-        self._window.update(values)
+    def _write(self, kind: str, **fields: Any) -> None:
+        file, line = self._open(), orjson.dumps({"kind": kind, **fields}, str, _OPTIONS)
+        while line:  # A disk that fills up takes a part, and raises only on the rest.
+            line = line[file.write(line) :]
 
-    def record(self, sample: Sample, steps: list[Step | None]) -> None:
-        for topic, (names, _) in sample.layers.items():
+    def begin(self, history: History) -> None:
+        self._history = history
+        # A resumed fit starts with the steps of the checkpoint, which the earlier record has.
+        self._inherited = Counter(dict(enumerate(track.count for track in history.tracks)))
+        self._written = self._inherited.copy()
+        self._open()
+
+    def record(self, sample: "Sample", *_: Any) -> None:
+        if not self._model:
+            self._write_model()
+        self._write_steps(self._written, _STEPS_PER_SAMPLE)
+        for topic, (names, _values) in sample.layers.items():
             if self._names.get(topic) != names:
-                self._names[topic] = names
+                self._names[topic] = list(names)
                 self._write("layers", topic=topic, names=names)
-        window, self._window = self._window, {}
+        with np.errstate(over="ignore"):
+            layers = {t: np.ascontiguousarray(v, np.float32) for t, (_, v) in sample.layers.items()}
         self._write(
             "sample",
             step=sample.step,
             batch=sample.fingerprint,
-            optimizers=[step and step._asdict() for step in steps],
-            scalars={**window, **sample.scalars},
-            layers={t: np.ascontiguousarray(v, np.float32) for t, (_, v) in sample.layers.items()},
+            scalars=sample.scalars,
+            layers=layers,
         )
+
+    def _write_model(self) -> None:
+        wiring = self._history.wiring
+        parameters = wiring.parameters if wiring else {}
+        model = {
+            "parameters": {n: (p.size, p.trainable, p.in_optimizer) for n, p in parameters.items()},
+            "order": list(self._history.graph.order),
+        }
+        if model != self._model:
+            self._model = model
+            self._write("model", **model)
+
+    def _write_steps(self, since: Counter[int], most: int) -> None:
+        for index, track in enumerate(self._history.tracks):
+            new = track.count - since[index]
+            self._has_gaps |= new > most
+            self._written[index] = track.count
+            if rows := last(track.recent, min(new, most)):
+                steps, losses, norms, rates, _, outcomes, *_ = zip(*rows, strict=True)
+                odd = {s: why for s, why in zip(steps, outcomes, strict=True) if why != APPLIED}
+                columns = {"step": steps, "loss": losses, "norm": norms, "rate": rates}
+                self._write("steps", optimizer=index, **columns, not_applied=odd)
+        validations = self._history.validation_losses
+        if validations and validations[-1][0] > self._validated_at:
+            fresh = [pair for pair in validations if pair[0] > self._validated_at]
+            self._validated_at = fresh[-1][0]
+            self._write("validation", losses=fresh[-most:])
+
+    def _write_run_up(self) -> None:
+        self._write_steps(self._inherited if self._has_gaps else self._written, _STEPS_PER_EVENT)
 
     def preflight(self, result: Overfit) -> None:
         self._write("preflight", result=result)
 
     def finding(self, finding: Finding, is_cause: bool) -> None:
+        self._write_run_up()
         self._write("finding", finding=finding)
 
     def finish(self, summary: Summary) -> None:
-        self._write("end", summary=summary)
-        assert self._file is not None
-        self._file.close()
+        with self._open():
+            self._write_run_up()
+            self._write_model()
+            self._write("end", summary=summary)
+        self.complete = self._path

@@ -7,11 +7,14 @@ from lightning_nndebug.finding import Finding, Summary
 if TYPE_CHECKING:
     from lightning_nndebug.facts import Overfit
     from lightning_nndebug.measure.probe import Sample
-    from lightning_nndebug.record import Step
+    from lightning_nndebug.record import History
 
 
 class Sink:
     """Only rank 0 has sinks. One that raises is dropped, and the fit goes on."""
+
+    def begin(self, history: "History") -> None:
+        """Before the first batch. The sink may keep the history, and only reads it."""
 
     def scalars(self, step: int, values: dict[str, float]) -> None:
         """Values for one logging window or one epoch."""
@@ -19,8 +22,8 @@ class Sink:
     def sample(self, sample: "Sample") -> None:
         """The latest sampled step, at most once per logging window."""
 
-    def record(self, sample: "Sample", steps: list["Step | None"]) -> None:
-        """A sampled step and each optimizer's latest, at a spacing that widens with the run."""
+    def record(self, sample: "Sample", *_: object) -> None:
+        """A sampled step, at a spacing that widens with the run."""
 
     def finding(self, finding: Finding, is_cause: bool) -> None:
         """A finding that is new, graver or withdrawn. A symptom has ``is_cause`` false."""

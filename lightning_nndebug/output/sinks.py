@@ -8,6 +8,7 @@ from typing import Any
 from lightning_nndebug.check import Check
 from lightning_nndebug.output.console import ConsoleSink
 from lightning_nndebug.output.loggers import LoggerSink
+from lightning_nndebug.output.report_file import ReportSink
 from lightning_nndebug.output.run_record import RecordSink
 from lightning_nndebug.output.sink import Sink
 
@@ -19,18 +20,21 @@ def standard_sinks(
     loggers: Sequence[Any] = (),
     writers: Sequence[tuple[Any, str]] = (),
 ) -> list[Sink]:
-    """The console, the record, Lightning loggers, and TensorBoard writers with their prefixes."""
+    """Lightning loggers, TensorBoard writers with their prefixes, record, report and console."""
+    thins = all(check.every_n_steps is None for check in checks)
     # One sink each, so that a logger that fails does not take the others with it.
-    sinks: list[Sink] = [LoggerSink(logger) for logger in loggers]
+    sinks: list[Sink] = [LoggerSink(logger, thins) for logger in loggers]
     if writers:
         from lightning_nndebug.output.tensorboard import TensorBoardSink  # Slow to import.
 
-        sinks += [TensorBoardSink(writer, prefix) for writer, prefix in writers]
-    if folder is not None:
-        described = {
-            "checks": [type(check).__name__ for check in checks],
-            "thresholds": asdict(checks[0].thresholds),
-            "ignore": sorted({entry for check in checks for entry in check.ignore}),
-        }
-        sinks.append(RecordSink(folder, {**settings, **described}))
-    return [*sinks, ConsoleSink(folder)]
+        sinks += [TensorBoardSink(writer, prefix, thins) for writer, prefix in writers]
+    if folder is None:
+        return [*sinks, ConsoleSink()]
+    described = {
+        "checks": [type(check).__name__ for check in checks],
+        "thresholds": asdict(checks[0].thresholds),
+        "ignore": sorted({entry for check in checks for entry in check.ignore}),
+    }
+    record = RecordSink(folder, {**settings, **described})
+    report = ReportSink(record)
+    return [*sinks, record, report, ConsoleSink(report)]

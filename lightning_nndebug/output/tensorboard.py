@@ -1,5 +1,7 @@
-"""Scalars, histograms and text for TensorBoard."""
+"""Scalars, a dashboard, histograms, text and pictures for TensorBoard."""
 
+import re
+from time import monotonic
 from typing import Any
 
 import numpy as np
@@ -10,29 +12,56 @@ from lightning_nndebug.facts import Overfit
 from lightning_nndebug.finding import Finding, Summary
 from lightning_nndebug.measure.probe import Sample
 from lightning_nndebug.output.console import summary_lines
-from lightning_nndebug.output.loggers import Series, layer_tag
-from lightning_nndebug.output.sink import Sink
+from lightning_nndebug.output.loggers import ScalarSink, layer_tag
 from lightning_nndebug.output.text import markdown_text
+from lightning_nndebug.record import History
+from lightning_nndebug.report.timeline import PICTURED, Timeline
 
+FIRST_PICTURES_SECONDS = 60.0
+_LONGEST_PICTURE_PAUSE_SECONDS = 3600.0
 _HISTOGRAM_BINS = 24
+_ANY_OPTIMIZER = r"nndebug(_optimizer\d+)?"
+_CHARTS = {
+    "Gradient norm: max, mean, last": f"{_ANY_OPTIMIZER}/grad_norm_(max|mean|last)",
+    "Share of steps clipped": f"{_ANY_OPTIMIZER}/clipped_share",
+    "Skipped steps": "nndebug/(skipped_steps|scaler_overflows)",
+    "Update / weight, median layer": "nndebug/update_ratio",
+    "Dead units, worst layer": "nndebug/dead_units_max",
+    "Learning rate": f"{_ANY_OPTIMIZER}/learning_rate",
+    "Pre-flight loss on one batch": "nndebug_preflight/loss",
+}
 
 
-class TensorBoardSink(Sink):
+class TensorBoardSink(ScalarSink):
     """Writes through a ``torch.utils.tensorboard.SummaryWriter``.
 
     Args:
         prefix: Goes before every tag, as the logger's ``prefix`` does.
     """
 
-    def __init__(self, writer: Any, prefix: str = "") -> None:
+    def __init__(self, writer: Any, prefix: str = "", thins: bool = False) -> None:
+        super().__init__(thins)
         self._writer = writer
         self._prefix = prefix
-        self._series = Series()
+        self._history = History()
         # A histogram costs as much to write as a dozen scalars.
         self._histograms = Thinning(1.0, most=2000)
+        self._timelines = {topic: Timeline() for topic in PICTURED}
+        self._undrawn: int | None = None
+        self._pause = FIRST_PICTURES_SECONDS
+        self._drawn_at = monotonic()
+        # TensorBoard shows a run's latest layout. Written this early, ours yields to the user's.
+        charts = {
+            title: ["Multiline", [f"^{re.escape(prefix)}{tags}$"]]
+            for title, tags in _CHARTS.items()
+        }
+        writer.add_custom_scalars({"nndebug": charts})
 
     def _write(self, event: Event, step: int) -> None:
         self._writer._get_file_writer().add_summary(event, step)
+
+    def begin(self, history: History) -> None:
+        self._history = history
 
     def scalars(self, step: int, values: dict[str, float]) -> None:
         # One event for all of them is ten times cheaper than one each.
@@ -43,8 +72,7 @@ class TensorBoardSink(Sink):
         self._write(event, step)
 
     def sample(self, sample: Sample) -> None:
-        if values := self._series.scalars(sample):
-            self.scalars(sample.step, values)
+        super().sample(sample)
         if sample.histograms and self._histograms.admits(sample.step + 1):
             event = Event()
             for name, elements in sample.histograms.items():
@@ -52,6 +80,30 @@ class TensorBoardSink(Sink):
                     tag = self._prefix + layer_tag("activations", name)
                     _fill_histogram(event.value.add(tag=tag).histo, elements.astype(float))
             self._write(event, sample.step)
+
+    def record(self, sample: Sample, *_: object) -> None:
+        for topic in PICTURED.keys() & sample.layers.keys():
+            self._timelines[topic].add(sample.step, *sample.layers[topic])
+            self._undrawn = sample.step
+        # By the clock, so that the cost is the same small share for a fast model and a slow one.
+        if monotonic() - self._drawn_at >= self._pause:
+            self._pause = min(2 * self._pause, _LONGEST_PICTURE_PAUSE_SECONDS)
+            self._draw()
+
+    def _draw(self) -> None:
+        step, self._undrawn, self._drawn_at = self._undrawn, None, monotonic()
+        if step is None:
+            return
+        from lightning_nndebug.report import pictures  # Most fits need it only at their end.
+
+        event = Event()
+        for topic, measure in PICTURED.items():
+            if grid := self._timelines[topic].grid(list(self._history.graph.order)):
+                for kind, draw in (("depth", pictures.depth_png), ("time", pictures.heat_map_png)):
+                    image = event.value.add(tag=f"{self._prefix}nndebug/{topic}_by_{kind}").image
+                    image.width, image.height, image.colorspace = pictures.WIDTH, pictures.HEIGHT, 3
+                    image.encoded_image_string = draw(grid, measure)
+        self._write(event, step)
 
     def preflight(self, result: Overfit) -> None:
         for step, loss in enumerate(result.curve):
@@ -62,7 +114,9 @@ class TensorBoardSink(Sink):
         self._text(f"nndebug/findings/{finding.rule}", heading, finding.details, finding.step)
 
     def finish(self, summary: Summary) -> None:
+        super().finish(summary)
         self._text("nndebug/summary", summary.verdict, summary_lines(summary), summary.last_step)
+        self._draw()
         self._writer.flush()
 
     def _text(self, tag: str, heading: str, lines: list[str], step: int) -> None:

@@ -1,0 +1,180 @@
+"""Reads a run record back, also one whose fit was killed."""
+
+import os
+from codecs import BOM_UTF8
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+import orjson
+
+from lightning_nndebug.diagnosis import fold
+from lightning_nndebug.errors import InputError
+from lightning_nndebug.facts import Overfit
+from lightning_nndebug.finding import Finding, Summary
+from lightning_nndebug.output.run_record import RECORD_VERSION, numbered_records
+from lightning_nndebug.record import APPLIED, Step
+from lightning_nndebug.rules import RULES
+
+_LONGEST_FIRST_LINE = 2**20
+_UNFINISHED = "the fit did not finish"
+
+
+@dataclass(frozen=True)
+class RecordedSample:
+    """A sampled step.
+
+    Attributes:
+        batch: A hash of the batch.
+        layers: Per topic, the layers' names and their values.
+    """
+
+    step: int
+    batch: str | None
+    scalars: dict[str, float]
+    layers: dict[str, tuple[list[str], np.ndarray]]
+
+
+@dataclass
+class Run:
+    """One fit, as its record has it. A number that was not finite reads as NaN.
+
+    Attributes:
+        steps: Per optimizer, its recorded steps by their number.
+        parameters: Per name, the size, whether it is trainable and whether an optimizer has it.
+        order: The modules by the order of their first call.
+        announced: The latest finding of each rule, as it was announced during the fit.
+        end: None if the record has no last line.
+    """
+
+    path: Path
+    time: str
+    versions: dict[str, str]
+    settings: dict[str, Any]
+    steps: dict[int, dict[int, Step]] = field(default_factory=dict)
+    samples: list[RecordedSample] = field(default_factory=list)
+    validation: dict[int, float] = field(default_factory=dict)
+    parameters: dict[str, tuple[int, bool, bool]] = field(default_factory=dict)
+    order: list[str] = field(default_factory=list)
+    preflight: Overfit | None = None
+    announced: dict[str, Finding] = field(default_factory=dict)
+    end: Summary | None = None
+
+    @property
+    def summary(self) -> Summary:
+        """Without a last line, nothing counts as checked."""
+        if self.end is not None:
+            return self.end
+        seen = [step for steps in self.steps.values() for step in steps]
+        seen += [sample.step for sample in self.samples]
+        first, latest = min(seen, default=0), max(seen, default=0)
+        # Another release may have rules that this one lacks.
+        known = [finding for finding in self.announced.values() if finding.rule in RULES]
+        others = [finding for finding in self.announced.values() if finding.rule not in RULES]
+        unchecked = dict.fromkeys(RULES, _UNFINISHED)
+        count = latest - first + 1 if seen else 0
+        return Summary(count, latest, [*fold(known), *others], [], unchecked, [])
+
+
+def find_record(run: str | os.PathLike[str]) -> Path:
+    """The file itself, or the latest record of a log folder or of its ``nndebug`` folder."""
+    path = Path(run).expanduser()
+    if not path.is_dir():
+        return path
+    records = numbered_records(path / "nndebug") or numbered_records(path)
+    if records:
+        return records[max(records)]
+    below = [*path.glob("*/nndebug/record-*.jsonl"), *path.glob("*/*/nndebug/record-*.jsonl")]
+    if not below:
+        raise InputError(f"{path} holds no run record (nndebug/record-*.jsonl)")
+    newest = max(below, key=os.path.getmtime).parent.parent
+    raise InputError(f"{path} is not one run's folder; the latest run in it is {newest}")
+
+
+def read_run(run: str | os.PathLike[str]) -> Run:
+    """Read the record that ``find_record`` picks.
+
+    Raises:
+        InputError: If it is missing, foreign, damaged or from a newer release.
+    """
+    try:
+        path = find_record(run)
+        with path.open("rb") as file:
+            return _read(path, file)
+    except OSError as error:
+        raise InputError(f"cannot read {run}: {error.strerror}") from None
+
+
+def _read(path: Path, file: BinaryIO) -> Run:
+    run = _start(path, file.readline(_LONGEST_FIRST_LINE))
+    names: dict[str, list[str]] = {}
+    for number, line in enumerate(file, 2):
+        try:
+            if not line.isspace():
+                _take(run, orjson.loads(line), names)
+        except (ValueError, TypeError, LookupError, AttributeError):
+            if line.endswith(b"\n"):  # Otherwise it is the line that a kill cut short.
+                raise InputError(f"{path} is damaged at line {number}") from None
+    run.steps = {index: dict(sorted(steps.items())) for index, steps in sorted(run.steps.items())}
+    return run
+
+
+def _start(path: Path, line: bytes) -> Run:
+    try:
+        start = orjson.loads(line.removeprefix(BOM_UTF8))
+        version = {"start": int(start["version"])}[start["kind"]]
+        if version <= RECORD_VERSION:
+            return Run(path, str(start["time"]), dict(start["versions"]), dict(start["settings"]))
+    except (ValueError, TypeError, LookupError):
+        problem = "is not a run record (JSON lines in UTF-8)" if line else "is empty"
+        raise InputError(f"{path} {problem}") from None
+    raise InputError(
+        f"{path} has format version {version}, and this release reads up to {RECORD_VERSION}; "
+        "upgrade lightning_nndebug"
+    )
+
+
+def _numbers(stored: list[float | None]) -> np.ndarray:
+    return np.array(stored, float).reshape(len(stored))
+
+
+def _take(run: Run, line: dict[str, Any], names: dict[str, list[str]]) -> None:
+    """A kind that this release does not know is passed over."""
+    match line["kind"]:
+        case "start":
+            raise ValueError("two records in one file")
+        case "model":
+            stored = line["parameters"].items()
+            run.parameters = {n: (int(size), bool(a), bool(b)) for n, (size, a, b) in stored}
+            run.order = list(map(str, line["order"]))
+        case "layers":
+            names[line["topic"]] = list(map(str, line["names"]))
+        case "sample":
+            run.samples.append(_sample(line, names))
+        case "steps":
+            steps = run.steps.setdefault(int(line["optimizer"]), {})
+            columns = (_numbers(line[name]).tolist() for name in ("loss", "norm", "rate"))
+            for step, loss, norm, rate in zip(map(int, line["step"]), *columns, strict=True):
+                outcome = str(line["not_applied"].get(str(step), APPLIED))
+                steps[step] = Step(step, loss, norm, rate, outcome=outcome)
+        case "validation":
+            run.validation.update((int(s), _numbers([loss]).item()) for s, loss in line["losses"])
+        case "preflight":
+            curve = _numbers(line["result"]["curve"]).tolist()
+            run.preflight = Overfit(line["result"]["verdict"], line["result"]["reason"], curve)
+        case "finding":
+            finding = replace(Finding.from_dict(line["finding"]), symptoms=())
+            run.announced[finding.rule] = finding
+        case "end":
+            run.end = Summary.from_dict(line["summary"])
+
+
+def _sample(line: dict[str, Any], names: dict[str, list[str]]) -> RecordedSample:
+    layers = {
+        topic: (names[topic], _numbers(values).reshape(len(names[topic])))
+        for topic, values in line["layers"].items()
+    }
+    values = _numbers(list(line["scalars"].values())).tolist()
+    scalars = dict(zip(line["scalars"], values, strict=True))
+    return RecordedSample(int(line["step"]), line["batch"], scalars, layers)

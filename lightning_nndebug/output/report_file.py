@@ -1,0 +1,26 @@
+"""Leaves ``report.html`` behind every fit."""
+
+from pathlib import Path
+
+from lightning_nndebug.finding import Summary
+from lightning_nndebug.output.record_reader import read_run
+from lightning_nndebug.output.run_record import RecordSink
+from lightning_nndebug.output.sink import Sink
+
+
+class ReportSink(Sink):
+    """Builds the report from the record, as ``nndebug report`` does. Goes after the record's sink.
+
+    Attributes:
+        path: The report, once it is written.
+    """
+
+    def __init__(self, record: RecordSink) -> None:
+        self.path: Path | None = None
+        self._record = record
+
+    def finish(self, summary: Summary) -> None:
+        if self._record.complete is not None:
+            from lightning_nndebug.report.page import write_html  # Only a fit's end needs it.
+
+            self.path = write_html(read_run(self._record.complete))

@@ -1,0 +1,68 @@
+"""The report as one HTML file that loads nothing."""
+
+import os
+from functools import cache
+from math import isfinite
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined, Template
+from markupsafe import Markup
+
+from lightning_nndebug.output.record_reader import Run
+from lightning_nndebug.output.run_record import numbered_records
+from lightning_nndebug.output.text import printable
+from lightning_nndebug.report.figures import Figures
+from lightning_nndebug.report.heat_map import NOT_FINITE, NOTHING, PALETTE, SHADES
+from lightning_nndebug.report.layer_table import layer_tables
+from lightning_nndebug.report.plain import brief, notable_settings, rung_details
+from lightning_nndebug.report.verdict import judge
+
+
+def _visible(value: Any) -> Any:
+    """Escaping leaves control characters in, and one of them can reverse a whole line."""
+    return printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value
+
+
+@cache
+def _template() -> Template:
+    environment = Environment(
+        loader=PackageLoader(__package__, "templates"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        finalize=_visible,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(brief=brief, details=rung_details)
+    environment.filters["sentence"] = lambda text: text[:1].upper() + text[1:]
+    environment.tests["not_finite"] = lambda value: isinstance(value, float) and not isfinite(value)
+    return environment.get_template("report.html")
+
+
+def to_html(run: Run) -> str:
+    colours = [f"rgb{colour}" for colour in PALETTE]
+    return _template().render(
+        run=run,
+        verdict=judge(run),
+        figures=Figures(run),
+        tables=layer_tables(run),
+        settings=notable_settings(run),
+        ramp=",".join(colours[:SHADES:7]),
+        key={"zero or none": colours[NOTHING], "not finite": colours[NOT_FINITE]},
+    )
+
+
+def write_html(run: Run) -> Path:
+    """Next to the record: ``report.html`` for a folder's latest fit, else named after it."""
+    folder = run.path.parent
+    records = numbered_records(folder)
+    is_latest = bool(records) and records[max(records)] == run.path
+    path = folder / "report.html" if is_latest else folder / f"{run.path.stem}.report.html"
+    partial = path.with_suffix(f".{os.getpid()}.partial")
+    try:
+        partial.write_text(to_html(run), encoding="utf-8")
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+    return path

@@ -1,0 +1,78 @@
+"""One measure of every layer over time, in bounded memory."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from lightning_nndebug.names import layer_of, owner
+
+PICTURED = {
+    "grad_norm": "gradient norm",
+    "activation_std": "activation std",
+    "update_ratio": "update / weight",
+}
+ABSENT = -1.0
+_MOST_COLUMNS = 64
+_MOST_ROWS_WITH_BIASES = 16
+
+
+def by_depth(names: Sequence[str], order: Sequence[str]) -> list[str]:
+    """Tensors or call sites in the order of execution. One never called follows its neighbour."""
+    positions = {module: position for position, module in enumerate(order) if module}
+    depths, depth = {}, -1
+    for name in names:
+        if layer_of(name) not in positions:  # Call sites come in order already.
+            depth = positions.get(owner(name), depth)
+        depths[name] = depth
+    return sorted(names, key=depths.__getitem__)
+
+
+@dataclass(frozen=True)
+class Grid:
+    """A row per layer and a column per step. ``ABSENT`` is no gradient, or not measured."""
+
+    names: list[str]
+    steps: list[int]
+    values: np.ndarray
+
+    def profiles(self) -> dict[str, np.ndarray]:
+        """The first and the latest column, by their label. What is absent becomes NaN."""
+        values = np.where(self.values == ABSENT, np.nan, self.values)
+        return {f"step {self.steps[column]}": values[:, column] for column in (0, -1)}
+
+
+class Timeline:
+    """Keeps the first and the latest sample, and evenly many between them."""
+
+    def __init__(self) -> None:
+        self._columns: list[tuple[int, list[str], np.ndarray]] = []
+        self._latest: tuple[int, list[str], np.ndarray] | None = None
+        self._seen = 0
+        self._stride = 1
+
+    def add(self, step: int, names: list[str], values: np.ndarray) -> None:
+        if not names:
+            return
+        self._latest = step, names, values.copy()
+        if self._seen % self._stride == 0:
+            self._columns.append(self._latest)
+            if len(self._columns) == _MOST_COLUMNS:
+                self._columns, self._stride = self._columns[::2], self._stride * 2
+        self._seen += 1
+
+    def grid(self, order: Sequence[str]) -> Grid | None:
+        """Biases are left out of a deep model, where they would turn every picture into a comb."""
+        if self._latest is None:
+            return None
+        columns = [column for column in self._columns if column is not self._latest]
+        columns.append(self._latest)
+        names = list(dict.fromkeys(name for _, names, _ in columns for name in names))
+        if len(names) > _MOST_ROWS_WITH_BIASES:
+            names = [name for name in names if not name.endswith("bias")] or names
+        names = by_depth(names, order)
+        rows = []
+        for _, measured, values in columns:
+            known = dict(zip(measured, values.tolist(), strict=True))
+            rows.append([known.get(name, ABSENT) for name in names])
+        return Grid(names, [step for step, _, _ in columns], np.array(rows).T)

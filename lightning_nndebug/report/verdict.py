@@ -1,0 +1,81 @@
+"""What a record amounts to: the verdict, and each rung of the debugging ladder."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from lightning_nndebug.finding import Summary
+from lightning_nndebug.output.record_reader import Run
+from lightning_nndebug.rules import RULES
+from lightning_nndebug.rules.course import cannot_overfit
+from lightning_nndebug.rules.rule import RUNGS, counted
+
+State = Literal["passed", "failed", "not checked"]
+_NOT_ASKED = "no callback of this fit asks for it"
+
+
+@dataclass(frozen=True)
+class Rung:
+    """One step of the ladder. It has passed if a rule of it was checked and none failed.
+
+    Attributes:
+        failed: The rules that fired, each with the rule that is its cause, which may be itself.
+        not_checked: The rules that could not run, each with the reason.
+    """
+
+    name: str
+    state: State
+    passed: list[str]
+    failed: dict[str, str]
+    not_checked: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """How the fit went.
+
+    Attributes:
+        status: ``"incomplete"`` if it raised, was killed or checked nothing, and found no problem.
+        completed: Whether the fit ran to its end.
+    """
+
+    status: Literal["passed", "failed", "incomplete"]
+    headline: str
+    completed: bool
+    summary: Summary
+    ladder: list[Rung]
+
+
+def judge(run: Run) -> Verdict:
+    summary = run.summary
+    headline = summary.verdict
+    if run.end is None:
+        found = counted(len(summary.alarms), "problem") if summary.alarms else "nothing"
+        headline = (
+            f"the fit was killed or is still running; {found} found "
+            f"in the {counted(summary.steps, 'step')} on record"
+        )
+    completed = run.end is not None and summary.error is None
+    ladder = [_rung(name, run, summary) for name in RUNGS]
+    if summary.alarms:
+        return Verdict("failed", headline, completed, summary, ladder)
+    passed = completed and summary.steps > 0 and any(rung.passed for rung in ladder)
+    return Verdict("passed" if passed else "incomplete", headline, completed, summary, ladder)
+
+
+def _rung(name: str, run: Run, summary: Summary) -> Rung:
+    rules = [rule.id for rule in RULES.values() if rule.rung == name]
+    causes = {
+        finding.rule: cause.rule
+        for cause in summary.alarms
+        for finding in (cause, *cause.symptoms)
+        if finding.is_alarm
+    }
+    failed = {rule: causes[rule] for rule in rules if rule in causes}
+    reasons = {rule: _NOT_ASKED for rule in rules if rule not in summary.checked}
+    reasons.update(summary.not_checked)
+    if run.preflight is not None and run.preflight.verdict != "pass":
+        reasons[cannot_overfit.id] = run.preflight.reason
+    unchecked = {rule: reasons[rule] for rule in rules if rule in reasons and rule not in failed}
+    passed = [rule for rule in rules if rule not in failed and rule not in unchecked]
+    state: State = "failed" if failed else "passed" if passed else "not checked"
+    return Rung(name, state, passed, failed, unchecked)
