@@ -97,6 +97,9 @@ class Fit:
         """The source of the training batches, if the loop knows it."""
         return None
 
+    def batches_per_epoch(self) -> int | None:
+        return None
+
     def metric(self, name: str) -> float | None:
         """The latest value that the user logged under this name."""
         return None

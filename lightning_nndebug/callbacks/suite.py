@@ -12,6 +12,7 @@ from lightning_nndebug.callbacks.model_check import ModelCheck
 from lightning_nndebug.callbacks.non_finite_guard import NonFiniteGuard
 from lightning_nndebug.callbacks.optimizer_check import OptimizerCheck
 from lightning_nndebug.callbacks.overfit_batch import OverfitBatchSanity
+from lightning_nndebug.callbacks.rank_consistency import RankConsistency
 from lightning_nndebug.callbacks.weight_delta import WeightDeltaCheck
 from lightning_nndebug.check import validate_ignore
 from lightning_nndebug.thresholds import Thresholds
@@ -26,6 +27,7 @@ _WATCHING: tuple[type[DebugCallback], ...] = (
     ModelCheck,
     LossCheck,
     OptimizerCheck,
+    RankConsistency,
 )
 
 

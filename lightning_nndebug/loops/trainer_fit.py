@@ -95,8 +95,8 @@ class TrainerFit(Fit):
 
     def plan(self) -> Plan:
         trainer, loader = self.trainer, self.trainer.train_dataloader
-        batches = trainer.num_training_batches
-        per_epoch = ceil(batches / (self.accumulation or 1)) if isfinite(batches) else None
+        batches = self.batches_per_epoch()
+        per_epoch = None if batches is None else ceil(batches / (self.accumulation or 1))
         ends = [trainer.max_steps] if trainer.max_steps > 0 else []
         if self.several_passes:  # There, max_steps counts the steps of every optimizer.
             ends = [end // len(self.optimizers) for end in ends if self.optimizers]
@@ -113,7 +113,7 @@ class TrainerFit(Fit):
             steps=min(ends) if ends and not may_stop else None,
             steps_per_epoch=per_epoch,
             batch_size=batch_size,
-            dataset_size=batches * batch_size if batch_size and per_epoch else None,
+            dataset_size=batches * batch_size if batch_size and batches else None,
             clip_norm=float(trainer.gradient_clip_val) if by_norm else None,
             clips_otherwise=not by_norm and not self.several_passes and (clips or by_hand),
             repeats_on_purpose=bool(trainer.overfit_batches),
@@ -133,6 +133,10 @@ class TrainerFit(Fit):
 
     def loader(self) -> Any:
         return self.trainer.train_dataloader
+
+    def batches_per_epoch(self) -> int | None:
+        batches = self.trainer.num_training_batches
+        return int(batches) if isfinite(batches) else None
 
     def metric(self, name: str) -> float | None:
         value = self.trainer.callback_metrics.get(name)
