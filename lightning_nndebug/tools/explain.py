@@ -1,0 +1,111 @@
+"""``nndebug explain`` and the page of rules, both made from the rules' docstrings.
+
+``python -m lightning_nndebug.tools.explain > docs/rules.md`` rewrites the page.
+"""
+
+import re
+import textwrap
+from difflib import get_close_matches
+
+from lightning_nndebug.errors import InputError
+from lightning_nndebug.rules import RULES
+from lightning_nndebug.rules.rule import RUNGS, Rule
+
+_TERMINAL_WIDTH = 80
+_PAGE_HEAD = """\
+# Rules
+
+<!-- Made from the docstrings: python -m lightning_nndebug.tools.explain > docs/rules.md -->
+
+Every finding names its rule. `nndebug explain RULE` prints the same text in a terminal, and
+`ignore=["RULE"]` silences the rule. The rules are grouped by their rung on the debugging ladder.
+"""
+
+
+def sections(rule: Rule) -> dict[str, str]:
+    """A rule's docstring by heading, unwrapped. What precedes the first heading is "Meaning"."""
+    parts = ["Meaning", *re.split(r"^(\S[^\n.]*):\n(?= )", rule.doc, flags=re.MULTILINE)]
+    return {
+        heading: " ".join(text.split()).replace("``", "`")
+        for heading, text in zip(parts[::2], parts[1::2], strict=True)
+    }
+
+
+def explain(rule_id: str | None = None) -> str:
+    """What a rule means and how to fix it, or without an id a list of all rules.
+
+    Raises:
+        InputError: If there is no such rule. It names the nearest.
+    """
+    if rule_id is None:
+        return _overview()
+    if rule_id not in RULES:
+        raise InputError(
+            f"there is no rule {rule_id!r}. Did you mean {_nearest(rule_id.lower())!r}? "
+            "'nndebug explain' lists all."
+        )
+    described = sections(RULES[rule_id])
+    paragraphs = [_wrap(described.pop("Meaning"), f"{rule_id}: ", "  ")]
+    paragraphs += [f"{heading}:\n{_wrap(text, '  ', '  ')}" for heading, text in described.items()]
+    return "\n\n".join(paragraphs)
+
+
+def rules_page() -> str:
+    """The text of docs/rules.md."""
+    table = ["| Rung | Rule | Meaning |", "|---|---|---|"]
+    entries = []
+    for rung, rules in _by_rung().items():
+        entries.append(f"## {rung.capitalize()}")
+        for rule in rules:
+            described = sections(rule)
+            meaning = described.pop("Meaning")
+            cell = meaning.replace("|", r"\|")
+            table.append(f"| {rung} | [`{rule.id}`](#{rule.id}) | {cell} |")
+            points = [_wrap(f"**{h}:** {text}", "- ", "  ", 100) for h, text in described.items()]
+            entries += [f"### {rule.id}", _wrap(meaning, "", "", 100), "\n".join(points)]
+    return "\n\n".join([_PAGE_HEAD.rstrip(), "\n".join(table), *entries]) + "\n"
+
+
+def _nearest(typed: str) -> str:
+    """By spelling, unless a word such as "nan" or "dead" occurs in a rule's id or meaning."""
+    word = re.compile(rf"\b{re.escape(typed)}\b", re.IGNORECASE)
+    by_id = [rule_id for rule_id in RULES if word.search(rule_id)]
+    by_meaning = [rule.id for rule in RULES.values() if word.search(sections(rule)["Meaning"])]
+    return get_close_matches(typed, by_id or by_meaning or RULES, n=1, cutoff=0.0)[0]
+
+
+def _overview() -> str:
+    column = max(map(len, RULES)) + 4
+    lines = []
+    for rung, rules in _by_rung().items():
+        lines.append(rung.capitalize())
+        for rule in rules:
+            lines.append(
+                _wrap(sections(rule)["Meaning"], f"  {rule.id}".ljust(column), " " * column)
+            )
+        lines.append("")
+    return "\n".join(
+        [*lines, "'nndebug explain RULE' gives the evidence, the fix and false alarms."]
+    )
+
+
+def _by_rung() -> dict[str, list[Rule]]:
+    grouped: dict[str, list[Rule]] = {}
+    for rule in sorted(RULES.values(), key=lambda rule: (RUNGS.index(rule.rung), rule.id)):
+        grouped.setdefault(rule.rung, []).append(rule)
+    return grouped
+
+
+def _wrap(text: str, first: str, rest: str, width: int = _TERMINAL_WIDTH) -> str:
+    return textwrap.fill(
+        text,
+        width,
+        initial_indent=first,
+        subsequent_indent=rest,
+        break_on_hyphens=False,
+        break_long_words=False,
+    )
+
+
+if __name__ == "__main__":
+    print(rules_page(), end="")
