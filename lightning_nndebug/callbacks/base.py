@@ -1,5 +1,6 @@
-"""Makes a check usable in ``Trainer(callbacks=[...])``."""
+"""Makes checks usable in ``Trainer(callbacks=[...])``, and chooses between twins."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from lightning_nndebug.check import Check
@@ -12,19 +13,16 @@ _PER_BATCH_HOOKS = (
 )
 
 
-class DebugCallback(Check, AnyCallback):
-    """Puts the shared driver among the Trainer's callbacks, and then stays out of the way.
-
-    Attributes:
-        is_default: Whether it came with a suite, and so gives way to one of the user's own.
-    """
-
-    is_default = False
+class _Attaching(AnyCallback):
+    """Puts the shared driver among the Trainer's callbacks, and then stays out of the way."""
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         for hook in _PER_BATCH_HOOKS:
             if getattr(type(self), hook) is getattr(AnyCallback, hook):
                 setattr(self, hook, None)  # Lightning passes over a hook that is not callable.
+        checks = _checks_of(trainer)
+        if not checks:
+            return
         driver = driver_of(trainer)
         if driver is None:
             driver = Driver()
@@ -35,16 +33,64 @@ class DebugCallback(Check, AnyCallback):
                 driver,
                 *trainer.callbacks[position:],
             ]
-        ours = [callback for callback in trainer.callbacks if isinstance(callback, DebugCallback)]
-        driver.checks = list(one_of_each(ours))
+        driver.checks = list(checks)
 
 
-def one_of_each(callbacks: list[DebugCallback]) -> list[DebugCallback]:
-    """The user's own instance of a callback replaces the suite's."""
+class DebugCallback(Check, _Attaching):
+    """A check that is also a Lightning callback.
+
+    Attributes:
+        is_default: Whether it came with a suite, and so gives way to one of the user's own.
+    """
+
+    is_default = False
+
+
+class Bundle(_Attaching):
+    """Several checks that enter the Trainer as one callback."""
+
+    def __init__(self, members: Iterable[DebugCallback]) -> None:
+        self.members = one_of_each(members)
+
+
+class FromEnvironment(Bundle):
+    """What ``NNDEBUG`` asks for. It gives way to the callbacks that the script names."""
+
+
+def _unbundle(callbacks: Iterable[object]) -> list[DebugCallback]:
+    """The checks among these callbacks, including those in bundles."""
+    groups = (each.members if isinstance(each, Bundle) else [each] for each in callbacks)
+    return [each for group in groups for each in group if isinstance(each, DebugCallback)]
+
+
+def one_of_each(callbacks: Iterable[object]) -> list[DebugCallback]:
+    """The checks among these callbacks. The user's own instance replaces the suite's."""
     chosen: dict[type, DebugCallback] = {}
-    for callback in sorted(callbacks, key=lambda callback: not callback.is_default):
-        kind = next(k for k in type(callback).__mro__ if DebugCallback in k.__bases__)
+    for callback in sorted(_unbundle(callbacks), key=lambda callback: not callback.is_default):
+        kind = _kind(callback)
         if kind in chosen and not chosen[kind].is_default:
             raise ValueError(f"{kind.__name__} is in the list of callbacks twice. Keep one.")
         chosen[kind] = callback
     return list(chosen.values())
+
+
+def _kind(callback: DebugCallback) -> type:
+    """Our class behind a callback, which may be the user's subclass of it."""
+    return next(kind for kind in type(callback).__mro__ if DebugCallback in kind.__bases__)
+
+
+def _checks_of(trainer: Any) -> list[DebugCallback]:
+    written = one_of_each(c for c in trainer.callbacks if not isinstance(c, FromEnvironment))
+    # Lightning appends to the user's list, so one that served an earlier Trainer holds two.
+    bundles = [c for c in trainer.callbacks if isinstance(c, FromEnvironment)]
+    if not bundles or trainer.barebones:
+        return written
+    named = {_kind(callback) for callback in written if not callback.is_default}
+    # A second suite would bring back what the script's own leaves out, such as the pre-flight.
+    has_suite = any(callback.is_default for callback in written)
+    added = [
+        callback
+        for callback in bundles[-1].members
+        if _kind(callback) not in named and not (callback.is_default and has_suite)
+    ]
+    return one_of_each([*written, *added])

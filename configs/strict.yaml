@@ -1,0 +1,11 @@
+# Stops at the first error, for a CI job or a trial before a long run.
+trainer:
+  callbacks+:
+    - class_path: lightning_nndebug.DebugSuite
+    - class_path: lightning_nndebug.StopOnFinding
+      init_args:
+        severity: error # Or warning.
+    # The suite's guard would skip a NaN step and only warn.
+    - class_path: lightning_nndebug.NonFiniteGuard
+      init_args:
+        action: raise
