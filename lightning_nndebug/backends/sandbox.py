@@ -102,6 +102,10 @@ def _memo(model: nn.Module, shared_types: tuple[type, ...], share_weights: bool)
                     memo[id(value)] = value.detach().clone()  # deepcopy refuses these.
                 elif isinstance(value, shared_types):
                     memo[id(value)] = value
+        # In mid-step our own hooks are in place, and would take the whole monitor along.
+        for hook in module._forward_hooks.values():
+            if getattr(hook, "__module__", "").startswith("lightning_nndebug.measure."):
+                memo[id(hook)] = lambda *args: None
     if share_weights:
         for p in model.parameters():
             if not is_lazy(p):
@@ -151,7 +155,9 @@ class Sandbox:
 
     Attributes:
         batch_index: The batch's index in its epoch, for a step that takes one.
+        loss_factor: What a returned loss is divided by, as under accumulation.
         before_backward: Called with each loss.
+        at_step: Called with an optimizer where it would step, also in a run without updates.
         before_update: Called with an optimizer once its gradients are complete and unscaled.
         after_update: Called with that optimizer after its step.
     """
@@ -170,7 +176,9 @@ class Sandbox:
         self.autocast = autocast
         self.scaler = scaler
         self.batch_index = 0
+        self.loss_factor = 1.0
         self.clip_norm: float | None = None
+        self.at_step: Callable[[Optimizer], None] = lambda optimizer: None
         self.before_backward: Callable[[Tensor], None] = lambda loss: None
         self.before_update: Callable[[Optimizer], object] = lambda optimizer: None
         self.after_update: Callable[[Optimizer], None] = lambda optimizer: None
@@ -204,7 +212,7 @@ class Sandbox:
         if loss is not None:
             if self._update:
                 self.optimizers[0].zero_grad()
-            self.backward(loss)
+            self.backward(loss if self.loss_factor == 1 else loss / self.loss_factor)
             self.update(self.optimizers[0])
 
     def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
@@ -226,6 +234,7 @@ class Sandbox:
             raise Unavailable(_THROUGH_CLOSURE)
 
     def update(self, optimizer: Optimizer) -> None:
+        self.at_step(optimizer)
         if not self._update:
             return
         if self.scaler is not None:

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterable
 from math import inf
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from lightning_nndebug.callbacks.base import DebugCallback
 from lightning_nndebug.callbacks.guard import Guard
+from lightning_nndebug.fit import Fit
 from lightning_nndebug.measure.steps import Reading
 from lightning_nndebug.record import APPLIED, SPIKE
 from lightning_nndebug.rules.spikes import gradient_spike, is_spike
@@ -14,18 +15,22 @@ from lightning_nndebug.thresholds import Thresholds, require_positive
 if TYPE_CHECKING:
     from lightning_nndebug.monitor import Monitor
 
+_MOST_CAPTURES = 3
+
 
 class GradSpikeGuard(Guard, DebugCallback):
     """Skip the accumulation windows whose unclipped gradient norm is an outlier.
 
     Weights, optimizer state and buffers stay bit-identical; the schedule still advances. The usual
-    level leaves out skipped steps and short windows, and survives a resume. A norm that stays high
-    for three steps is the new level, so the guard cannot starve a run.
+    level leaves out skipped steps and short windows, and survives a resume. A high norm that keeps
+    coming is the new level, so the guard cannot starve a run. NaN and infinity are left to
+    ``NonFiniteGuard``.
 
     Logs ``nndebug/skipped_steps``. Reports ``gradient-spike``.
 
     Args:
         max_norm: A fixed limit, in place of ``spike_ratio`` times the usual level.
+        capture: Whether to save the first three skipped steps. A capture holds training data.
 
     Example:
         >>> trainer = Trainer(callbacks=[*default_callbacks(), GradSpikeGuard()])
@@ -39,17 +44,40 @@ class GradSpikeGuard(Guard, DebugCallback):
         every_n_steps: int | None = None,
         ignore: Iterable[str] = (),
         max_norm: float | None = None,
+        capture: bool = True,
     ) -> None:
-        super().__init__(thresholds, every_n_steps, ignore)
+        super().__init__(thresholds, every_n_steps, ignore, capture)
         if max_norm is not None:
             require_positive("max_norm", max_norm)
         self.max_norm = max_norm
 
+    def reset(self, fit: Fit) -> None:
+        super().reset(fit)
+        self._most_gradients: dict[int, int] = {}
+
     def veto(self, monitor: "Monitor", reading: Reading) -> str | None:
-        step = reading.step
+        step, index = reading.step, reading.index
         if step.outcome != APPLIED or not step.norm < inf:
             return None
         if self.max_norm is not None:
-            return SPIKE if step.norm > self.max_norm else None
-        track = monitor.history.tracks[reading.index]
-        return SPIKE if is_spike(step.norm, track, self.thresholds) else None
+            skips = step.norm > self.max_norm
+        elif len(reading.present) > self._most_gradients.get(index, 0):
+            # Layers that were just unfrozen add their gradients to the norm.
+            self._most_gradients[index] = len(reading.present)
+            return None
+        else:
+            skips = is_spike(step.norm, monitor.history.tracks[index], self.thresholds)
+        if not skips:
+            return None
+        if self.capture and len(self._saved) < _MOST_CAPTURES:
+            inquiry = self._inquiry(monitor, reading)
+            saved = inquiry.save(SPIKE, inquiry.rank_with_highest_loss())
+            self._saved.append(saved)
+            monitor.history.spike_capture = saved.path or monitor.history.spike_capture
+        return SPIKE
+
+    def state(self) -> dict[str, Any]:
+        return {"most_gradients": dict(self._most_gradients)}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self._most_gradients = dict(state["most_gradients"])

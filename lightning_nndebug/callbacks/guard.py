@@ -1,10 +1,14 @@
-"""What the two guards share: the count of skipped steps."""
+"""What the two guards share: the count of skipped steps, and their captures."""
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from lightning_nndebug.check import Check
 from lightning_nndebug.fit import Fit
+from lightning_nndebug.forensics.inquiry import Inquiry, Saved
+from lightning_nndebug.measure.steps import Reading
 from lightning_nndebug.record import OVERFLOW
+from lightning_nndebug.thresholds import Thresholds
 
 if TYPE_CHECKING:
     from lightning_nndebug.monitor import Monitor
@@ -12,6 +16,26 @@ if TYPE_CHECKING:
 
 class Guard(Check):
     """Both guards report the same totals, whichever of them skipped."""
+
+    def __init__(
+        self,
+        thresholds: Thresholds | None = None,
+        every_n_steps: int | None = None,
+        ignore: Iterable[str] = (),
+        capture: bool = True,
+    ) -> None:
+        super().__init__(thresholds, every_n_steps, ignore)
+        if not isinstance(capture, bool):
+            raise TypeError(f"capture must be True or False, got {capture!r}.")
+        self.capture = capture
+        self._saved: list[Saved] = []
+
+    def reset(self, fit: Fit) -> None:
+        self._saved = []
+
+    def _inquiry(self, monitor: "Monitor", reading: Reading) -> Inquiry:
+        assert monitor.window is not None
+        return Inquiry(monitor.fit, monitor.window, reading, self.capture)
 
     def window_scalars(self, fit: Fit) -> dict[str, float]:
         tracks = fit.history.tracks
@@ -26,4 +50,8 @@ class Guard(Check):
             "Steps skipped": sum(track.skipped for track in tracks),
             "Overflows that the loss scaler handled": sum(t.outcomes[OVERFLOW] for t in tracks),
         }
-        return [f"{what}: {count}." for what, count in counts.items() if count]
+        return [
+            *(f"{what}: {count}." for what, count in counts.items() if count),
+            *(f"Training data of a bad step is saved in {s.path}." for s in self._saved if s.path),
+            *(f"A bad step could not be saved: {s.failure}." for s in self._saved if s.failure),
+        ]

@@ -41,6 +41,11 @@ def shared_types(package: Any) -> tuple[type, ...]:
     return package.Trainer, package.LightningDataModule, package.loggers.Logger, package.Callback
 
 
+def toggled_off(module: Any) -> dict[Tensor, bool]:
+    """The parameters that ``toggle_optimizer`` has frozen for now, each with its true flag."""
+    return module._param_requires_grad_state
+
+
 def _nothing(*args: Any, **kwargs: Any) -> None:
     return None
 
@@ -94,6 +99,14 @@ class TrainerSandbox(Sandbox):
         variadic = any(p.kind is p.VAR_POSITIONAL for p in parameters.values())
         self._takes_index = variadic or len(parameters) > 2
         self._stand_in(trainer, package)
+        # A copy that is made in mid-step starts its own step with no optimizer toggled.
+        for parameter, trainable in toggled_off(self.model).items():
+            parameter.requires_grad = trainable
+        toggled_off(self.model).clear()
+
+    def pretend(self, **attributes: Any) -> None:
+        """Let the copy read these values from ``self.trainer``."""
+        vars(self.model.trainer).update(attributes)
 
     def _stand_in(self, trainer: Any, package: Any) -> None:
         logger = package.loggers.logger.DummyLogger()

@@ -9,6 +9,7 @@ from torch.nn.parameter import is_lazy
 from lightning_nndebug.backends.norms import norms_of
 from lightning_nndebug.facts import BadStep
 from lightning_nndebug.fit import Fit
+from lightning_nndebug.forensics.culprit import update_culprit
 from lightning_nndebug.measure.probe import Probe
 
 
@@ -33,7 +34,10 @@ class RuinProbe(Probe):
             and isfinite(weights.scale.sum())
         ):
             return
-        self.check([names[id(p)] for p in self.fit.optimized[index] if id(p) in names])
+        ruined = self.check([names[id(p)] for p in self.fit.optimized[index] if id(p) in names])
+        steps = self.history.tracks[index].recent
+        if ruined is not None and steps and isfinite(steps[-1].norm):
+            update_culprit(self.fit.backend.inner(self.fit.optimizers[index])).describe(ruined)
 
     def finish(self) -> None:
         self.check()
@@ -51,8 +55,8 @@ class RuinProbe(Probe):
             if not isfinite(norm) and not value.isfinite().all()
         }
 
-    def check(self, names: list[str] | None = None) -> None:
-        """A collective when sharded."""
+    def check(self, names: list[str] | None = None) -> BadStep | None:
+        """Returns the ruin if it is news. A collective when sharded."""
         known = set(self._all())
         names = [
             name for name in (self.fit.parameters if names is None else names) if name in known
@@ -63,6 +67,8 @@ class RuinProbe(Probe):
             if name not in (self._masks or ()) or value.isnan().any()
         ]
         bad = self.fit.backend.combine(bad, lambda shards: sorted(set().union(*shards)))
-        if bad and self.history.ruined is None:
-            self.history.ruined = BadStep(self.history.step, None, bad, len(names), in_weights=True)
-            self.history.touch("non_finite")
+        if not bad or self.history.ruined is not None:
+            return None
+        self.history.ruined = BadStep(self.history.step, None, bad, len(names), in_weights=True)
+        self.history.touch("non_finite")
+        return self.history.ruined

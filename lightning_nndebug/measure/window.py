@@ -14,6 +14,8 @@ from lightning_nndebug.measure.buffers import BufferSnapshot
 
 _MOST_BYTES = 2**28
 
+WindowBatch = tuple[Any, int, tuple[Tensor, Tensor | None]]
+
 
 class Window:
     """The batches since the last update, and the state before the first of them.
@@ -26,7 +28,7 @@ class Window:
 
     def __init__(self, fit: Fit) -> None:
         self.buffers = BufferSnapshot(fit)
-        self.batches: list[tuple[Any, int, tuple[Tensor, Tensor | None]]] = []
+        self.batches: list[WindowBatch] = []
         self.is_whole = True
         self._history = fit.history
         self._device = fit.device

@@ -5,7 +5,7 @@ from math import isfinite
 from lightning_nndebug.facts import BadStep
 from lightning_nndebug.finding import Finding, Severity
 from lightning_nndebug.names import owner
-from lightning_nndebug.record import EMPTY, NON_FINITE, OVERFLOW, History, Track
+from lightning_nndebug.record import EMPTY, NON_FINITE, OVERFLOW, SPIKE, History, Track
 from lightning_nndebug.rules.rule import rule
 from lightning_nndebug.thresholds import Thresholds
 
@@ -49,8 +49,12 @@ def non_finite(history: History, limits: Thresholds) -> Finding | None:
     if bad is None:
         return None
     severity: Severity = "error"
-    track = max(history.tracks, key=lambda t: t.outcomes[NON_FINITE] + t.outcomes[OVERFLOW])
-    skipped = sum(step.outcome == NON_FINITE for step in track.recent)
+    track = max(
+        history.tracks,
+        key=lambda t: (failures_in_a_row(t), t.outcomes[NON_FINITE], t.outcomes[OVERFLOW]),
+    )
+    failures = sum(step.outcome == NON_FINITE for step in track.recent)
+    skipped = failures + sum(step.outcome == SPIKE for step in track.recent)
     in_a_row = failures_in_a_row(track)
     if bad.in_weights:
         outcome = "Skipping cannot undo that."
@@ -58,18 +62,20 @@ def non_finite(history: History, limits: Thresholds) -> Finding | None:
         outcome = f"The loss scale has collapsed to {track.recent[-1].scale:.2g}."
     elif in_a_row >= limits.max_consecutive_skips:
         outcome = f"{in_a_row} steps in a row were skipped; the weights are those from before."
-    elif skipped > limits.max_skipped_fraction * max(len(track.recent), 100):
+    elif 2 * failures > skipped > limits.max_skipped_fraction * max(len(track.recent), 100):
         outcome = f"{skipped} of the last {len(track.recent)} steps were skipped."
     else:
         severity = "warning"
-        outcome = "The step was skipped, and the weights are intact." if skipped else ""
+        what = "The step was" if track.outcomes[NON_FINITE] == 1 else "Such steps were"
+        outcome = (
+            f"{what} skipped, and the weights are intact." if track.outcomes[NON_FINITE] else ""
+        )
     sentences = [_symptom(bad), bad.origin, outcome]
     if bad.capture:
-        sentences.append(f"The step, with its training data, is saved in {bad.capture}.")
+        sentences.append(f"Step {bad.step}, with its training data, is saved in {bad.capture}.")
     return Finding(
         severity=severity,
-        where=bad.where
-        or (owner(bad.tensors[0]) or bad.tensors[0] if bad.tensors and _is_local(bad) else None),
+        where=bad.where or _nearest_place(bad),
         message=" ".join(filter(None, sentences)),
         fix=bad.fix or _GENERAL_FIX,
         evidence={
@@ -84,22 +90,28 @@ def non_finite(history: History, limits: Thresholds) -> Finding | None:
     )
 
 
-def _is_local(bad: BadStep) -> bool:
-    """Whether the tensors say anything about the place. A bad loss spoils all of them."""
-    return bad.in_weights or len(bad.tensors) < bad.of
+def _nearest_place(bad: BadStep) -> str | None:
+    """The tensors hint at the place if no origin is known and not all of them are spoiled."""
+    if "stage" in bad.evidence or not bad.tensors:
+        return None
+    is_local = bad.in_weights or len(bad.tensors) < bad.of
+    return owner(bad.tensors[0]) or bad.tensors[0] if is_local else None
 
 
 def _symptom(bad: BadStep) -> str:
     ranks = f" on rank {', '.join(map(str, bad.ranks))}" if bad.ranks else ""
+    opening, share = f"At step {bad.step}{ranks},", f"{len(bad.tensors)} of {bad.of}"
     if bad.in_weights:
-        return f"At step {bad.step}{ranks}, {len(bad.tensors)} of {bad.of} weight tensors are not finite."
+        return f"{opening} {share} weight tensors are not finite."
+    if bad.evidence.get("stage") == "update":
+        return f"{opening} {share} weight tensors were about to become NaN or infinite."
     loss = "" if bad.loss is None else f"the loss was {bad.loss:.3g} and "
-    return f"At step {bad.step}{ranks}, {loss}{len(bad.tensors)} of {bad.of} gradients were not finite."
+    return f"{opening} {loss}{share} gradients were not finite."
 
 
 def _follows_divergence(track: Track, bad: BadStep) -> bool:
     """Whether the run had already blown up, so that the NaN is only how it ended."""
     before = [step for step in track.recent if step.step < bad.step and isfinite(step.norm)]
-    if not before or not track.first:
+    if not before or not track.first or bad.evidence.get("stage") == "input":
         return False
     return max(step.norm for step in before[-3:]) > 100 * max(track.first[0].norm, 1.0)

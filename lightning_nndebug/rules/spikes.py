@@ -1,41 +1,64 @@
 """What counts as a gradient spike, for the rule and for the guard alike."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from math import inf
 from statistics import median
 
 from lightning_nndebug.finding import Finding
-from lightning_nndebug.record import APPLIED, SPIKE, History, Step, Track, last
+from lightning_nndebug.record import (
+    APPLIED,
+    FIRST_STEPS,
+    NON_FINITE,
+    SPIKE,
+    History,
+    Step,
+    Track,
+    last,
+)
 from lightning_nndebug.rules.rule import rule
 from lightning_nndebug.thresholds import Thresholds
 
 _FULL_BASELINE = 20
 _AFTERMATH = 5
-# This many high norms in a row are a new level.
-_LASTING = 3
+# High norms are a new level after this many in a row, or this many in a full baseline.
+_IN_A_ROW = 3
+_RECURRING = 6
 
 
 def usual_norm(norms: Sequence[float], track: Track) -> float:
-    """The level that a spike is measured against: the upper end of the recent norms.
+    """The level that a spike is measured against: the upper end of the recent norms."""
+    ordered = sorted(norms)
+    if len(ordered) >= _FULL_BASELINE:
+        return max(ordered[len(ordered) * 9 // 10], _familiar_norm(track))
+    # The less there is to go by, the wider the margin. The largest may be a spike itself.
+    if len(ordered) >= 5:
+        return 1.5 * ordered[-2]
+    return ordered[-1] * (10.0 if len(ordered) == 1 else 3.0)
+
+
+def _familiar_norm(track: Track) -> float:
+    """A floor for the usual level, from the early part of the run.
 
     Near convergence most gradients are tiny and a hard batch is a hundred times larger, yet no
-    larger than the run has handled before. So the level stays near the run's own typical norm.
+    larger than the run has handled before.
     """
-    ordered = sorted(norms)
-    if len(ordered) < _FULL_BASELINE:
-        return ordered[-1] * (3.0 if len(ordered) < 5 else 1.5)
-    earlier = median(point.norm for point in track.curve[:5]) if track.curve else 0.0
-    return max(ordered[len(ordered) * 9 // 10], earlier / 2)
+    return median(point.norm for point in track.curve[:5]) / 2 if track.curve else 0.0
 
 
 def is_spike(norm: float, track: Track, limits: Thresholds) -> bool:
     """Whether a guard should skip a step with this norm."""
-    typical = track.typical
+    typical, high = track.typical, norm / limits.spike_ratio
     # Nearly every step ends here, without a look at the rest of the history.
-    if len(typical) < 2 or norm <= limits.spike_ratio * typical[-1].norm:
+    if not typical or high <= typical[-1].norm:
         return False
-    if all(step.outcome == SPIKE for step in last(track.recent, _LASTING - 1)):
+    latest = last(track.recent, _FULL_BASELINE)
+    # Short windows count here: a level that one of them was let through at has been accepted.
+    if any(step.outcome == APPLIED and high <= step.norm for step in latest[-_AFTERMATH:]):
         return False
-    return 0 < limits.spike_ratio * usual_norm([step.norm for step in typical], track) < norm
+    alike = [step.outcome == SPIKE and high <= step.norm for step in latest]
+    if sum(alike[-_IN_A_ROW:]) == _IN_A_ROW or sum(alike) >= _RECURRING:
+        return False
+    return 0 < usual_norm([step.norm for step in typical], track) < high
 
 
 @rule("gradient-spike", "gradients", ("steps",), min_steps=_FULL_BASELINE + _AFTERMATH)
@@ -54,69 +77,72 @@ def gradient_spike(history: History, limits: Thresholds) -> Finding | None:
         A rare but valid batch. A spike that the guard skipped, or that clipping cut down, is
         information only, unless such steps are frequent.
     """
-    for track in history.tracks:
-        if track.outcomes[SPIKE]:
-            return _skipped(history, track, limits)
-        found = _find(history, track, limits)
-        if found is not None:
-            step, usual = found
-            clipped = (
-                history.plan.clip_norm is not None and step.norm < 10 * limits.spike_ratio * usual
-            )
-            return Finding(
-                severity="info" if clipped else "warning",
-                message=f"At step {step.step} the gradient norm was {step.norm:.3g}, "
-                f"{step.norm / usual:.0f} times its usual level, and the loss {step.loss:.3g}.",
-                fix="Look in that batch for outliers or missing-value codes. Add GradSpikeGuard() "
-                "to skip and save such steps.",
-                evidence={"at_step": step.step, "grad_norm": step.norm, "usual": usual},
-            )
-    return None
-
-
-def _find(history: History, track: Track, limits: Thresholds) -> tuple[Step, float] | None:
-    # Rules run at least every 250 steps, so every step is looked at.
-    recent = last(track.recent, min(track.count // 5 + 60, 300))
-    if len(track.typical) < _FULL_BASELINE:
-        return None
-    middle = track.typical[-1].norm, track.typical[-2].norm, track.typical[-3].norm
-    floor = min(middle) * limits.spike_ratio
-    candidates = [
-        i for i, step in enumerate(recent) if step.norm > floor and step.outcome == APPLIED
+    found = [
+        finding
+        for track in history.tracks
+        for finding in (_skipped(history, track, limits), _applied(history, track, limits))
+        if finding is not None
     ]
-    for position in sorted(candidates, key=lambda i: -recent[i].norm)[:3]:
-        step = recent[position]
-        before = [s.norm for s in recent[max(0, position - 100) : position] if s.is_typical]
-        after = [s.norm for s in recent[position + 1 : position + 100] if s.is_typical]
-        if not step.full or len(after) < _AFTERMATH or step.norm == float("inf"):
+    return max(found, key=lambda finding: finding.is_alarm, default=None)
+
+
+def _applied(history: History, track: Track, limits: Thresholds) -> Finding | None:
+    found = max(_spikes(history, track, limits), key=lambda pair: pair[0].norm, default=None)
+    if found is None:
+        return None
+    step, usual = found
+    clipped = history.plan.clip_norm is not None and step.norm < 10 * limits.spike_ratio * usual
+    return Finding(
+        severity="info" if clipped else "warning",
+        message=f"At step {step.step} the gradient norm was {step.norm:.3g}, "
+        f"{step.norm / usual:.0f} times its usual level, and the loss {step.loss:.3g}.",
+        fix="Look in that batch for outliers or missing-value codes. Add GradSpikeGuard() "
+        "to skip and save such steps.",
+        evidence={"at_step": step.step, "grad_norm": step.norm, "usual": usual},
+    )
+
+
+def _spikes(history: History, track: Track, limits: Thresholds) -> Iterator[tuple[Step, float]]:
+    """Each applied step that stands out from those before and after it, with the usual level."""
+    recent, ratio = list(track.recent), limits.spike_ratio
+    # Steps whose baseline has left the history were judged while it was there.
+    start = FIRST_STEPS if track.count > len(recent) else 0
+    floor = ratio * _familiar_norm(track)
+    for position, step in enumerate(recent[start:], start):
+        # A healthy step fails one of these, so the baseline is seldom worked out.
+        if not floor < step.norm < inf or step.outcome != APPLIED:
             continue
-        # A large first gradient that dies down is the start of training, not a spike.
+        previous = [s.norm for s in recent[max(0, position - 5) : position] if s.is_typical]
+        if previous and step.norm <= ratio * min(previous):
+            continue
+        before = [s.norm for s in recent[max(0, position - FIRST_STEPS) : position] if s.is_typical]
+        after = [s.norm for s in recent[position + 1 : position + FIRST_STEPS] if s.is_typical]
         around = before if len(before) >= _FULL_BASELINE else before + after
-        usual = max(usual_norm(around, track), median(before[-5:] or [0.0]))
-        returned = step.norm > limits.spike_ratio / 2 * median(after[:_AFTERMATH])
-        if (
-            returned
-            and 0 < limits.spike_ratio * usual < step.norm
-            and (before or _is_alone(step, after))
-        ):
-            return step, usual
-    return None
+        if len(around) < _FULL_BASELINE or (len(after) < _AFTERMATH and not history.finished):
+            continue
+        usual = max(usual_norm(around, track), median(previous or [0.0]))
+        aftermath = after[:_AFTERMATH] or [0.0]
+        # A large first gradient that dies down is the start of training, not a spike.
+        stands_alone = bool(before) or step.norm > 100 * max(aftermath)
+        if stands_alone and 0 < ratio * usual < step.norm > ratio / 2 * median(aftermath):
+            yield step, usual
 
 
-def _is_alone(step: Step, after: list[float]) -> bool:
-    return step.norm > 100 * max(after[:_AFTERMATH])
-
-
-def _skipped(history: History, track: Track, limits: Thresholds) -> Finding:
+def _skipped(history: History, track: Track, limits: Thresholds) -> Finding | None:
+    if not track.outcomes[SPIKE]:
+        return None
     spikes = [step for step in track.recent if step.outcome == SPIKE]
-    share = len(spikes) / max(len(track.recent), 100)
+    # The guards share one limit.
+    failures = sum(step.outcome == NON_FINITE for step in track.recent)
+    share = (len(spikes) + failures) / max(len(track.recent), 100)
     latest = (
         f", the latest at step {spikes[-1].step} with a norm of {spikes[-1].norm:.3g}"
         if spikes
         else ""
     )
-    saved = f" One is saved in {history.spike_capture}." if history.spike_capture else ""
-    too_many = share > limits.max_skipped_fraction
+    capture = history.spike_capture
+    saved = f" One, with its training data, is saved in {capture}." if capture else ""
+    too_many = share > limits.max_skipped_fraction and len(spikes) >= failures
     return Finding(
         severity="warning" if too_many else "info",
         message=f"Steps skipped for a gradient spike: {track.outcomes[SPIKE]}{latest}.{saved}",
@@ -126,6 +152,6 @@ def _skipped(history: History, track: Track, limits: Thresholds) -> Finding:
         evidence={
             "skipped": track.outcomes[SPIKE],
             "share": share,
-            "capture": history.spike_capture,
+            "capture": capture,
         },
     )

@@ -1,0 +1,23 @@
+"""The private names that tie a backward operation to the forward call that recorded it."""
+
+from typing import Any
+
+import torch
+
+
+def latest_node() -> int:
+    """The number of the autograd node that was made last: that of the running forward operation."""
+    return torch._C._autograd._get_sequence_nr() - 1  # type: ignore[attr-defined]
+
+
+def running_node() -> tuple[int, str] | None:
+    """The number and name of the node that backward is at. None in a forward pass."""
+    node = torch._C._current_autograd_node()
+    # Activation checkpointing runs a forward pass inside a node, with gradients on.
+    if node is None or torch.is_grad_enabled():
+        return None
+    return node._sequence_nr(), node.name()
+
+
+def writes_in_place(operation: Any) -> bool:
+    return operation._schema.is_mutable

@@ -1,0 +1,136 @@
+"""A bad step on disk: a folder with ``capture.json`` and ``tensors.safetensors``."""
+
+import json
+import os
+import shutil
+import tempfile
+from dataclasses import dataclass, field, fields
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from lightning_nndebug.backends.sandbox import Unavailable, describe
+from lightning_nndebug.errors import InputError
+from lightning_nndebug.forensics.encoding import Encoder, decode
+from lightning_nndebug.measure.window import WindowBatch
+
+CAPTURE_VERSION = 1
+MOST_BYTES = 2**31
+MOST_PER_FOLDER = 10
+_INDEX, _TENSORS = "capture.json", "tensors.safetensors"
+# A capture that is too large gives up whole parts, the last of these first.
+_OPTIONAL = ("buffers", "weights", "frozen_weights", "optimizer_state")
+
+
+@dataclass
+class Capture:
+    """One accumulation window, and the state before it.
+
+    Attributes:
+        kind: ``"non-finite"`` or ``"spike"``.
+        optimizer: The index of the optimizer whose step was bad.
+        batches: Each with its index in the epoch and the random state before it.
+        settings: Precision, accumulation, progress and device of the fit.
+        evaluating: The modules that were in eval mode.
+        optimizer_groups: Per optimizer, its groups, with parameters by name.
+        optimizer_state: Per optimizer, its state by parameter name.
+        left_out: What the capture lacks, in words.
+    """
+
+    kind: str
+    step: int
+    loss: float
+    grad_norm: float
+    optimizer: int
+    batches: list[WindowBatch]
+    settings: dict[str, Any] = field(default_factory=dict)
+    hyperparameters: dict[str, Any] = field(default_factory=dict)
+    evaluating: list[str] = field(default_factory=list)
+    buffers: dict[str, Tensor] = field(default_factory=dict)
+    weights: dict[str, Tensor] = field(default_factory=dict)
+    frozen_weights: dict[str, Tensor] = field(default_factory=dict)
+    optimizer_groups: list[list[dict[str, Any]]] = field(default_factory=list)
+    optimizer_state: list[dict[str, Any]] = field(default_factory=list)
+    left_out: list[str] = field(default_factory=list)
+
+    def save(self, folder: Path) -> Path:
+        """Write a new folder under ``folder``, whole or not at all, for its owner alone.
+
+        Raises:
+            Unavailable: If a limit forbids it.
+        """
+        folder.mkdir(parents=True, exist_ok=True)
+        if len(list(folder.glob(f"step-*/{_INDEX}"))) >= MOST_PER_FOLDER:
+            raise Unavailable(f"{folder} holds {MOST_PER_FOLDER} captures already")
+        # The next checkpoint needs the disk more than we do.
+        index, tensors = self._encode(min(MOST_BYTES, shutil.disk_usage(folder).free // 2))
+        draft = Path(tempfile.mkdtemp(prefix=".draft-", dir=folder))  # Made with mode 700.
+        try:
+            # Copies, because safetensors refuses tensors that share memory.
+            copies = {key: t.to("cpu", copy=True).contiguous() for key, t in tensors.items()}
+            save_file(copies, draft / _TENSORS)
+            (draft / _INDEX).write_text(json.dumps(index, allow_nan=False), encoding="utf-8")
+            for path in draft.iterdir():
+                path.chmod(0o600)
+                with path.open("rb+") as file:
+                    os.fsync(file.fileno())
+            names = (f"step-{self.step}" + (f"-{n}" if n > 1 else "") for n in count(1))
+            return draft.rename(next(folder / n for n in names if not (folder / n).exists()))
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+
+    def _encode(self, room: int) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        index: dict[str, Any] = {"version": CAPTURE_VERSION}
+        tensors: dict[str, Tensor] = {}
+        left_out = list(self.left_out)
+        required = [f.name for f in fields(self) if f.name not in _OPTIONAL]
+        for name in (*required, *_OPTIONAL):
+            encoder, words = Encoder(name), name.replace("_", " ")
+            tree = encoder.encode(getattr(self, name))
+            if encoder.size <= room:
+                room -= encoder.size
+                index[name] = tree
+                tensors.update(encoder.tensors)
+                left_out += [f"a {kind} in the {words}" for kind in dict.fromkeys(encoder.lost)]
+            elif name in _OPTIONAL:
+                left_out.append(f"the {words} (too large)")
+            else:
+                raise Unavailable(f"there is no room for the {words}")
+        return {**index, "left_out": left_out}, tensors
+
+    @classmethod
+    def load(cls, folder: str | os.PathLike[str], device: str = "cpu") -> "Capture":
+        """Read a capture.
+
+        Raises:
+            InputError: If it is missing, damaged, or from a later release.
+        """
+        folder = Path(folder)
+        if not os.path.isfile(folder / _INDEX):
+            raise InputError(f"{folder} is not a capture: it has no readable {_INDEX}")
+        try:
+            index = json.loads((folder / _INDEX).read_bytes())
+            if index["version"] > CAPTURE_VERSION:
+                raise InputError(
+                    f"{folder} is a capture of version {index['version']}, and this release reads "
+                    f"up to {CAPTURE_VERSION}; upgrade lightning_nndebug"
+                )
+            tensors = load_file(folder / _TENSORS, device)
+            stored = [f.name for f in fields(cls) if f.name in index or f.name not in _OPTIONAL]
+            capture = cls(**{name: decode(index[name], tensors) for name in stored})
+            capture.batches = [
+                (batch, position, (on_host.cpu(), None if on_device is None else on_device.cpu()))
+                for batch, position, (on_host, on_device) in capture.batches
+            ]
+        except InputError:
+            raise
+        except (
+            *(OSError, SafetensorError, RuntimeError),
+            *(ValueError, KeyError, TypeError, AttributeError),
+        ) as error:
+            raise InputError(f"{folder} is a damaged capture: {describe(error)}") from error
+        return capture

@@ -1,0 +1,159 @@
+"""Nested Python values as JSON and tensors. Reading imports nothing and calls no constructor."""
+
+import dataclasses
+import sys
+from collections import namedtuple
+from collections.abc import Mapping
+from enum import Enum
+from math import isfinite
+from pathlib import PurePath
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+_DEEPEST = 20
+
+
+class AttributeDict(dict):
+    """Stands in for a mapping of another class, such as a tokenizer's ``BatchEncoding``."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name in self:
+            return self[name]
+        raise AttributeError(name)
+
+
+class Encoder:
+    """Turns values into JSON trees that refer to ``tensors`` by key.
+
+    Attributes:
+        lost: The type of each value that could not be stored, and became None.
+    """
+
+    def __init__(self, prefix: str) -> None:
+        self.tensors: dict[str, Tensor] = {}
+        self.lost: list[str] = []
+        self._prefix = prefix
+
+    @property
+    def size(self) -> int:
+        return sum(tensor.numel() * tensor.element_size() for tensor in self.tensors.values())
+
+    def encode(self, value: Any, path: str = "", depth: int = 0) -> Any:
+        def inner(item: Any, key: object) -> Any:
+            return self.encode(item, f"{path}/{key}", depth + 1)
+
+        if isinstance(value, Enum | np.generic):
+            return inner(value.value if isinstance(value, Enum) else value.item(), "")
+        if isinstance(value, float):
+            return value if isfinite(value) else {"float": str(value)}
+        if value is None or isinstance(value, int | str):
+            return value
+        if isinstance(value, PurePath):
+            return str(value)
+        if isinstance(value, Tensor) and value.is_sparse:
+            value = value.detach().coalesce()
+            return {"sparse": inner([value.indices(), value.values(), list(value.shape)], "")}
+        if isinstance(value, Tensor) and value.layout is torch.strided and not value.is_nested:
+            return self._tensor(value.detach(), path)
+        if isinstance(value, np.ndarray):
+            is_numeric = value.dtype.kind in "biufc"
+            content = torch.from_numpy(value.copy()) if is_numeric else value.tolist()
+            return {"array": inner(content, "")}
+        if depth < _DEEPEST:
+            if isinstance(value, Mapping):
+                items = [[inner(key, key), inner(item, key)] for key, item in value.items()]
+                return {"dict" if type(value) is dict else "mapping": items}
+            if (fields := _fields(value)) is not None:
+                kind = "namedtuple" if isinstance(value, tuple) else "object"
+                return {
+                    kind: {name: inner(getattr(value, name), name) for name in fields},
+                    "class": [type(value).__module__, type(value).__qualname__],
+                }
+            if isinstance(value, list | tuple):
+                items = [inner(item, position) for position, item in enumerate(value)]
+                return items if isinstance(value, list) else {"tuple": items}
+        self.lost.append(type(value).__name__)
+        return None
+
+    def _tensor(self, tensor: Tensor, path: str) -> Any:
+        key = self._prefix + path
+        if key in self.tensors:
+            key += f"#{len(self.tensors)}"
+        if tensor.is_complex():
+            self.tensors[key] = torch.view_as_real(tensor.resolve_conj())
+            return {"complex": key}
+        self.tensors[key] = tensor
+        return {"tensor": key}
+
+
+def _fields(value: Any) -> list[str] | None:
+    """The attributes of a value that is only a holder of data."""
+    if isinstance(value, Tensor | nn.Module | ModuleType | list) or callable(value):
+        return None
+    if isinstance(value, tuple):
+        return list(value._fields) if hasattr(value, "_fields") else None
+    if dataclasses.is_dataclass(value):
+        return [field.name for field in dataclasses.fields(value)]
+    # Not any object with attributes: a logger or a data set would bring the whole process along.
+    held = getattr(value, "__dict__", {})
+    is_namespace = type(value).__name__.endswith("Namespace")
+    holds_data = any(isinstance(item, Tensor | np.ndarray) for item in held.values())
+    return list(held) if is_namespace or holds_data else None
+
+
+def decode(tree: Any, tensors: Mapping[str, Tensor]) -> Any:
+    """The inverse of ``Encoder.encode``. Raises ``ValueError`` or ``KeyError`` on other trees."""
+    match tree:
+        case list():
+            return [decode(item, tensors) for item in tree]
+        case {"tensor": key}:
+            return tensors[key]
+        case {"complex": key}:
+            return torch.view_as_complex(tensors[key])
+        case {"sparse": parts}:
+            return torch.sparse_coo_tensor(*decode(parts, tensors), check_invariants=True)
+        case {"array": content}:
+            content = decode(content, tensors)
+            return content.cpu().numpy() if isinstance(content, Tensor) else np.array(content)
+        case {"float": text}:
+            return float(text)
+        case {"tuple": items}:
+            return tuple(decode(items, tensors))
+        case {"dict": items}:
+            return dict(decode(items, tensors))
+        case {"mapping": items}:
+            return AttributeDict(decode(items, tensors))
+        case {"namedtuple": fields, "class": name}:
+            kind = _loaded_class(*name)
+            if not (issubclass(kind, tuple) and getattr(kind, "_fields", 0) == tuple(fields)):
+                kind = namedtuple("Batch", fields, rename=True)  # type: ignore[misc, no-redef]
+            return tuple.__new__(kind, decode(list(fields.values()), tensors))
+        case {"object": fields, "class": name}:
+            values = {key: decode(item, tensors) for key, item in fields.items()}
+            return _holder(_loaded_class(*name), values)
+        case dict():
+            raise ValueError(f"unknown entry {list(tree)[:2]}")
+    return tree
+
+
+def _loaded_class(module: str, name: str) -> Any:
+    """The class, if this process has it already. ``vars`` keeps lazy modules from importing it."""
+    found: Any = sys.modules.get(module)
+    for part in name.split("."):
+        found = vars(found).get(part) if isinstance(found, ModuleType | type) else None
+    return found if isinstance(found, type) else object
+
+
+def _holder(kind: type, values: dict[str, Any]) -> Any:
+    """A dataclass gets its own class back, with its methods. All else is a namespace."""
+    names = [f.name for f in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else None
+    if names != list(values) or hasattr(kind, "__del__"):
+        return SimpleNamespace(**values)
+    holder: Any = object.__new__(kind)
+    for name, value in values.items():
+        object.__setattr__(holder, name, value)
+    return holder

@@ -1,0 +1,114 @@
+"""Runs an accumulation window again on a copy of the model."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, field, replace
+from math import hypot, nan
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_nndebug.backends import private
+from lightning_nndebug.backends.norms import exact_norm
+from lightning_nndebug.backends.sandbox import Sandbox
+from lightning_nndebug.forensics.culprit import Culprit, is_bad
+from lightning_nndebug.forensics.tracer import Tracer
+from lightning_nndebug.measure.batch import map_tensors
+from lightning_nndebug.measure.window import WindowBatch
+from lightning_nndebug.names import clean_name
+
+
+@dataclass
+class Rerun:
+    """What the window did the second time.
+
+    Attributes:
+        failed: Whether a loss or a gradient was not finite.
+        culprit: Where that began, if it was traced.
+        losses: Up to the first failure, as the step returned them.
+        grad_norm: NaN after a failure.
+    """
+
+    failed: bool = False
+    culprit: Culprit | None = None
+    losses: list[float] = field(default_factory=list)
+    grad_norm: float = nan
+
+
+class _Stop(BaseException):
+    """Leaves the user's step, past any ``except Exception`` in it."""
+
+
+def parameters_of(optimizer: Optimizer) -> list[nn.Parameter]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def set_buffers(model: nn.Module, values: Mapping[str, Tensor]) -> None:
+    for prefix, module in model.named_modules():
+        table = private.own_buffers(module)
+        for key in table:
+            value = values.get(clean_name(f"{prefix}.{key}".lstrip(".")))
+            if value is not None:
+                table[key] = value.clone()
+
+
+def rerun(
+    sandbox: Sandbox,
+    batches: Sequence[WindowBatch],
+    index: int,
+    device: torch.device,
+    trace: bool = True,
+) -> Rerun:
+    """Run up to the step of optimizer ``index``, with no loss scale. Only inside ``isolated``.
+
+    No optimizer steps. If another has stepped earlier in the same batch, the copy has its result.
+    """
+    result, tracer = Rerun(), Tracer(sandbox.model) if trace else None
+    optimizer = sandbox.optimizers[index]
+    spoiled: list[Tensor] = []
+    complete: list[Tensor] = []
+
+    def before_backward(loss: Tensor) -> None:
+        losses.append(loss.detach())
+        if is_bad(loss):
+            spoiled.append(loss)
+            raise _Stop
+
+    def at_step(stepping: Optimizer) -> None:
+        if stepping is optimizer:
+            complete[:] = [p.grad for p in parameters_of(optimizer) if p.grad is not None]
+            raise _Stop
+
+    losses: list[Tensor] = []
+    sandbox.scaler, sandbox.before_backward, sandbox.at_step = None, before_backward, at_step
+    for batch, position, (on_host, on_device) in batches:
+        batch, sandbox.batch_index = map_tensors(batch), position
+        torch.set_rng_state(on_host)
+        if on_device is not None and device.type != "cpu":
+            torch.get_device_module(device).set_rng_state(on_device, device)
+        with suppress(_Stop), tracer.following(batch, position) if tracer else nullcontext():
+            sandbox.run(batch, backward=True)
+        loss_is_bad = bool(spoiled)
+        spoiled += filter(is_bad, reversed(complete))
+        if spoiled:
+            result.failed = True
+            if tracer is not None and (culprit := tracer.blame(spoiled[0])) is not None:
+                hidden = not loss_is_bad and culprit.stage != "backward"
+                result.culprit = replace(culprit, batch=position, hidden=hidden)
+            break
+    else:
+        result.grad_norm = hypot(*map(exact_norm, complete))
+    result.losses = [float(loss.sum()) * sandbox.loss_factor for loss in losses]
+    return result
+
+
+def update_ruins(optimizer: Optimizer) -> list[nn.Parameter]:
+    """The finite parameters that the next step would leave not finite. Steps only a copy."""
+    trial = copy.deepcopy(optimizer)
+    pairs = list(zip(parameters_of(optimizer), parameters_of(trial), strict=True))
+    for real, clone in pairs:
+        clone.grad = None if real.grad is None else real.grad.clone()
+    trial.step()
+    return [real for real, clone in pairs if is_bad(clone) and not is_bad(real)]

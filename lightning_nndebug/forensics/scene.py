@@ -1,0 +1,128 @@
+"""Takes a capture from a running fit, and puts one back into a model."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from lightning_nndebug.backends import private
+from lightning_nndebug.errors import InputError
+from lightning_nndebug.fit import Fit
+from lightning_nndebug.forensics.capture import Capture
+from lightning_nndebug.forensics.encoding import Encoder
+from lightning_nndebug.forensics.rerun import set_buffers
+from lightning_nndebug.loops.trainer_sandbox import toggled_off
+from lightning_nndebug.measure.window import Window
+from lightning_nndebug.record import Step
+from lightning_nndebug.rules.rule import some
+
+# What a training step may read from its Trainer to tell how far the run has come.
+PROGRESS = ("global_step", "current_epoch", "max_steps", "max_epochs", "num_training_batches")
+
+
+def take(kind: str, fit: Fit, window: Window, index: int, step: Step) -> Capture:
+    """The state before the window. Call it before the update; nothing is copied yet."""
+    capture = Capture(kind, step.step, step.loss, step.norm, index, window.batches)
+    capture.evaluating = [name for name, module in fit.modules.items() if not module.training]
+    capture.settings = {
+        "model": type(fit.model).__name__,
+        "optimizers": [type(optimizer).__name__ for optimizer in fit.optimizers],
+        "device": fit.device.type,
+        "rank": fit.backend.rank,
+        "world_size": fit.backend.world_size,
+        "loss_factor": fit.loss_factor,
+    }
+    trainer, toggled = getattr(fit, "trainer", None), {}
+    if trainer is not None:
+        names = ("precision", "accumulate_grad_batches", *PROGRESS)
+        capture.settings["trainer"] = {name: getattr(trainer, name) for name in names}
+        capture.hyperparameters, toggled = _hyperparameters(fit.model), toggled_off(fit.model)
+    if not window.is_whole:
+        capture.left_out.append("the window's first batches (too large)")
+    if fit.backend.cannot_copy:
+        capture.left_out.append(f"the weights ({fit.backend.cannot_copy})")
+        return capture
+    for name, parameter in fit.parameters.items():
+        if not is_lazy(parameter):
+            trainable = toggled.get(parameter, parameter.requires_grad)
+            (capture.weights if trainable else capture.frozen_weights)[name] = parameter
+    capture.buffers = {
+        f"{prefix}.{key}".lstrip("."): buffer
+        for prefix, module in fit.modules.items()
+        for key, buffer in private.own_buffers(module).items()
+        if buffer is not None and not is_lazy(buffer)
+    } | window.buffers.by_name()
+    name_of = fit.parameter_names
+    for optimizer in fit.optimizers:
+        capture.optimizer_groups.append(
+            [
+                {**group, "params": [name_of[id(p)] for p in group["params"] if id(p) in name_of]}
+                for group in optimizer.param_groups
+            ]
+        )
+        state = {name_of[id(p)]: held for p, held in optimizer.state.items() if id(p) in name_of}
+        capture.optimizer_state.append(state)
+    return capture
+
+
+def _hyperparameters(module: Any) -> dict[str, Any]:
+    """The constructor's arguments that ``save_hyperparameters`` kept and that can be stored."""
+    kept = {}
+    for name, value in module.hparams_initial.items():
+        encoder = Encoder("")
+        encoder.encode(value)
+        if not encoder.lost and not str(name).startswith("_"):
+            kept[name] = value
+    # The user passed them as one argument, such as a configuration.
+    argument = getattr(module, "_hparams_name", None)
+    return kept if argument in (None, "kwargs") else {argument: type(module.hparams)(kept)}
+
+
+def restore(capture: Capture, fit: Fit) -> None:
+    """Put the captured state into this fit's model and optimizers.
+
+    Raises:
+        InputError: If the model is not the one that was captured.
+    """
+    _restore_weights(capture, fit.parameters)
+    set_buffers(fit.model, capture.buffers)
+    for name, module in fit.modules.items():
+        module.training = name not in capture.evaluating
+    if len(fit.optimizers) != len(capture.settings["optimizers"]):
+        raise InputError(
+            f"the model has {len(fit.optimizers)} optimizers, and the capture "
+            f"{len(capture.settings['optimizers'])}"
+        )
+    # By name, since a fine-tuning callback may have added groups that a fresh model lacks.
+    for optimizer, groups in zip(fit.optimizers, capture.optimizer_groups, strict=False):
+        optimizer.param_groups = [
+            {**optimizer.defaults, **group, "params": [fit.parameters[n] for n in group["params"]]}
+            for group in groups
+        ]
+    for optimizer, state in zip(fit.optimizers, capture.optimizer_state, strict=False):
+        optimizer.state.update({fit.parameters[name]: held for name, held in state.items()})
+    fit.refresh()
+
+
+def _restore_weights(capture: Capture, parameters: Mapping[str, nn.Parameter]) -> None:
+    stored: dict[str, Tensor] = capture.weights | capture.frozen_weights
+    grouped = [n for groups in capture.optimizer_groups for g in groups for n in g["params"]]
+    if missing := [name for name in dict.fromkeys([*stored, *grouped]) if name not in parameters]:
+        raise InputError(f"the model lacks the captured parameters {some(missing)}")
+    extra = [name for name, p in parameters.items() if name not in stored and not is_lazy(p)]
+    if extra and not any("weights" in part for part in capture.left_out):
+        raise InputError(f"the capture lacks the model's parameters {some(extra)}")
+    with torch.no_grad():
+        for name, value in stored.items():
+            parameter = parameters[name]
+            if isinstance(parameter, nn.UninitializedParameter):
+                parameter.materialize(value.shape)
+            if parameter.shape != value.shape:
+                raise InputError(
+                    f"{name} has the shape {tuple(parameter.shape)} in the model and "
+                    f"{tuple(value.shape)} in the capture"
+                )
+            parameter.data = value
+            parameter.requires_grad = name in capture.weights

@@ -1,0 +1,141 @@
+"""Repeats a captured bad step."""
+
+import copy
+import os
+from dataclasses import dataclass
+from math import nan
+from typing import Any
+
+import torch
+
+from lightning_nndebug.backends.sandbox import why_not
+from lightning_nndebug.errors import InputError
+from lightning_nndebug.forensics import scene
+from lightning_nndebug.forensics.capture import Capture
+from lightning_nndebug.forensics.culprit import Culprit, update_culprit
+from lightning_nndebug.forensics.rerun import rerun, update_ruins
+from lightning_nndebug.loops.first_batch import on_first_batch
+from lightning_nndebug.loops.trainer_fit import TrainerFit
+from lightning_nndebug.loops.trainer_sandbox import TrainerSandbox, lightning_package
+from lightning_nndebug.record import SPIKE
+from lightning_nndebug.tools.replay_model import build_model
+
+
+@dataclass(frozen=True)
+class Replay:
+    """What a captured step did when it was run again.
+
+    Attributes:
+        repeated: Whether it was not finite again; for a spike, whether the gradient norm reached
+            half of the captured one.
+        culprit: Where the NaN or infinity began, if there was one.
+        loss: The mean over the window's batches, up to the first that failed.
+        grad_norm: Unclipped. NaN if a loss or a gradient was not finite.
+        notes: How the replay differed from the run.
+    """
+
+    capture: Capture
+    repeated: bool
+    culprit: Culprit | None
+    loss: float
+    grad_norm: float
+    notes: list[str]
+
+    def __str__(self) -> str:
+        then = self.capture
+        what = "gradient spike" if then.kind == SPIKE else "non-finite step"
+        lines = [
+            f"The {what} of step {then.step} {'repeats' if self.repeated else 'does not repeat'}.",
+            f"Loss: {self.loss:.6g} now, {then.loss:.6g} then.",
+            f"Gradient norm: {self.grad_norm:.6g} now, {then.grad_norm:.6g} then.",
+        ]
+        if self.culprit is not None:
+            lines += [str(self.culprit), f"Fix: {self.culprit.fix}"]
+        return "\n  ".join([*lines, *self.notes])
+
+    __repr__ = __str__
+
+
+def replay(
+    capture: str | os.PathLike[str],
+    model: Any = None,
+    config: str | os.PathLike[str] | None = None,
+) -> Replay:
+    """Run a captured step again on a copy of the model, and trace where it goes wrong.
+
+    Args:
+        capture: The folder that the finding names.
+        model: A LightningModule, or its class or a factory, or the import path of either. A class
+            or a factory gets the captured hyperparameters that it takes.
+        config: A LightningCLI file whose ``model`` section describes the module.
+
+    Raises:
+        InputError: If the capture cannot be read, or does not fit the model.
+
+    Example:
+        >>> print(replay("lightning_logs/version_0/nndebug/step-412", "project.models.Tagger"))
+    """
+    stored = Capture.load(capture)
+    if "trainer" not in stored.settings:
+        raise InputError(f"{capture} is not from a Trainer's fit; read it with Capture.load")
+    module = _without_data_hooks(build_model(model, config, stored.hyperparameters))
+    notes = [f"The capture lacks {part}." for part in stored.left_out]
+    accelerator = getattr(torch.accelerator.current_accelerator(), "type", None)
+    device = stored.settings["device"]
+    if device != "cpu" and not (device == accelerator and torch.accelerator.is_available()):
+        notes.append(f"Captured on {device} and replayed on the CPU, so random draws differ.")
+        device = "cpu"
+    if stored.settings["world_size"] > 1:
+        notes.append(f"Only the batches of rank {stored.settings['rank']} were run.")
+
+    def work(fit: TrainerFit, batch: Any) -> Replay:
+        on_device = stored if device == "cpu" else Capture.load(capture, str(fit.device))
+        return _run(on_device, fit, notes)
+
+    try:
+        # The loader only gives the schedulers a length to plan with.
+        return on_first_batch(work, module, range(1000), **_trainer_options(stored, module, device))
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"the step cannot be replayed: {why_not(error)}") from error
+
+
+def _without_data_hooks(module: Any) -> Any:
+    """The captured batches have been through these hooks already."""
+    module = copy.copy(module)
+    hooks = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
+    vars(module).update(dict.fromkeys(hooks, lambda batch, *args, **kwargs: batch))
+    vars(module)["prepare_data"] = lambda: None
+    return module
+
+
+def _trainer_options(capture: Capture, module: Any, device: str) -> dict[str, Any]:
+    settings = capture.settings["trainer"]
+    options = {
+        "accelerator": device,
+        "accumulate_grad_batches": settings["accumulate_grad_batches"],
+    }
+    options |= {name: settings[name] for name in ("max_steps", "max_epochs")}
+    if settings["precision"] != "16-mixed":
+        return {**options, "precision": settings["precision"]}
+    # Asked for by name, this precision would become bfloat16 on a CPU.
+    mixed = lightning_package(module).plugins.MixedPrecision
+    return {**options, "plugins": [mixed("16-mixed", device, torch.amp.GradScaler(device))]}
+
+
+def _run(capture: Capture, fit: TrainerFit, notes: list[str]) -> Replay:
+    scene.restore(capture, fit)
+    sandbox = TrainerSandbox(fit.trainer, fit.optimizers, None, share_weights=False)
+    sandbox.loss_factor = capture.settings["loss_factor"]
+    sandbox.pretend(**{name: capture.settings["trainer"][name] for name in scene.PROGRESS})
+    result = rerun(sandbox, capture.batches, capture.optimizer, fit.device)
+    culprit, failed = result.culprit, result.failed
+    optimizer = sandbox.optimizers[capture.optimizer]
+    # Finite gradients in the run mean that its update was at fault.
+    if capture.kind != SPIKE and not failed and capture.grad_norm + abs(capture.loss) < torch.inf:
+        failed = bool(update_ruins(optimizer))
+        culprit = update_culprit(optimizer) if failed else None
+    repeated = result.grad_norm >= capture.grad_norm / 2 if capture.kind == SPIKE else failed
+    loss = sum(result.losses) / len(result.losses) if result.losses else nan
+    return Replay(capture, repeated, culprit, loss, result.grad_norm, notes)
