@@ -8,14 +8,19 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, TypeVar
 
 import torch
+from torch.utils.data import DataLoader, Dataset
 
-from lightning_nndebug.backends.sandbox import copy_model, isolated
+from lightning_nndebug.backends.sandbox import Unavailable, copy_model, isolated
+from lightning_nndebug.errors import NNDebugError
+from lightning_nndebug.loops.data_state import data_restored
 from lightning_nndebug.loops.trainer import AnyCallback
 from lightning_nndebug.loops.trainer_fit import TrainerFit
 from lightning_nndebug.loops.trainer_sandbox import lightning_package, shared_types
 
 T = TypeVar("T")
 _LOGGERS = ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric")
+# People pass the settings of their real fit. These would start processes or write files.
+_DROPPED = ("callbacks", "strategy", "num_nodes", "profiler", "sync_batchnorm", "barebones")
 
 
 class _Done(Exception):
@@ -26,23 +31,56 @@ class _AtFirstBatch(AnyCallback):
     def __init__(self, work: Callable[[TrainerFit, Any], Any]) -> None:
         self.work = work
         self.results: list[Any] = []
+        self.interrupt: KeyboardInterrupt | None = None
 
     def on_train_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
     ) -> None:
         fit = TrainerFit(trainer)
         fit.history.plan = fit.plan()
-        self.results.append(self.work(fit, batch))
+        try:
+            self.results.append(self.work(fit, batch))
+        except KeyboardInterrupt as interrupt:  # Lightning would end the whole process.
+            self.interrupt = interrupt
         raise _Done
 
 
 @contextmanager
-def _quiet_lightning() -> Iterator[None]:
+def _process_settings_kept() -> Iterator[None]:
+    """Silence Lightning, and undo the global flags that building a Trainer sets."""
     with ExitStack() as stack:
         for logger in map(logging.getLogger, _LOGGERS):
             stack.callback(logger.setLevel, logger.level)
             logger.setLevel(logging.ERROR)
+        stack.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
+        stack.callback(
+            torch.use_deterministic_algorithms,
+            torch.are_deterministic_algorithms_enabled(),
+            warn_only=torch.is_deterministic_algorithms_warn_only_enabled(),
+        )
         yield
+
+
+def _side_trainer(package: Any, folder: str, wanted: dict[str, Any]) -> Any:
+    devices = wanted.get("devices")
+    settings = {
+        "max_epochs": None if "max_steps" in wanted else 1,
+        **{key: value for key, value in wanted.items() if key not in _DROPPED},
+        "devices": list(devices[:1]) if isinstance(devices, list | tuple) else 1,
+        "limit_val_batches": 0,
+        "default_root_dir": folder,
+        "logger": package.loggers.logger.DummyLogger(),
+        "enable_checkpointing": False,
+        "enable_progress_bar": False,
+        "enable_model_summary": False,
+    }
+    return package.Trainer(**settings)
+
+
+def _freezers(package: Any, callbacks: Any) -> list[Any]:
+    """Copies of the fine-tuning callbacks, without which the optimizer would lack layers."""
+    given = callbacks if isinstance(callbacks, list | tuple) else [callbacks]
+    return [copy.deepcopy(c) for c in given if isinstance(c, package.callbacks.BaseFinetuning)]
 
 
 def on_first_batch(
@@ -55,35 +93,43 @@ def on_first_batch(
     """Call ``work`` with a fit of a copy of the model, and its first batch on the device.
 
     ``setup``, ``configure_model``, ``configure_optimizers`` and the batch transfer hooks have run
-    on the copy by then. The model, the loader's own generator and the RNG streams are unchanged.
+    on the copy by then. The model, the loaders, the datamodule and the RNG streams are unchanged.
+    The fit has one device, no logger or checkpoint, and no callback but those for fine-tuning.
+
+    Raises:
+        NNDebugError: If the model cannot be copied or run on the side.
     """
     package = lightning_package(model)
     if not isinstance(model, package.LightningModule):
         raise TypeError(f"model must be a LightningModule, got {type(model).__name__}.")
+    if isinstance(loader, Iterator):
+        raise TypeError("loader is an iterator, which would lose a batch. Pass the loader itself.")
+    if datamodule is None and isinstance(loader, package.LightningDataModule):
+        loader, datamodule = None, loader
+    data_types = DataLoader, Dataset, package.LightningDataModule
+    held = [value for value in vars(model).values() if isinstance(value, data_types)]
     callback = _AtFirstBatch(work)
-    with ExitStack() as stack, isolated(model.device), _quiet_lightning():
-        for holder in (loader, getattr(loader, "sampler", None)):
-            if isinstance(generator := getattr(holder, "generator", None), torch.Generator):
-                stack.callback(generator.set_state, generator.get_state())
-        if getattr(loader, "persistent_workers", False):
-            loader = copy.copy(loader)  # Its workers would keep the state of this iteration.
-            loader._iterator = None
-        clone, _ = copy_model(model, shared_types=shared_types(package))
-        vars(clone).update(configure_callbacks=list, _compiler_ctx=None)
-        settings = {
-            "devices": 1,
-            "max_epochs": 1,
-            "limit_val_batches": 0,
-            "default_root_dir": stack.enter_context(tempfile.TemporaryDirectory()),
-            "logger": package.loggers.logger.DummyLogger(),
-            **dict.fromkeys(
-                ("enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False
-            ),
-        }
-        trainer = package.Trainer(**{**settings, **trainer_kwargs})
-        trainer.callbacks = [callback]
-        with suppress(_Done):
-            trainer.fit(clone, loader, datamodule=datamodule)
+    with ExitStack() as stack:
+        stack.enter_context(isolated(model.device))
+        stack.enter_context(_process_settings_kept())
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        trainer = _side_trainer(package, folder, trainer_kwargs)
+        trainer.callbacks = [*_freezers(package, trainer_kwargs.get("callbacks")), callback]
+        stack.enter_context(isolated(trainer.strategy.root_device))
+        stack.enter_context(
+            data_restored([loader, datamodule, *held], package.LightningDataModule, package.Trainer)
+        )
+        if datamodule is not None:
+            datamodule.on_exception = lambda exception: None  # Our early stop is no failure.
+        try:
+            clone, _ = copy_model(model, shared_types=shared_types(package))
+            vars(clone).update(configure_callbacks=list, _compiler_ctx=None)
+            with suppress(_Done):
+                trainer.fit(clone, loader, datamodule=datamodule)
+        except Unavailable as error:
+            raise NNDebugError(f"Nothing can be tried on a copy, because {error}.") from error
+    if callback.interrupt is not None:
+        raise callback.interrupt
     if not callback.results:
         raise ValueError("The training loader gave no batch.")
     return callback.results[0]

@@ -1,0 +1,73 @@
+"""Puts loaders, samplers, data sets and datamodules back as they were."""
+
+import random
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from types import FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset, Sampler
+
+# The data itself is never walked: a data set may hold millions of objects.
+_MOST_OBJECTS = 10_000
+_LONGEST_CONTAINER = 100
+_OPAQUE = (type, ModuleType, FunctionType, torch.Tensor)
+
+
+def _rewinder(value: Any) -> Callable[[], object] | None:
+    """What sets a random generator back to its present state. None for anything else."""
+    if isinstance(value, torch.Generator | np.random.RandomState):
+        return partial(value.set_state, value.get_state())  # type: ignore[arg-type]
+    if isinstance(value, np.random.Generator):
+        return partial(setattr, value.bit_generator, "state", value.bit_generator.state)
+    if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
+        return partial(value.setstate, value.getstate())
+    return None
+
+
+def _refill(container: Any, saved: Any) -> None:
+    if isinstance(container, dict):
+        container.clear()
+        container.update(saved)
+    else:
+        container[:] = saved
+
+
+def _keep_attributes(holder: Any, stack: ExitStack) -> None:
+    attributes = vars(holder)
+    for value in (attributes, *attributes.values()):
+        # Samplers shuffle their indices in place. Another holder's array is the data.
+        is_order = isinstance(holder, Sampler) and isinstance(value, np.ndarray)
+        if type(value) in (list, dict) or (is_order and value.flags.writeable):
+            stack.callback(_refill, value, value.copy())
+    if isinstance(holder, DataLoader):
+        holder._iterator = None  # Persistent workers would remember this iteration.
+
+
+@contextmanager
+def data_restored(roots: Iterable[Any], datamodule_type: type, skipped: type) -> Iterator[None]:
+    """Undo what reading a batch does to these objects and to those that they hold.
+
+    They are restored and not copied, since they may be huge or own open files.
+    """
+    pending, seen = deque(roots), set()
+    with ExitStack() as stack:
+        while pending and len(seen) < _MOST_OBJECTS:
+            value = pending.popleft()
+            if id(value) in seen or isinstance(value, (*_OPAQUE, skipped)):
+                continue
+            seen.add(id(value))
+            if rewind := _rewinder(value):
+                stack.callback(rewind)
+            elif isinstance(value, list | tuple | dict):
+                if len(value) <= _LONGEST_CONTAINER:
+                    pending.extend(value.values() if isinstance(value, dict) else value)
+            elif isinstance(getattr(value, "__dict__", None), dict):
+                if isinstance(value, Iterable | Dataset | datamodule_type):
+                    _keep_attributes(value, stack)
+                pending.extend(vars(value).values())
+        yield
