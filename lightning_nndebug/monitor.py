@@ -24,6 +24,7 @@ from lightning_nndebug.reporter import Reporter
 from lightning_nndebug.sampler import Sampler
 
 STATE_VERSION = 1
+_MOST_LOSSES = 1024
 
 
 def _overriding(checks: Sequence[Check], method: str) -> list[Check]:
@@ -109,6 +110,7 @@ class Monitor:
         self.fit.refresh()
         self.history.plan = self.fit.plan()
         self.history.resumed = self.history.step > 0
+        self.reporter.emit("begin", self.history)
 
         def begin_checks() -> None:
             self._each_check("begin", self, batch)
@@ -225,6 +227,7 @@ class Monitor:
         if sampled:
             sampler.end()
             self._show_sample()
+            del self.meter.losses[:-_MOST_LOSSES]  # They pile up if no optimizer ever steps.
         history.age += 1
         self._next_sample = history.age + next_due(history.age, history.step + 1, sampler.spacings)
 
@@ -253,8 +256,7 @@ class Monitor:
             return
         sample = self.sampler.show(history.step, self.sampler.shown)
         if records:
-            latest = [track.recent[-1] if track.recent else None for track in history.tracks]
-            reporter.emit("record", sample, latest)
+            reporter.emit("record", sample)
         if logs and history.age == 0:
             reporter.emit("sample", sample)
         elif logs:

@@ -10,7 +10,12 @@ from torch import Tensor
 from lightning_nndebug.check import Check
 from lightning_nndebug.finding import Findings, Summary
 from lightning_nndebug.loops.spawn import hand_over, handed_over, is_spawned
-from lightning_nndebug.loops.trainer_fit import TrainerFit, logger_step, validation_metrics
+from lightning_nndebug.loops.trainer_fit import (
+    TrainerFit,
+    ends_window,
+    logger_step,
+    validation_metrics,
+)
 from lightning_nndebug.monitor import Monitor
 from lightning_nndebug.output.sinks import standard_sinks
 
@@ -144,7 +149,7 @@ class Driver(AnyCallback):
         monitor = self._monitor
         if self._in_batch and monitor is not None:
             self._in_batch = False
-            monitor.end_batch(ends_step=self._stepped or monitor.fit.several_passes)
+            monitor.end_batch(self._stepped or monitor.fit.several_passes or ends_window(trainer))
 
     def on_validation_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, *args: Any, **kwargs: Any

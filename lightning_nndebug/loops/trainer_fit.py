@@ -23,6 +23,12 @@ def logger_step(trainer: Any) -> int:
     return trainer.fit_loop.epoch_loop._batches_that_stepped
 
 
+def ends_window(trainer: Any) -> bool:
+    """Whether Lightning asked for a step in this batch. The module may not have taken it."""
+    is_engines = trainer.strategy.handles_gradient_accumulation
+    return not (is_engines or trainer.fit_loop._should_accumulate())
+
+
 def validation_metrics(trainer: Any) -> dict[str, float]:
     """The scalars that were logged during validation."""
     results = trainer.fit_loop.epoch_loop.val_loop._results

@@ -103,7 +103,7 @@ def rank_buffers(history: History, limits: Thresholds) -> Finding | None:
     if (first := ranks.first_buffers) is not None and not ranks.broadcasts_buffers:
         return Finding(
             where=place(first.names),
-            message=f"{_differs(first, 'buffers')} Training had not begun, and nothing aligns them.",
+            message=f"{_differs(first, 'buffers')} Training had not begun; nothing aligns them.",
             fix=_SAME_SEED,
             evidence=_evidence(first, "buffers"),
         )
@@ -168,15 +168,15 @@ def rank_loss(history: History, limits: Thresholds) -> Finding | None:
             cause += f" {meaning}"
     else:
         cause = (
-            "Neither weights nor buffers explain it, so the model probably has other state, such as "
-            "a tensor in a plain attribute."
+            "Neither weights nor buffers explain it, so the model probably has other state, such "
+            "as a tensor in a plain attribute."
         )
         fix = f"Make it a buffer. {fix}" if is_alarm else "None needed, if that state is meant."
     return Finding(
         severity="warning" if is_alarm else "info",
         where=place(found.names) if found.names else None,
-        message=f"At step {found.step}, one batch in eval mode gave a loss of {found.losses[0]:.5g} "
-        f"on rank 0 and {found.losses[odd]:.5g} on rank {odd}. {cause}",
+        message=f"At step {found.step}, one batch in eval mode gave a loss of "
+        f"{found.losses[0]:.5g} on rank 0 and {found.losses[odd]:.5g} on rank {odd}. {cause}",
         fix=fix,
         evidence={"losses": found.losses[:64], "cause": found.cause, "tensors": found.names[:20]},
     )
@@ -191,7 +191,7 @@ def agreements(ranks: Ranks) -> list[str]:
                 f"{kind}: {counted(copies.count, 'replicated tensor')} bit-identical on all ranks, "
                 f"last at step {copies.equal_at}."
                 if copies.count
-                else f"{kind}: each rank holds shards of its own, so there are no copies to compare."
+                else f"{kind}: each rank holds its own shards, so there are no copies to compare."
             )
     if (found := ranks.fixed_batch) is not None and found.cause is None:
         lines.append(f"One batch in eval mode gave a loss of {found.losses[0]:.4g} on every rank.")

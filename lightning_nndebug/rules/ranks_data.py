@@ -114,8 +114,8 @@ def batch_config(history: History, limits: Thresholds) -> Finding | None:
     elif (feeding.batches_per_epoch or 0) % accumulation:
         message = (
             f"An epoch of {feeding.batches_per_epoch} batches does not hold whole windows of "
-            f"{accumulation}. DeepSpeed counts on across epochs and Lightning starts anew, so their "
-            "steps part, and under ZeRO 1 and 3 gradients are lost."
+            f"{accumulation}. DeepSpeed counts on across epochs and Lightning starts anew, so "
+            "their steps part, and under ZeRO 1 and 3 gradients are lost."
         )
         fix = f"Set limit_train_batches to a multiple of {accumulation}."
     else:
