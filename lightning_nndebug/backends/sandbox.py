@@ -5,7 +5,7 @@ import random
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 import numpy as np
@@ -124,6 +124,15 @@ def _drop_compiled_code(model: nn.Module) -> None:
                     del vars(module)[name]
 
 
+def _copy_own_attributes(optimizer: Optimizer, clone: Optimizer, memo: dict[int, Any]) -> None:
+    """A copied optimizer has only its groups and state. LBFGS, for one, needs more."""
+    for name, value in vars(optimizer).items():
+        # Hooks and a scheduler's wrapper around ``step`` act on the original.
+        if name not in vars(clone) and "hook" not in name and not callable(value):
+            with suppress(TypeError):  # A lock or a process group.
+                vars(clone)[name] = copy.deepcopy(value, memo)
+
+
 def copy_model(
     model: nn.Module,
     optimizers: Sequence[Optimizer] = (),
@@ -141,6 +150,9 @@ def copy_model(
     except Exception as error:
         raise Unavailable(f"the model cannot be copied: {describe(error)}") from error
     _drop_compiled_code(clone)
+    if not share_weights:
+        for optimizer, optimizer_clone in zip(optimizers, optimizer_clones, strict=True):
+            _copy_own_attributes(optimizer, optimizer_clone, memo)
     return clone, optimizer_clones
 
 
@@ -156,6 +168,7 @@ class Sandbox:
     Attributes:
         batch_index: The batch's index in its epoch, for a step that takes one.
         loss_factor: What a returned loss is divided by, as under accumulation.
+        closure: Computes the current step's loss and gradients once more, for LBFGS.
         before_backward: Called with each loss.
         at_step: Called with an optimizer where it would step, also in a run without updates.
         before_update: Called with an optimizer once its gradients are complete and unscaled.
@@ -187,7 +200,8 @@ class Sandbox:
         self._real_modules = {id(m) for m in model.modules() if private.own_buffers(m)}
         self._share_weights = share_weights
         self._losses: list[Tensor] = []
-        self._backward = self._update = False
+        self._backward = self._update = self._repeating = False
+        self.closure: Callable[[], Any] | None = None
 
     def run(self, batch: Any, backward: bool = False, update: bool = False) -> list[Tensor]:
         """Run one training step as far as asked, and return the losses that it produced."""
@@ -199,7 +213,7 @@ class Sandbox:
                 stack.enter_context(register_module_forward_pre_hook(self._refuse_real_module))
             self._run(batch)
         self._real_modules = set()  # One clean pass is proof enough, and the hook is slow.
-        losses, self._losses = self._losses, []
+        losses, self._losses, self.closure = self._losses, [], None
         return losses
 
     def _refuse_real_module(self, module: nn.Module, args: Any) -> None:
@@ -207,17 +221,31 @@ class Sandbox:
             raise Unavailable(_THROUGH_CLOSURE)
 
     def _run(self, batch: Any) -> None:
+        self.closure = lambda: self._evaluate(batch)
+        if self._evaluate(batch) is not None:
+            self.update(self.optimizers[0])
+
+    def _evaluate(self, batch: Any) -> Tensor | None:
         with self.autocast():
             loss = self._step(self.model, batch)
         if loss is not None:
             if self._update:
                 self.optimizers[0].zero_grad()
             self.backward(loss if self.loss_factor == 1 else loss / self.loss_factor)
-            self.update(self.optimizers[0])
+        return loss
+
+    def _repeat(self) -> Any:
+        assert self.closure is not None
+        self._repeating = True
+        try:
+            return self.closure()
+        finally:
+            self._repeating = False
 
     def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
-        self._losses.append(loss)
-        self.before_backward(loss)
+        if not self._repeating:
+            self._losses.append(loss)
+            self.before_backward(loss)
         if not self._backward:
             return
         # A closure over the real model is not copied, and would fill the real gradients.
@@ -243,7 +271,9 @@ class Sandbox:
         if self.clip_norm:
             parameters = [p for group in optimizer.param_groups for p in group["params"]]
             nn.utils.clip_grad_norm_(parameters, self.clip_norm)
-        if self.scaler is None:
+        if isinstance(optimizer, torch.optim.LBFGS):
+            optimizer.step(self._repeat)
+        elif self.scaler is None:
             optimizer.step()
         else:
             self.scaler.step(optimizer)

@@ -1,6 +1,7 @@
 """GradSpikeGuard."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from math import inf
 from typing import TYPE_CHECKING, Any
 
@@ -75,6 +76,15 @@ class GradSpikeGuard(Guard, DebugCallback):
             self._saved.append(saved)
             monitor.history.spike_capture = saved.path or monitor.history.spike_capture
         return SPIKE
+
+    def react(self, monitor: "Monitor") -> None:
+        """A skipped step is news at once, also while the fit is too young for the rule."""
+        history = monitor.history
+        is_young = history.age < gradient_spike.min_steps
+        if is_young and any(track.outcomes[SPIKE] for track in history.tracks):
+            found = gradient_spike.judge(history, self.thresholds)
+            assert found is not None
+            monitor.reporter.adopt([replace(found, rule=gradient_spike.id)])
 
     def state(self) -> dict[str, Any]:
         return {"most_gradients": dict(self._most_gradients)}

@@ -32,6 +32,7 @@ class Guard(Check):
 
     def reset(self, fit: Fit) -> None:
         self._saved = []
+        self._steps_logged = 0
 
     def _inquiry(self, monitor: "Monitor", reading: Reading) -> Inquiry:
         assert monitor.window is not None
@@ -39,6 +40,10 @@ class Guard(Check):
 
     def window_scalars(self, fit: Fit) -> dict[str, float]:
         tracks = fit.history.tracks
+        steps = sum(track.count for track in tracks)
+        if steps == self._steps_logged:
+            return {}
+        self._steps_logged = steps
         values: dict[str, float] = {"nndebug/skipped_steps": sum(track.skipped for track in tracks)}
         if fit.backend.scaler is not None:
             values["nndebug/scaler_overflows"] = sum(track.outcomes[OVERFLOW] for track in tracks)

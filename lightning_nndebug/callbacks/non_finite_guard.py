@@ -100,10 +100,10 @@ class NonFiniteGuard(Guard, DebugCallback):
         """A loss scaler takes every NaN for an overflow. A run without the scale tells."""
         history = monitor.history
         is_searching = not history.tracks[reading.index].typical
-        if is_searching or self._routine_overflows > _FREE_RERUNS + history.age // _STEPS_PER_RERUN:
-            return False
-        fails = self._inquiry(monitor, reading).fails_unscaled()
-        self._routine_overflows += not fails
+        allowed = _FREE_RERUNS + history.age // _STEPS_PER_RERUN
+        may_rerun = not is_searching and self._routine_overflows < allowed
+        fails = self._inquiry(monitor, reading).fails_unscaled(may_rerun)
+        self._routine_overflows += may_rerun and not fails
         return fails
 
     def _update_would_ruin(self, monitor: "Monitor", reading: Reading) -> bool:

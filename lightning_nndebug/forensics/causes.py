@@ -33,7 +33,9 @@ def forward_cause(operation: str, arguments: Sequence[Any], result: Tensor) -> s
         return "out-of-domain"
     if operation in _DIVISIONS or operation == "pow":
         divisor = arguments[-1 if operation not in ("pow", "reciprocal", "rsqrt") else 0]
-        if bool((torch.as_tensor(divisor) == 0).any()):
+        # An operation in place has overwritten its zeros.
+        is_overwritten = divisor is result and operation != "pow"
+        if is_overwritten or bool((torch.as_tensor(divisor) == 0).any()):
             return "division-by-zero"
     if operation in _EXPONENTIALS:
         return "exp-overflow"

@@ -102,10 +102,10 @@ class Inquiry:
             set_buffers(sandbox.model, window.buffers.by_name())
             return rerun(sandbox, window.batches, self._reading.index, fit.device, trace)
 
-    def fails_unscaled(self) -> bool:
+    def fails_unscaled(self, may_rerun: bool) -> bool:
         """Whether a step that looks like an overflow fails at a scale of 1 too. A collective."""
         try:
-            fails = self._reading.loss_is_bad or self._rerun(trace=False).failed
+            fails = self._reading.loss_is_bad or (may_rerun and self._rerun(trace=False).failed)
         except Exception:
             fails = False
         return any(self._fit.backend.all_gather(fails))

@@ -4,14 +4,14 @@ import copy
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
-from math import hypot, nan
+from math import hypot, inf, nan
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_nndebug.backends import private
-from lightning_nndebug.backends.norms import exact_norm
+from lightning_nndebug.backends.norms import exact_norm, norms_of
 from lightning_nndebug.backends.sandbox import Sandbox
 from lightning_nndebug.forensics.culprit import Culprit, is_bad
 from lightning_nndebug.forensics.tracer import Tracer
@@ -68,7 +68,8 @@ def rerun(
     result, tracer = Rerun(), Tracer(sandbox.model) if trace else None
     optimizer = sandbox.optimizers[index]
     spoiled: list[Tensor] = []
-    complete: list[Tensor] = []
+    gradients: list[Tensor] = []
+    losses: list[Tensor] = []
 
     def before_backward(loss: Tensor) -> None:
         losses.append(loss.detach())
@@ -78,10 +79,8 @@ def rerun(
 
     def at_step(stepping: Optimizer) -> None:
         if stepping is optimizer:
-            complete[:] = [p.grad for p in parameters_of(optimizer) if p.grad is not None]
             raise _Stop
 
-    losses: list[Tensor] = []
     sandbox.scaler, sandbox.before_backward, sandbox.at_step = None, before_backward, at_step
     for batch, position, (on_host, on_device) in batches:
         batch, sandbox.batch_index = map_tensors(batch), position
@@ -91,7 +90,8 @@ def rerun(
         with suppress(_Stop), tracer.following(batch, position) if tracer else nullcontext():
             sandbox.run(batch, backward=True)
         loss_is_bad = bool(spoiled)
-        spoiled += filter(is_bad, reversed(complete))
+        gradients = [p.grad for p in parameters_of(optimizer) if p.grad is not None]
+        spoiled += filter(is_bad, reversed(gradients))
         if spoiled:
             result.failed = True
             if tracer is not None and (culprit := tracer.blame(spoiled[0])) is not None:
@@ -99,7 +99,9 @@ def rerun(
                 result.culprit = replace(culprit, batch=position, hidden=hidden)
             break
     else:
-        result.grad_norm = hypot(*map(exact_norm, complete))
+        result.grad_norm = hypot(*norms_of(gradients))
+        if result.grad_norm == inf:
+            result.grad_norm = hypot(*map(exact_norm, gradients))
     result.losses = [float(loss.sum()) * sandbox.loss_factor for loss in losses]
     return result
 

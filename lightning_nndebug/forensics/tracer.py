@@ -101,6 +101,8 @@ class Tracer(TorchDispatchMode):
         if func.is_view or "empty" in operation or operation == "resize":
             return func(*args, **kwargs)
         arguments = tree_leaves((args, kwargs))
+        if operation.endswith("batch_norm") and any(value is True for value in arguments):
+            arguments = arguments[:3]  # In training, the running statistics are only written.
         in_place = autograd.writes_in_place(func)
         suspects = self._suspects(operation, arguments) if in_place else []
         result = func(*args, **kwargs)
@@ -132,7 +134,8 @@ class Tracer(TorchDispatchMode):
                 deliberate = not nan.any()
                 cause = "mask-in-loss" if deliberate else "unknown"
                 taint = _Taint(self._culprit(operation, cause), deliberate)
-            suspects.append(_Suspect(taint, nan, ~value.isfinite(), is_mask(value)))
+            masks = is_mask(value) and (taint.deliberate or taint.culprit.stage == "input")
+            suspects.append(_Suspect(taint, nan, ~value.isfinite(), masks))
         if operation == "where" and _is_dense(condition := arguments[0]):
             branches = [b for b in (1, 2) if _is_dense(arguments[b]) and is_bad(arguments[b])]
             for i, branch in enumerate(branches):
@@ -155,7 +158,9 @@ class Tracer(TorchDispatchMode):
             suspects = [s for s in suspects if (s.bad.to(bad.device) & bad).any()]
         if not suspects:
             return None
-        gravest = max(suspects, key=lambda s: (not s.taint.deliberate, bool(s.nan.any())))
+        gravest = max(
+            suspects, key=lambda s: (not s.taint.deliberate, not s.is_mask, bool(s.nan.any()))
+        )
         if not nan.any() or gravest.nan.any():
             return gravest.taint
         # Here an infinity has turned into NaN.

@@ -72,6 +72,11 @@ class _Proxy:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._target, name)
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Lets the user's ``isinstance`` checks pass."""
+        return type(self._target)
+
 
 def _one_or_list(items: Sequence[Any]) -> Any:
     return items[0] if len(items) == 1 else list(items) or None
@@ -145,6 +150,7 @@ class TrainerSandbox(Sandbox):
         def step(closure: Any = None, **kwargs: Any) -> None:
             if closure is not None:
                 closure()
+            self.closure = closure
             self.update(optimizer)
 
         @contextmanager

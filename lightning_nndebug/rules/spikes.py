@@ -26,23 +26,24 @@ _RECURRING = 6
 
 
 def usual_norm(norms: Sequence[float], track: Track) -> float:
-    """The level that a spike is measured against: the upper end of the recent norms."""
+    """The level that a spike is measured against: the upper end of the recent norms.
+
+    Near convergence most gradients are tiny and a hard batch is a hundred times larger, yet no
+    larger than the run has handled before. So the level stays near that of the early steps, and
+    nearer if the norms have a heavy tail.
+    """
     ordered = sorted(norms)
     if len(ordered) >= _FULL_BASELINE:
-        return max(ordered[len(ordered) * 9 // 10], _familiar_norm(track))
+        upper, middle = ordered[len(ordered) * 9 // 10], ordered[len(ordered) // 2]
+        return max(upper, _early_norm(track) / (2 if upper > 2 * middle else 10))
     # The less there is to go by, the wider the margin. The largest may be a spike itself.
     if len(ordered) >= 5:
         return 1.5 * ordered[-2]
     return ordered[-1] * (10.0 if len(ordered) == 1 else 3.0)
 
 
-def _familiar_norm(track: Track) -> float:
-    """A floor for the usual level, from the early part of the run.
-
-    Near convergence most gradients are tiny and a hard batch is a hundred times larger, yet no
-    larger than the run has handled before.
-    """
-    return median(point.norm for point in track.curve[:5]) / 2 if track.curve else 0.0
+def _early_norm(track: Track) -> float:
+    return median(step.norm for step in track.first) if track.first else 0.0
 
 
 def is_spike(norm: float, track: Track, limits: Thresholds) -> bool:
@@ -107,20 +108,24 @@ def _spikes(history: History, track: Track, limits: Thresholds) -> Iterator[tupl
     recent, ratio = list(track.recent), limits.spike_ratio
     # Steps whose baseline has left the history were judged while it was there.
     start = FIRST_STEPS if track.count > len(recent) else 0
-    floor = ratio * _familiar_norm(track)
-    for position, step in enumerate(recent[start:], start):
-        # A healthy step fails one of these, so the baseline is seldom worked out.
-        if not floor < step.norm < inf or step.outcome != APPLIED:
-            continue
-        previous = [s.norm for s in recent[max(0, position - 5) : position] if s.is_typical]
-        if previous and step.norm <= ratio * min(previous):
+    floor = ratio * _early_norm(track) / 10
+    # A healthy step is near the two before it, so the baseline is seldom worked out.
+    norms = [0.0, 0.0, *(step.norm for step in recent)]
+    jumps = [
+        position
+        for position, (a, b, norm) in enumerate(zip(norms, norms[1:], norms[2:], strict=False))
+        if floor < norm < inf and not (norm <= ratio * a and norm <= ratio * b)
+    ]
+    for position in jumps:
+        step = recent[position]
+        if position < start or step.outcome != APPLIED:
             continue
         before = [s.norm for s in recent[max(0, position - FIRST_STEPS) : position] if s.is_typical]
         after = [s.norm for s in recent[position + 1 : position + FIRST_STEPS] if s.is_typical]
         around = before if len(before) >= _FULL_BASELINE else before + after
         if len(around) < _FULL_BASELINE or (len(after) < _AFTERMATH and not history.finished):
             continue
-        usual = max(usual_norm(around, track), median(previous or [0.0]))
+        usual = max(usual_norm(around, track), median(before[-_AFTERMATH:] or [0.0]))
         aftermath = after[:_AFTERMATH] or [0.0]
         # A large first gradient that dies down is the start of training, not a spike.
         stands_alone = bool(before) or step.norm > 100 * max(aftermath)

@@ -4,6 +4,7 @@ import copy
 import os
 from dataclasses import dataclass
 from math import nan
+from types import MethodType
 from typing import Any
 
 import torch
@@ -19,6 +20,11 @@ from lightning_nndebug.loops.trainer_fit import TrainerFit
 from lightning_nndebug.loops.trainer_sandbox import TrainerSandbox, lightning_package
 from lightning_nndebug.record import SPIKE
 from lightning_nndebug.tools.replay_model import build_model
+
+_OPTIMIZERS = {
+    kind.__name__: kind
+    for kind in (torch.optim.Adam, torch.optim.AdamW, torch.optim.RMSprop, torch.optim.Adagrad)
+}
 
 
 @dataclass(frozen=True)
@@ -79,6 +85,7 @@ def replay(
     if "trainer" not in stored.settings:
         raise InputError(f"{capture} is not from a Trainer's fit; read it with Capture.load")
     module = _without_data_hooks(build_model(model, config, stored.hyperparameters))
+    _supply_optimizer(module, stored)
     notes = [f"The capture lacks {part}." for part in stored.left_out]
     accelerator = getattr(torch.accelerator.current_accelerator(), "type", None)
     device = stored.settings["device"]
@@ -108,6 +115,14 @@ def _without_data_hooks(module: Any) -> Any:
     vars(module).update(dict.fromkeys(hooks, lambda batch, *args, **kwargs: batch))
     vars(module)["prepare_data"] = lambda: None
     return module
+
+
+def _supply_optimizer(module: Any, capture: Capture) -> None:
+    """Under LightningCLI a class may have none of its own. The capture brings the settings."""
+    inherited = lightning_package(module).LightningModule.configure_optimizers
+    if getattr(module.configure_optimizers, "__func__", None) is inherited:
+        kind = _OPTIMIZERS.get(capture.settings["optimizers"][0], torch.optim.SGD)
+        module.configure_optimizers = MethodType(lambda self: kind(self.parameters()), module)
 
 
 def _trainer_options(capture: Capture, module: Any, device: str) -> dict[str, Any]:
