@@ -20,7 +20,9 @@ from .thresholds import Thresholds as Thresholds
 from .tools.diff import diff as diff
 
 __version__: str
+from .callbacks.debug_suite import DebugSuite as DebugSuite
 from .callbacks.rank_consistency import RankConsistency as RankConsistency
+from .callbacks.stop_on_finding import StopOnFinding as StopOnFinding
 from .loops.watch import watch as watch
 from .preflight.examine import examine as examine
 from .preflight.gradient_check import check_gradients as check_gradients

@@ -64,6 +64,9 @@ class Check:
     def react(self, monitor: "Monitor") -> None:
         """For a guard: after a sampled or an unusual step, once the rules have run. May raise."""
 
+    def review(self, monitor: "Monitor") -> None:
+        """Where every rank arrives and the rules have run, so it may use a collective and raise."""
+
     def window_scalars(self, fit: Fit) -> dict[str, float]:
         """What to log for the steps since the last write."""
         return {}

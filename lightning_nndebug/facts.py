@@ -45,11 +45,13 @@ class Arrivals:
     """What backward delivered to the parameters in the opening steps.
 
     Attributes:
-        received: Parameters that got a gradient other than zero.
+        reached: Parameters that got a gradient.
+        received: Those for which it was not all zeros.
         piled_up: Per optimizer, its steps on gradients that were not cleared since its last.
         batches: Batches in which any gradient arrived.
     """
 
+    reached: set[str] = field(default_factory=set)
     received: set[str] = field(default_factory=set)
     piled_up: dict[int, int] = field(default_factory=dict)
     batches: int = 0
@@ -84,12 +86,14 @@ class Weights:
         changed: Whether any element has changed since then. Exact.
         stopped: Whether it has a gradient and is bit-identical to the last sampled step. Exact.
         updates_seen: Updates with a gradient and a rate over zero that were sampled.
+        undone: Sampled updates in a row after which it was put back to its earlier value.
         largest_change: The most that a sampled element has moved in one sampled step.
     """
 
     step: int
     names: list[str]
     is_matrix: np.ndarray
+    size: np.ndarray
     scale: np.ndarray
     first_scale: np.ndarray
     update: np.ndarray
@@ -98,6 +102,7 @@ class Weights:
     changed: np.ndarray
     stopped: np.ndarray
     updates_seen: np.ndarray
+    undone: np.ndarray
     largest_change: float
 
 
@@ -142,13 +147,21 @@ class Squashing:
 
 @dataclass
 class Rectifier:
-    """A ReLU, and the share of its units that have stayed silent over ``samples`` samples."""
+    """A ReLU and its units.
+
+    Attributes:
+        samples: How many it has seen.
+        first_silent_share: Share of the units that were zero for the whole first batch.
+        first_open_share: Share that were never zero in it.
+        dead_share: Share that have been zero for long enough to count as dead.
+    """
 
     where: str
     units: int
     samples: int
     first_silent_share: float
-    dead_share: float
+    first_open_share: float
+    dead_share: float = 0.0
 
 
 @dataclass
@@ -202,13 +215,17 @@ class Objective:
         criterion: The name of the loss function, if the training loss is that and little else.
         baseline: The loss of the best constant prediction for the targets seen.
         classes: The number of classes, for a classification loss.
-        first_logit_std: Spread of the logits over the classes in the first batch.
+        terms: How many elements the loss adds up; 1 for a mean.
+        first_output_std: Spread of the first batch's predictions; for logits, over the classes.
+        reconstructs: Whether the target is the input.
     """
 
     criterion: str | None = None
     baseline: float | None = None
     classes: int | None = None
-    first_logit_std: float | None = None
+    terms: int = 1
+    first_output_std: float | None = None
+    reconstructs: bool = False
     squashed: SquashedInput | None = None
     broadcast: Broadcast | None = None
 
@@ -237,15 +254,17 @@ class Targets:
     """The targets that the loss received.
 
     Attributes:
-        first_value: The first target, if every element of it is this number.
+        first_value: The first target element.
         same_share: Share of the target elements that equal it.
-        leaking_column: The first layer and the input column that repeats the target.
+        is_sorted: Whether another value took over after ten or more constant batches.
+        leaking_column: The layer, input column and correlation that come closest to the target.
     """
 
     batches: int = 0
     elements: int = 0
     first_value: float | None = None
     same_share: float = 0.0
+    is_sorted: bool = False
     rms: float = 0.0
     leaking_column: tuple[str, int, float] | None = None
 
@@ -256,7 +275,7 @@ class Repeats:
 
     Attributes:
         repeated: Batches equal to an earlier one of the same epoch.
-        duplicate_share: Share of the first epoch's rows that equal an earlier row.
+        duplicate_share: Share of the first epoch's rows that may equal an earlier one by chance.
         coverage: Share of the training set that was hashed.
         shared_rows: Validation rows that are also training rows.
     """
@@ -309,6 +328,7 @@ class Overfit:
 
     Attributes:
         curve: The loss at every step, restarts included.
+        rate: The run's own rate, as it is before any scheduler scales it.
         own_fall: Relative fall of the loss per step at the run's own rate, at first.
         needed_lower_rate: Whether the run's own rate failed and a lower one worked.
     """
@@ -318,6 +338,7 @@ class Overfit:
     curve: list[float] = field(default_factory=list)
     accuracy: float | None = None
     majority_accuracy: float | None = None
+    rate: float = 0.0
     own_fall: float | None = None
     needed_lower_rate: bool = False
 

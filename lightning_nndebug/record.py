@@ -168,7 +168,7 @@ class History:
     gradients: dict[int, deque[facts.Gradients]] = field(default_factory=dict)
     starved: dict[str, facts.Starved] = field(default_factory=dict)
     weights: facts.Weights | None = None
-    update_ratios: deque[float] = field(default_factory=lambda: deque(maxlen=40))
+    update_ratios: deque[tuple[int, float]] = field(default_factory=lambda: deque(maxlen=40))
     uniform: dict[str, facts.Uniform] = field(default_factory=dict)
     twins: set[str] = field(default_factory=set)
     first_activations: facts.Activations | None = None

@@ -3,8 +3,9 @@
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, Literal
 
+from lightning_nndebug.backends.sandbox import Unavailable
 from lightning_nndebug.callbacks.base import DebugCallback
-from lightning_nndebug.errors import PreflightError
+from lightning_nndebug.errors import NNDebugError, PreflightError
 from lightning_nndebug.loops.first_batch import on_first_batch
 from lightning_nndebug.output.console import ConsoleSink
 from lightning_nndebug.preflight.run import PreflightResult, run_preflight
@@ -79,7 +80,12 @@ class OverfitBatchSanity(DebugCallback):
             reporter.diagnosis.add(self.rules, self.thresholds)
             return run_preflight(fit, batch, self.thresholds, reporter)
 
-        self.result = on_first_batch(preflight, model, loader, datamodule, **trainer_kwargs)
+        try:
+            self.result = on_first_batch(preflight, model, loader, datamodule, **trainer_kwargs)
+        except NNDebugError as error:
+            if not isinstance(error.__cause__, Unavailable):
+                raise
+            self.result = PreflightResult.unchecked(str(error.__cause__))
         self._raise_on_failure(self.result)
         return self.result
 

@@ -49,6 +49,8 @@ class ArrivalProbe(Probe):
     def _receive(self, name: str, parameter: nn.Parameter, gradient: Tensor | None) -> None:
         with unobserved():
             self._arrived = True
+            if gradient is not None:
+                self.history.arrivals.reached.add(name)
             if name not in self.history.arrivals.received and not _is_clear(gradient):
                 self.history.arrivals.received.add(name)
             if name in self._witness.values() and not self._cleared.get(name):
@@ -57,12 +59,22 @@ class ArrivalProbe(Probe):
     def before_update(self, index: int, step: Step, norms: dict[str, float | None]) -> None:
         if not self.in_opening:
             return
+        if not self._arrived and self.fit.backend.world_size > 1:
+            self._read_shards(norms)
         if self._cleared.pop(self._witness.pop(index, ""), True) is False:
             piled_up = self.history.arrivals.piled_up
             piled_up[index] = piled_up.get(index, 0) + 1
         witness = next((name for name, norm in reversed(norms.items()) if norm), None)
         if witness is not None and step.outcome == APPLIED:
             self._witness[index] = witness
+
+    def _read_shards(self, norms: dict[str, float | None]) -> None:
+        """Under FSDP, backward reaches gathered stand-ins, and the shards only get the result."""
+        for name, parameter in self.fit.parameters.items():
+            if norms[name] if name in norms else parameter.grad is not None:
+                self._arrived = True
+                self.history.arrivals.reached.add(name)
+                self.history.arrivals.received.add(name)
 
     def end_sample(self) -> None:
         self.close()

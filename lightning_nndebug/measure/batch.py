@@ -23,14 +23,15 @@ def named_tensors(value: Any, path: str = "", depth: int = 0) -> Iterator[tuple[
     elif depth >= _DEEPEST or isinstance(value, nn.Module | type):
         return
     elif isinstance(value, Mapping):
-        for key, item in value.items():
+        for key, item in list(value.items()):
             yield from named_tensors(item, f"{path}[{key!r}]", depth + 1)
     elif isinstance(value, list | tuple):
         for index, item in enumerate(value):
             yield from named_tensors(item, f"{path}[{index}]", depth + 1)
     else:
-        for name in getattr(value, "__dict__", None) or getattr(value, "__dataclass_fields__", ()):
-            yield from named_tensors(getattr(value, name), f"{path}.{name}", depth + 1)
+        fields = getattr(type(value), "__dataclass_fields__", None)
+        for name in list(fields or getattr(value, "__dict__", ())):
+            yield from named_tensors(getattr(value, name, None), f"{path}.{name}", depth + 1)
 
 
 def tensors(value: Any) -> list[Tensor]:

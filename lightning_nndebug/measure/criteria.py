@@ -19,7 +19,7 @@ class Criterion:
     """One call of a loss function.
 
     Attributes:
-        value: Its result, if that is a mean over the targets.
+        value: Its result, if that is one number.
         is_plain: Whether it has no class weights, smoothing or other option that moves its level.
         input_leaves: Positions of the batch's tensors that went into the prediction.
         target_leaves: The same for the target. Empty if the model or a constant made it.
@@ -31,6 +31,7 @@ class Criterion:
     value: Tensor | None = None
     ignore_index: int | None = None
     is_plain: bool = True
+    is_sum: bool = False
     input_leaves: frozenset[int] = frozenset()
     target_leaves: frozenset[int] = frozenset()
 
@@ -54,6 +55,15 @@ class Criterion:
         if self.has_labels:
             return self.target != self.ignore_index
         return torch.ones_like(self.target, dtype=torch.bool)
+
+    @property
+    def terms(self) -> int:
+        """The factor between its value and the mean over the targets."""
+        if not self.is_sum:
+            return 1
+        return int(self.counted.sum()) // (
+            1 if self.is_elementwise or self.has_labels else self.classes or 1
+        )
 
     def target_rows(self) -> Tensor:
         """The targets with one row per sample or position, to be pooled over batches."""
@@ -80,12 +90,13 @@ def read_criterion(
     name: str, prediction: Tensor, target: Tensor, options: dict[str, Any], result: Tensor
 ) -> Criterion:
     """torch's loss functions hand all their options to a function mode by keyword."""
-    is_mean = options.get("reduction", "mean") == "mean"
+    reduction = options.get("reduction", "mean")
     return Criterion(
         name,
         prediction.detach(),
         target.detach(),
-        value=result.detach() if is_mean else None,
+        value=None if reduction == "none" else result.detach(),
+        is_sum=reduction == "sum",
         ignore_index=options.get("ignore_index", -100),
         is_plain=options.get("weight") is None
         and options.get("pos_weight") is None
@@ -112,8 +123,9 @@ def explaining(
     return closest if gap <= 0.05 * abs(loss) else None
 
 
-def guessing_loss(name: str, rows: Tensor, classes: int | None, is_plain: bool) -> float | None:
-    """The loss of the best constant prediction for these targets."""
+def guessing_loss(criterion: Criterion, rows: Tensor) -> float | None:
+    """The mean loss of the best constant prediction for these targets."""
+    name, classes, is_plain = criterion.name, criterion.classes, criterion.is_plain
     if not len(rows):
         return None
     if name in _CLASSIFYING:

@@ -73,8 +73,9 @@ class InputProbe(Probe):
             if seen is not None:
                 self._merge(seen)
             answers = _answers(criteria[0]) if criteria else None
-            values = entry.values
-            tabular = values.ndim == 2 and values.shape[1] <= _MOST_COLUMNS
+            values = torch.atleast_2d(entry.values).flatten(1)
+            # A fit of one or two features may well be exact.
+            tabular = 3 <= values.shape[1] <= _MOST_COLUMNS
             if answers is not None and tabular and len(values) == len(answers):
                 self._correlate(where, values[:256].double().cpu(), answers[:256].double().cpu())
 
@@ -103,6 +104,9 @@ class InputProbe(Probe):
         columns, wanted = (side - side.mean(0) for side in (columns, wanted))
         products = columns.T @ wanted / torch.outer(columns.norm(dim=0), wanted.norm(dim=0))
         strengths = products.abs().nan_to_num(0.0, 0.0) * enough
+        # In a slow series every recent value is close to the target; a leak stands out from them.
+        errors = 1 - strengths.topk(2, dim=0).values.square()
+        strengths *= (errors[0] < 1e-6) | (errors[0] < errors[1] / 10)
         # One indicator proves a leak only if the other classes have theirs too.
         by_answer, column_of = strengths.max(0)
         indicators = by_answer[1:][enough[1:]]

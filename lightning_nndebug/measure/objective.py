@@ -1,7 +1,10 @@
 """The loss and its targets in the opening steps."""
 
+from math import log
+
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from lightning_nndebug.fit import Fit
 from lightning_nndebug.measure.batch import thin
@@ -54,11 +57,26 @@ class ObjectiveProbe(Probe):
         criterion = main_criterion(forward)
         if criterion is not None and objective.broadcast is None:
             self._pool_targets(criterion)
-        criteria = supervised(forward)
+            inputs = [entry.values for entry in lineage.entries[:1]]
+            objective.reconstructs = any(
+                criterion.target_leaves & criterion.input_leaves
+                and x.numel() == criterion.target.numel()
+                for x in inputs
+            )
+        elif self.history.age == 0:
+            self._assume_uniform_guess(forward)
+        criteria = [c for c in supervised(forward) if not self._ranks_candidates(c)]
         if criteria:
             self._count_targets(
                 torch.cat([thin(c.target[c.counted], 2**20).float() for c in criteria])
             )
+
+    def _ranks_candidates(self, criterion: Criterion) -> bool:
+        """Whether no weight belongs to a class, so that the right answer may always come first."""
+        if not criterion.has_labels:
+            return False
+        shapes = (self.fit.backend.shape(p) for p in self.fit.parameters.values() if not is_lazy(p))
+        return not any(criterion.classes in shape[:2] for shape in shapes if len(shape) > 1)
 
     def _pool_targets(self, criterion: Criterion) -> None:
         objective = self.history.objective
@@ -71,16 +89,25 @@ class ObjectiveProbe(Probe):
         ):
             self._pool = []
         self._pool = [*self._pool[-19:], rows]
-        if objective.criterion is None and criterion.classes:
-            logits = criterion.prediction[:64].float()
-            spread = logits.std(1).mean() if not criterion.is_elementwise else logits.abs().mean()
-            objective.first_logit_std = spread.item()
+        if objective.criterion is None:
+            outputs = torch.atleast_2d(criterion.prediction)[:64].float()
+            over = None if criterion.is_elementwise else 1
+            objective.first_output_std = outputs.std(over, correction=0).mean().item()
         objective.criterion, objective.classes = criterion.name, criterion.classes
-        objective.baseline = guessing_loss(
-            criterion.name, torch.cat(self._pool), criterion.classes, criterion.is_plain
-        )
+        objective.terms = max(objective.terms, criterion.terms)
+        mean = guessing_loss(criterion, torch.cat(self._pool))
+        objective.baseline = mean and mean * objective.terms
         if objective.baseline is not None:
             self.history.touch("baseline")
+
+    def _assume_uniform_guess(self, forward: ForwardPass) -> None:
+        """A cross-entropy written by hand shows by starting at the log of the head's width."""
+        width = getattr(forward.layer and forward.layer[1], "out_features", 0)
+        if width > 2 and len(forward.losses) == 1 and not forward.lineage.criteria:
+            loss = forward.losses[0].item() * forward.loss_factor
+            if abs(loss / log(width) - 1) < 0.05:
+                self.history.objective.baseline = log(width)
+                self.history.touch("baseline")
 
     def _count_targets(self, values: Tensor) -> None:
         targets = self.history.targets
@@ -91,7 +118,10 @@ class ObjectiveProbe(Probe):
         if targets.first_value is None:
             targets.first_value = values[0].item()
         targets.elements += len(values)
-        self._same += int((values == targets.first_value).sum())
+        same = int((values == targets.first_value).sum())
+        if targets.batches > 10 and targets.same_share == 1:
+            targets.is_sorted = same < len(values) / 2
+        self._same += same
         self._squares += values.square().sum().item()
         targets.same_share = self._same / targets.elements
         targets.rms = (self._squares / targets.elements) ** 0.5

@@ -18,7 +18,7 @@ _SHORTEST_ROW = 4
 
 
 def row_hashes(batch: Any) -> list[int]:
-    """One hash per sample. Integer tensors that vary in length, as padded text does, still match."""
+    """One hash per sample. Trailing zeros are left out, so that padding does not matter."""
     count = row_count(batch)
     found = [t.reshape(len(t), -1) for t in tensors(batch) if t.ndim and t.numel()]
     if not count or sum(rows.shape[1] for rows in found) < _SHORTEST_ROW:
@@ -29,6 +29,18 @@ def row_hashes(batch: Any) -> list[int]:
         for hasher, row in zip(hashers, as_bytes(rows).reshape(len(hashers), -1), strict=True):
             hasher.update(row.tobytes().rstrip(b"\0") + b"|")
     return [hasher.intdigest() for hasher in hashers]
+
+
+def can_coincide(batch: Any) -> bool:
+    """Whether the rows take so few values that two independent samples may be equal."""
+    found = [
+        t.reshape(len(t), -1)[:64, :512]
+        for t in tensors(batch)
+        if t.is_floating_point() and t.ndim and t.numel()
+    ]
+    return not any(
+        len(rows.unique()) > 4 * len(rows) or rows.unique(dim=1).shape[1] >= 32 for rows in found
+    )
 
 
 class RepeatProbe(Probe):
@@ -43,6 +55,7 @@ class RepeatProbe(Probe):
         self._rows: set[int] = set()
         self._first_epoch_rows = 0
         self._validated = False
+        self._can_coincide = True
         self.history.unmeasured["batches"] = "the batches hold no tensors"
         self.history.unmeasured["validation_rows"] = "no validation rows could be compared"
 
@@ -56,6 +69,7 @@ class RepeatProbe(Probe):
         repeats.batches += 1
         self.wants_every_batch = repeats.batches < _HASHED_BATCHES
         if not self.history.epochs:
+            self._can_coincide = self._can_coincide and can_coincide(batch)
             hashes = row_hashes(batch)
             self._rows.update(hashes)
             self._first_epoch_rows += len(hashes)
@@ -75,7 +89,8 @@ class RepeatProbe(Probe):
         if self._validated or not repeats.validation_rows:
             return
         self._validated = True
-        repeats.duplicate_share = 1 - len(self._rows) / self._first_epoch_rows
+        if self._can_coincide:
+            repeats.duplicate_share = 1 - len(self._rows) / self._first_epoch_rows
         size = self.history.plan.dataset_size
         repeats.coverage = min(1.0, self._first_epoch_rows / size) if size else 1.0
         self.history.touch("validation_rows")

@@ -16,7 +16,9 @@ def calling_line() -> str:
     """The innermost caller outside torch, Lightning and this package, as ``file.py:12``."""
     frame = inspect.currentframe()
     while frame is not None:
-        if frame.f_globals.get("__name__", "").partition(".")[0] not in _FRAMEWORKS:
+        module = frame.f_globals.get("__name__", "")
+        # The demos that a framework ships stand for a user's code.
+        if module.partition(".")[0] not in _FRAMEWORKS or ".demo" in module:
             return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
         frame = frame.f_back
     return "an unknown line"

@@ -94,6 +94,7 @@ class RectifierProbe(_SiteProbe):
         super().__init__(fit)
         self._axes: dict[str, int | None] = {}
         self._peaks: dict[str, tuple[str, int, Tensor]] = {}
+        self._open_shares: dict[str, float] = {}
         self._silent_for: dict[str, np.ndarray] = {}
 
     def measure(
@@ -109,6 +110,8 @@ class RectifierProbe(_SiteProbe):
         # Positions within one sample are alike, so they count for a few samples only.
         samples = min(value.numel() // value.shape[axis], 4 * max(value.shape[0], 8))
         self._peaks[site] = where, samples, value.amax(others)
+        if site not in self.history.rectifiers:
+            self._open_shares[site] = (value.amin(others) > 0).float().mean().item()
         return True
 
     @staticmethod
@@ -140,13 +143,13 @@ class RectifierProbe(_SiteProbe):
             now, start = silent[start : start + len(peak)], start + len(peak)
             known = self.history.rectifiers.get(site)
             if known is None or known.units != len(now):
-                known = Rectifier(where, len(now), 0, float(now.mean()), 0.0)
+                known = Rectifier(where, len(now), 0, float(now.mean()), self._open_shares[site])
                 self.history.rectifiers[site] = known
                 self._silent_for[site] = np.zeros(len(now), int)
             known.samples += samples
             counts = self._silent_for[site] = (self._silent_for[site] + samples) * now
             enough = min(max(known.samples, SILENT_SAMPLES // 2), SILENT_SAMPLES)
-            known.dead_share = np.count_nonzero(counts >= enough) / len(now)
+            known.dead_share = int(np.count_nonzero(counts >= enough)) / len(now)
 
     def show(self, sample: Sample) -> None:
         known = {

@@ -12,6 +12,7 @@ from lightning_nndebug.facts import Weights
 from lightning_nndebug.fit import Fit
 from lightning_nndebug.measure.batch import digest, thin
 from lightning_nndebug.measure.probe import Probe, Sample
+from lightning_nndebug.measure.wiring import is_matrix
 from lightning_nndebug.record import APPLIED, Step
 
 _SAMPLED_IN_ALL = 2**16
@@ -38,14 +39,15 @@ class _Group:
         self._counts = np.array([len(view) for view in self._views])
         self._starts = self._counts.cumsum() - self._counts
         shapes = [fit.backend.shape(parameter) for parameter in self.parameters]
-        self._sizes = np.array([np.prod(shape) for shape in shapes], float)
-        self.is_matrix = np.array([len(shape) > 1 for shape in shapes])
+        self.size = np.array([np.prod(shape) for shape in shapes], float)
+        self.is_matrix = np.array([is_matrix(shape) for shape in shapes])
         self.first_scale = self.scale = self._scale()
         self.first_digests = [digest(whole) for whole in self._wholes]
         self._digests = dict(enumerate(self.first_digests))
         self.changed = np.zeros(len(names), bool)
         self.stopped = np.zeros(len(names), bool)
         self.updates_seen = np.zeros(len(names), int)
+        self.undone = np.zeros(len(names), int)
         self.update = self.travel = self.moved_share = np.zeros(len(names))
         self.driven = np.zeros(len(names), bool)
         self.largest_change = 0.0
@@ -73,7 +75,14 @@ class _Group:
 
     def _scale(self) -> np.ndarray:
         squares = self._backend.sum_over_shards(self.parameters, np.square(norms_of(self._wholes)))
-        return np.sqrt(squares / np.maximum(self._sizes, 1))
+        return np.sqrt(squares / np.maximum(self.size, 1))
+
+    def begin_update(self) -> None:
+        now = self.read()
+        # The last update moved these tensors, and yet they are back where they were before it.
+        is_back = ~self._per_tensor(now != self.before, np.logical_or) & (self.update > 0)
+        self.undone = (self.undone + 1) * is_back
+        self.before = now
 
     def measure_update(self) -> None:
         now = self.read()
@@ -96,10 +105,10 @@ class _Group:
             self.changed[position] |= hashed != self.first_digests[position]
 
     def settle(self) -> None:
-        """Make ``changed`` exact for the tensors that no sampled step saw move."""
+        """Make ``changed`` exact for the weights as they are now."""
         with np.errstate(all="ignore"):
             now = self.read()
-            self.changed |= self._per_tensor(
+            self.changed = self._per_tensor(
                 np.abs(now - self.first) > self._tolerance, np.logical_or
             )
         differs = self._per_tensor(now != self.first, np.logical_or)
@@ -123,7 +132,7 @@ class WeightProbe(Probe):
         parameters, known = self.fit.parameters, self._known.setdefault(index, set())
         groups = self._groups.setdefault(index, [])
         for group in groups:
-            group.before = group.read()
+            group.begin_update()
         new = [n for n in norms if id(parameters[n]) not in known and not is_lazy(parameters[n])]
         if new:
             known.update(id(parameters[name]) for name in new)
@@ -140,7 +149,7 @@ class WeightProbe(Probe):
             comparable = weights.is_matrix & (weights.first_scale > 0) & (weights.update > 0)
             ratios = np.sort(weights.update[comparable] / weights.first_scale[comparable])
             if len(ratios):
-                self.history.update_ratios.append(float(ratios[len(ratios) // 2]))
+                self.history.update_ratios.append((weights.step, float(ratios[len(ratios) // 2])))
 
     def finish(self) -> None:
         for groups in self._groups.values():
@@ -183,8 +192,8 @@ class WeightProbe(Probe):
 
 
 _COLUMNS = (
-    *("is_matrix", "scale", "first_scale", "update", "travel", "moved_share"),
-    *("changed", "stopped", "updates_seen"),
+    *("is_matrix", "size", "scale", "first_scale", "update", "travel", "moved_share"),
+    *("changed", "stopped", "updates_seen", "undone"),
 )
 
 
@@ -192,7 +201,7 @@ def merge_shards(shards: list[Weights]) -> Weights:
     """A tensor has moved as far as its most active shard, and stopped only if all have."""
     merged = shards[0]
     for shard in shards[1:]:
-        for field in ("update", "travel", "moved_share", "changed"):
+        for field in ("update", "travel", "moved_share", "changed", "undone"):
             setattr(merged, field, np.maximum(getattr(merged, field), getattr(shard, field)))
         merged.stopped = merged.stopped & shard.stopped
         merged.largest_change = max(merged.largest_change, shard.largest_change)

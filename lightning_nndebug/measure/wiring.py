@@ -23,7 +23,10 @@ def user_attributes(modules: dict[str, nn.Module]) -> Iterator[tuple[str, Any]]:
     for name, module in modules.items():
         attributes = vars(module)
         for key in attributes.keys() - _MODULE_INTERNALS:
-            if isinstance(attributes[key], list | tuple | dict | set | Tensor | nn.Module):
+            # Sharding wrappers keep their state under dunder names.
+            if not key.startswith("__") and isinstance(
+                attributes[key], list | tuple | dict | set | Tensor | nn.Module
+            ):
                 yield f"{name}.{key}".lstrip("."), attributes[key]
 
 
@@ -43,6 +46,11 @@ def _learnable(value: Any, depth: int = 0) -> Iterator[Tensor]:
     ):
         for item in value.values() if isinstance(value, dict) else value:
             yield from _learnable(item, depth + 1)
+
+
+def is_matrix(shape: tuple[int, ...]) -> bool:
+    """Whether a parameter mixes features, unlike a gain or a token with extra axes of one."""
+    return len(shape) == 2 or (len(shape) > 2 and (shape[1] > 1 or min(shape[0], shape[-1]) > 1))
 
 
 def acts_in_training_only(module: nn.Module) -> bool:
@@ -111,7 +119,7 @@ class WiringProbe(Probe):
             shape = () if is_lazy(parameter) else fit.backend.shape(parameter)
             parameters[name] = facts.Parameter(
                 size=prod(shape),
-                is_matrix=sum(length > 1 for length in shape) > 1 or len(shape) == 2,
+                is_matrix=is_matrix(shape),
                 dtype=str(parameter.dtype).removeprefix("torch."),
                 trainable=parameter.requires_grad,
                 optimizer=optimized.get(id(parameter)),

@@ -1,6 +1,6 @@
 """Does a next-step model see its own target?
 
-If the targets are a tensor of the batch shifted in time, change that tensor from some position on.
+If the targets are a tensor of the batch shifted in time, change that tensor at one position.
 The prediction of the value at that position must stay as it was.
 """
 
@@ -55,16 +55,11 @@ def _alignments(criterion: Criterion, leaves: list[Tensor]) -> Iterator[_Alignme
                     break
 
 
-def _replaced_from(leaf: Tensor, axis: int, start: int) -> Tensor:
-    """Other valid values from ``start`` on: those of the positions before."""
-    result = leaf.clone()
-    tail = result.narrow(axis, start, leaf.shape[axis] - start)
-    for distance in (2, 1):
-        earlier = leaf.roll(distance, axis).narrow(axis, start, tail.shape[axis])
-        tail.copy_(
-            torch.where(earlier != leaf.narrow(axis, start, tail.shape[axis]), earlier, tail)
-        )
-    return result
+def _replace(leaf: Tensor, axis: int, position: int) -> None:
+    """Put other valid values at one position: those from just before it."""
+    original = leaf.select(axis, position).clone()
+    first, second = (leaf.select(axis, position - distance) for distance in (1, 2))
+    leaf.select(axis, position).copy_(torch.where(first != original, first, second))
 
 
 def _responding(criterion: Criterion, other: Criterion, aligned: _Alignment) -> Tensor | None:
@@ -100,16 +95,17 @@ def _test(
     # The last value of a sequence is often a target only, so stay clear of it.
     position = used[len(used) // 2] if len(used) > 2 else used[0]
     start = position + aligned.shift
-    replacement = _replaced_from(leaf, aligned.axis, start)
     variant = map_tensors(experiment.batch)
-    tensors(variant)[aligned.leaf].copy_(replacement)
+    _replace(tensors(variant)[aligned.leaf], aligned.axis, start)
     others = supervised(experiment.run(variant)[0])
     responding = _responding(criterion, others[number], aligned) if number < len(others) else None
     if responding is None or not responding[position]:
         return None
     experiment.require_repeatable()
     if aligned.shift == 0:
-        is_causal = position > 0 and not responding[:position].any()
+        is_causal = (
+            position > 0 and not responding[:position].any() and responding[position + 1 :].any()
+        )
         return Leak(None, shift=0) if is_causal else None
     lengths = leaf.shape[aligned.axis], leaf.shape[aligned.axis] - 1
     for output, (mask,) in experiment.responses(variant):

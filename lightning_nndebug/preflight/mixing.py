@@ -63,8 +63,8 @@ def find_batch_mixing(experiment: Experiment) -> Leak | None:
     widths = {tensor.shape[1] for tensor in tensors(batch) if tensor.ndim > 1}
     width = widths.pop() if len(widths) == 1 else None
     if rows is not None and (experiment.is_cut or rows == size):
-        # With no batch size to go by, the batch may be time-major: then neither axis may be clean.
-        axes = [(0, rows)] + ([(1, width)] if size is None and width else [])
+        # Unless the batch size rules it out, the batch may be time-major: then try both axes.
+        axes = [(0, rows)] + ([(1, width)] if width and size in (None, width) else [])
     elif size is not None and width == size:
         axes = [(1, size)]
     else:

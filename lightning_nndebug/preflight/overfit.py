@@ -84,18 +84,18 @@ class OverfitTest:
         self._curve: list[float] = []
         self._baseline: float | None = None
         self._majority: float | None = None
-        self._reaches_zero = False
+        self._reaches_zero = self._ignores_input = False
 
     def run(self) -> Overfit:
         sandbox = self._sandbox()
         self._batch = fewer_rows(self._fit, sandbox, self._batch, self._limits.overfit_samples)
         self._read_objective(sandbox)
         rehearsal = Rehearsal(self._fit, sandbox, self._limits)
-        own = self._descend(sandbox, inf, rehearsal)
-        self.findings = rehearsal.findings
         rates = [
             group["lr"] for optimizer in sandbox.optimizers for group in optimizer.param_groups
         ]
+        own = self._descend(sandbox, inf, rehearsal)
+        self.findings = rehearsal.findings
         del sandbox, rehearsal
         if not own.losses:
             return Overfit("inconclusive", "the step has no single loss that should fall")
@@ -103,43 +103,49 @@ class OverfitTest:
             return Overfit("inconclusive", "the loss of the first batch is not finite")
         if all(rate == 0 for rate in rates) and not self._fit.schedulers():
             return Overfit("fail", "the learning rate is 0", self._curve)
-        best, needed_lower_rate = own, False
+        best = own
         if not self._is_learning(own) and not self.findings:
             lower = self._descend(self._sandbox(_LOWER_RATE), 0.3 / _LOWER_RATE)
-            needed_lower_rate = self._is_learning(lower) and lower.fall > 0.5
             best = min(own, lower, key=lambda attempt: attempt.best)
             if not self._is_learning(best) and not self._fit.several_passes:
                 best = min(
-                    best, self._descend(self._with_adam(), inf), key=lambda attempt: attempt.best
+                    best,
+                    self._descend(self._sandbox(with_adam=True), inf),
+                    key=lambda attempt: attempt.best,
                 )
-        result = self._judge(best, needed_lower_rate)
+        # A rate that had to be raised before it went wrong was not too high to begin with.
+        too_high = own.own_steps is None and not all(b <= a for a, b in pairwise(own.losses))
+        result = self._judge(
+            best, too_high and best is not own and self._is_learning(best) and best.fall > 0.5
+        )
+        result.rate = max(rate or 0.0 for rate in rates)
         at_own_rate = own.losses[: (own.own_steps or len(own.losses)) + 1][: 2 * _STRIDE]
         if own.losses[0] and len(at_own_rate) > 1:
             fall = own.losses[0] - min(filter(isfinite, at_own_rate))
             result.own_fall = fall / abs(own.losses[0]) / (len(at_own_rate) - 1)
         return result
 
-    def _sandbox(self, factor: float = 1.0) -> Sandbox:
+    def _sandbox(self, factor: float = 1.0, with_adam: bool = False) -> Sandbox:
         if not self._fit.optimizers:
             raise Unavailable("there is no optimizer")
         sandbox = self._fit.sandbox()
         sandbox.clip_norm = self._fit.history.plan.clip_norm
+        if with_adam or isinstance(sandbox.optimizers[0], torch.optim.LBFGS):
+            held = [p for group in sandbox.optimizers[0].param_groups for p in group["params"]]
+            sandbox.optimizers[0] = torch.optim.Adam(held, 3e-4)
+            sandbox.before_update = lambda _: _densify(held)
         plain_training(sandbox, factor)
-        return sandbox
-
-    def _with_adam(self) -> Sandbox:
-        sandbox = self._sandbox()
-        held = [p for group in sandbox.optimizers[0].param_groups for p in group["params"]]
-        sandbox.optimizers[0] = torch.optim.Adam(held, 3e-4)
-        sandbox.before_update = lambda _: _densify(held)
         return sandbox
 
     def _read_objective(self, sandbox: Sandbox) -> None:
         criterion = main_criterion(trace(self._fit, sandbox, self._batch)[0])
         if criterion is None or criterion.prediction.numel() < criterion.target.numel():
             return
-        rows = criterion.target_rows()
-        self._baseline = guessing_loss(criterion.name, rows, criterion.classes, criterion.is_plain)
+        mean = guessing_loss(criterion, criterion.target_rows())
+        self._baseline = mean and mean * criterion.terms
+        outputs = torch.atleast_1d(criterion.prediction)
+        # A head that starts at zero also answers alike, but then the loss goes on to fall.
+        self._ignores_input = bool((outputs == outputs[0]).all())
         labels = criterion.predicted_labels()
         self._reaches_zero = criterion.is_plain and (labels is not None or not criterion.classes)
         if labels is not None and len(labels[1]):
@@ -207,7 +213,10 @@ class OverfitTest:
         if attempt.accuracy is not None and self._majority is not None:
             reason += f", with {attempt.accuracy:.0%} right where the majority class gives {self._majority:.0%}"
         result = Overfit("inconclusive", reason, self._curve, attempt.accuracy, self._majority)
-        at_guessing = bool(self._baseline and attempt.best > 0.97 * self._baseline)
+        # Deep models rest at the loss of guessing for a while. Reaching that level and no more
+        # is a failure only if the output cannot tell the samples apart.
+        level = attempt.best / self._baseline if self._baseline else 0.0
+        at_guessing = level > 0.97 and (self._ignores_input or attempt.fall < 0.2 or level > 2)
         if needed_lower_rate:
             result.needed_lower_rate = True
             result.reason += ", but only at a lower rate than the run's"

@@ -20,6 +20,7 @@ from lightning_nndebug.reporter import Reporter
 from lightning_nndebug.thresholds import Thresholds
 
 T = TypeVar("T")
+_RULE_IDS = ("cannot-overfit", "batch-mixing", "future-leak")
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,13 @@ class PreflightResult:
     majority_accuracy: float | None
     findings: Findings
     not_checked: dict[str, str]
+
+    @classmethod
+    def unchecked(cls, reason: str) -> "PreflightResult":
+        skipped = dict.fromkeys(_RULE_IDS, reason)
+        return cls(
+            "inconclusive", f"not checked, because {reason}", [], None, None, Findings(), skipped
+        )
 
     @property
     def passed(self) -> bool:
@@ -99,11 +107,7 @@ def run_preflight(fit: Fit, batch: Any, limits: Thresholds, reporter: Reporter) 
         Findings(
             f for cause in fold(reporter.diagnosis.found.values()) for f in (cause, *cause.symptoms)
         ),
-        {
-            r: unchecked[r]
-            for r in ("cannot-overfit", "batch-mixing", "future-leak")
-            if r in unchecked
-        },
+        {r: unchecked[r] for r in _RULE_IDS if r in unchecked},
     )
     reporter.emit("status", result.headline)
     return result

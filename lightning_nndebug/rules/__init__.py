@@ -23,10 +23,10 @@ from lightning_nndebug.rules.rule import Rule
 _BY_PRECEDENCE = (
     *ranks.RANK_RULES,
     *plain_loop.LOOP_RULES,
+    data.repeated_batch,
     data.constant_target,
     forward.future_leak,
     data.target_leak,
-    data.repeated_batch,
     data.input_scale,
     forward.batch_mixing,
     loss.double_softmax,

@@ -2,11 +2,17 @@
 
 from math import log
 
-from lightning_nndebug.facts import Activations
+from lightning_nndebug.facts import Activations, Rectifier
 from lightning_nndebug.finding import Finding
 from lightning_nndebug.names import common_prefix, layer_of, owner
 from lightning_nndebug.record import History
-from lightning_nndebug.rules.progress import INITIALISATION_ADVICE, progress, stalled, trend
+from lightning_nndebug.rules.progress import (
+    INITIALISATION_ADVICE,
+    Progress,
+    progress,
+    stalled,
+    trend,
+)
 from lightning_nndebug.rules.rule import counted, rule, some
 from lightning_nndebug.thresholds import Thresholds
 
@@ -27,13 +33,13 @@ def _spreads(history: History, seen: Activations) -> dict[str, float]:
     "forward",
     ("activations",),
     reads=("baseline", "steps"),
-    explains=(*_DOWNSTREAM, "dead-units"),
+    explains=(*_DOWNSTREAM, "dead-units", "weights-frozen", "no-gradient"),
 )
 def activation_scale(history: History, limits: Thresholds) -> Finding | None:
     """Activations collapse, or grow or shrink steadily through depth.
 
     Evidence:
-        The std of each weight layer's output in the first batch; logits so large that the first
+        The std of each weight layer's output in the first batch; outputs so large that the first
         loss is several times that of guessing; or a layer whose output has become constant.
 
     Fix:
@@ -50,7 +56,9 @@ def activation_scale(history: History, limits: Thresholds) -> Finding | None:
     # A model that already beats guessing has shown that its scales work.
     is_trained = history.resumed or bool(run and run.baseline and run.start < 0.8 * run.baseline)
     found = (
-        None if is_trained or not run else _through_depth(first, limits) or _logits(history, first)
+        None
+        if is_trained or not run
+        else _through_depth(first, limits) or _outputs(history, run, first)
     )
     if found is not None:
         return found
@@ -91,23 +99,29 @@ def _through_depth(spreads: dict[str, float], limits: Thresholds) -> Finding | N
     )
 
 
-def _logits(history: History, spreads: dict[str, float]) -> Finding | None:
-    objective, run = history.objective, progress(history)
-    if run is None or not objective.classes or not objective.first_logit_std or not spreads:
+def _outputs(history: History, run: Progress, spreads: dict[str, float]) -> Finding | None:
+    objective = history.objective
+    spread, first = objective.first_output_std, run.track.first[0].loss / objective.terms
+    if not spread or not spreads:
         return None
-    uniform, first = log(max(objective.classes, 2)), run.track.first[0].loss
-    if objective.first_logit_std < 3 or first < max(2.5 * uniform, uniform + 3):
+    if objective.classes:
+        guess = log(max(objective.classes, 2))
+        too_wide = spread > 3 and first > max(2.5 * guess, guess + 3)
+    else:
+        guess = (objective.baseline or 0.0) / objective.terms
+        too_wide = spread > max(3, 10 * history.targets.rms) and first > 10 * guess > 0
+    if not too_wide:
         return None
     last = layer_of(list(spreads)[-1])
     # Scale that was already there before the last layer is not that layer's doing.
     culprit = next((layer_of(site) for site, std in spreads.items() if std > 3), last)
     return Finding(
         where=culprit,
-        message=f"The logits start with a std of {objective.first_logit_std:.3g}, so the first "
-        f"loss is {first:.3g} where a uniform guess gives {uniform:.3g}.",
+        message=f"The outputs start with a std of {spread:.3g}, so the first loss is {first:.3g} "
+        f"where guessing gives {guess:.3g}.",
         fix="Give the output layer, or an embedding tied to it, a std of about 0.02. "
         f"{INITIALISATION_ADVICE}.",
-        evidence={"logit_std": objective.first_logit_std, "first_loss": first, "uniform": uniform},
+        evidence={"output_std": spread, "first_loss": first, "guessing": guess},
     )
 
 
@@ -167,6 +181,18 @@ def saturated_units(history: History, limits: Thresholds) -> Finding | None:
     )
 
 
+def dead_rectifiers(history: History, limits: Thresholds) -> list[Rectifier]:
+    """Deep in a fresh network the biases outweigh the signal, so half of the units start off and
+    the other half stay on. Training undoes that, so only what goes beyond it counts."""
+    most = limits.max_dead_fraction
+    return [
+        seen
+        for seen in history.rectifiers.values()
+        if seen.dead_share > (most if seen.first_open_share < 0.2 else (1 + most) / 2)
+        if not history.ignores(seen.where)
+    ]
+
+
 @rule(
     "dead-units",
     "forward",
@@ -188,9 +214,7 @@ def dead_units(history: History, limits: Thresholds) -> Finding | None:
     False alarms:
         A code that is meant to be very sparse, and a pretrained layer on narrow data.
     """
-    most = limits.max_dead_fraction
-    dead = [r for r in history.rectifiers.values() if r.dead_share > most]
-    dead = [r for r in dead if not history.ignores(r.where)]
+    dead = dead_rectifiers(history, limits)
     if not dead:
         return None
     worst = max(dead, key=lambda rectifier: rectifier.dead_share)

@@ -92,6 +92,7 @@ def constant_target(history: History, limits: Thresholds) -> Finding | None:
 
     False alarms:
         A class so rare that the first batches hold none. The finding is withdrawn when one comes.
+        Candidates that are scored with the right one first are recognised.
     """
     targets = history.targets
     if targets.batches < 10:
@@ -102,6 +103,13 @@ def constant_target(history: History, limits: Thresholds) -> Finding | None:
             message=f"Every target of the first {targets.batches} batches is the ignore index.",
             fix="Check the masking of the labels, and that truncation leaves some of the answer.",
             evidence={"batches": targets.batches},
+        )
+    if targets.is_sorted:
+        return Finding(
+            message=f"The first ten batches and more held only the target {targets.first_value:g}, "
+            "and then others took over: the data is sorted by class.",
+            fix="Pass shuffle=True to the training loader.",
+            evidence={"value": targets.first_value},
         )
     if targets.same_share < 1 or targets.elements < 32:
         return None
@@ -119,7 +127,7 @@ def target_leak(history: History, limits: Thresholds) -> Finding | None:
     """The answer is among the inputs, or validation rows are training rows.
 
     Evidence:
-        An input column that follows the target with a correlation over 0.995, or rows of the
+        An input column with a correlation to the target over 0.995, far above the rest; or rows of the
         validation set that hash like rows of the first hundred training batches.
 
     Fix:
@@ -153,7 +161,13 @@ def target_leak(history: History, limits: Thresholds) -> Finding | None:
     )
 
 
-@rule("repeated-batch", "data", ("batches",), reads=("graph",), explains=("input-scale",))
+@rule(
+    "repeated-batch",
+    "data",
+    ("batches",),
+    reads=("graph",),
+    explains=("input-scale", "constant-target", "dead-units"),
+)
 def repeated_batch(history: History, limits: Thresholds) -> Finding | None:
     """The same batch comes several times in one epoch.
 
@@ -208,6 +222,8 @@ def labels_unrelated(history: History, limits: Thresholds) -> Finding | None:
     """
     run = progress(history)
     if run is None or not run.baseline or run.track.count < verdict_step(history, 150, 0.3, 2000):
+        return None
+    if history.objective.reconstructs:
         return None
     losses = [loss for _, loss in history.validation_losses]
     best = min(losses, default=None)

@@ -73,7 +73,12 @@ def future_leak(history: History, limits: Thresholds) -> Finding | None:
 
 
 @rule(
-    "eval-mode", "forward", ("wiring", "arrivals"), reads=("graph", "validation_mode"), harms=False
+    "eval-mode",
+    "forward",
+    ("wiring", "arrivals"),
+    reads=("graph", "validation_mode"),
+    harms=False,
+    explains=("overfitting", "labels-unrelated", "lr-too-low"),
 )
 def eval_mode(history: History, limits: Thresholds) -> Finding | None:
     """A model that is being trained is in eval mode, or dropout stays active in validation.

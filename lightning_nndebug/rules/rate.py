@@ -1,30 +1,71 @@
 """Rules on the size of the learning rate."""
 
+from itertools import pairwise
+from math import inf
+
 import numpy as np
 
+from lightning_nndebug.facts import Overfit
 from lightning_nndebug.finding import Finding
 from lightning_nndebug.record import History, last
+from lightning_nndebug.rules.activations import dead_rectifiers
 from lightning_nndebug.rules.progress import Progress, progress, verdict_step
 from lightning_nndebug.rules.rule import rule
 from lightning_nndebug.thresholds import Thresholds
 
 
-def _harm(history: History, run: Progress, limits: Thresholds) -> str | None:
+def _largest_update(history: History, run: Progress) -> float:
+    """The largest sampled update before any outlier batch, whose damage is not the rate's fault."""
+    steps = sorted({*run.track.first, *run.track.typical})
+    end, usual = inf, 0.0
+    for before, step in pairwise(steps):
+        usual = max(usual, before.norm)
+        if step.norm > 20 * usual and before.loss < run.start + 0.5 * abs(run.start):
+            end = step.step
+            break
+    ratios = [ratio for step, ratio in history.update_ratios if step < end]
+    if not run.track.adaptive and not history.plan.clips_otherwise:
+        # Under SGD the norm gives the size of every update, also between samples.
+        cap, size = history.plan.clip_norm or inf, _first_norm(history)
+        ratios += [s.rate * min(s.norm, cap) / size for s in steps if s.step < end]
+    return max(ratios, default=0.0)
+
+
+def _preflight_at(history: History, rate: float) -> Overfit | None:
+    """The pre-flight's result, unless a scheduler has made the real rate a very different one."""
+    trial = history.overfit
+    return trial if trial is not None and trial.rate / 3 < rate < trial.rate * 3 else None
+
+
+def _first_norm(history: History) -> float:
+    assert history.weights is not None
+    return float(np.sqrt(history.weights.size @ np.square(history.weights.first_scale))) or inf
+
+
+def _harm(history: History, run: Progress, limits: Thresholds, ratio: float) -> str | None:
     """What the large updates did, if they did anything."""
-    if history.ruined or history.first_bad_step:
-        if run.now > run.start + 10 * abs(run.start):
-            return f"the loss rose from {run.start:.3g} to {run.now:.3g} and then overflowed"
+    if (history.ruined or history.first_bad_step) and run.now > run.start + 10 * abs(run.start):
+        return f"the loss rose from {run.start:.3g} to {run.now:.3g} and then overflowed"
     peak = max(step.loss for step in (*run.track.first, *run.track.typical))
     if run.track.count >= 5 and min(
         s.loss for s in last(run.track.typical, 3)
     ) > run.start + 9 * abs(run.start):
         return f"the loss rose from {run.start:.3g} to {peak:.3g}"
     surged = peak > run.start + abs(run.start)
-    if run.is_stalled and (surged or max(history.update_ratios) > 5 * limits.max_update_ratio):
+    if run.is_stalled and (surged or ratio > 5 * limits.max_update_ratio):
         return f"{run}, with a peak of {peak:.3g}"
-    killed = [r for r in history.rectifiers.values() if r.dead_share > limits.max_dead_fraction]
+    levels = [point.loss for point in run.track.curve]
+    if len(levels) > 3 and min(levels[-2:]) > min(levels) + max(
+        abs(min(levels)), 0.1 * abs(run.start)
+    ):
+        return f"the loss has climbed from {min(levels):.3g} back to {levels[-1]:.3g}"
+    killed = dead_rectifiers(history, limits)
     if any(r.dead_share > r.first_silent_share + 0.25 for r in killed):
         return f"{max(r.dead_share for r in killed):.0%} of a layer's ReLU units have died"
+    for seen in history.squashings.values():
+        pinned = seen.share > max(limits.max_saturated_fraction, seen.first_share + 0.5)
+        if pinned and not seen.is_output and ratio > 2.5 * limits.max_update_ratio:
+            return f"{seen.share:.0%} of the {seen.kind} outputs at {seen.where} have saturated"
     return None
 
 
@@ -52,9 +93,10 @@ def lr_too_high(history: History, limits: Thresholds) -> Finding | None:
     run = progress(history)
     if run is None or not history.update_ratios:
         return None
-    ratio, rate = max(history.update_ratios), max(step.rate for step in run.track.typical)
-    harm = _harm(history, run, limits) if ratio > limits.max_update_ratio else None
-    if harm is None and run.is_stalled and history.overfit and history.overfit.needed_lower_rate:
+    ratio, rate = _largest_update(history, run), max(step.rate for step in run.track.typical)
+    harm = _harm(history, run, limits, ratio) if ratio > limits.max_update_ratio else None
+    trial = _preflight_at(history, rate)
+    if harm is None and run.is_stalled and trial and trial.needed_lower_rate:
         harm = f"{run}, and the pre-flight could memorise one batch only at a lower rate"
     if harm is None:
         return None
@@ -87,12 +129,16 @@ def lr_too_low(history: History, limits: Thresholds) -> Finding | None:
     if run is None or not run.is_stalled or run.track.count < verdict_step(history, 100, 0.1, 1000):
         return None
     rates = [step.rate for step in run.track.typical]
-    pace = history.overfit.own_fall if history.overfit else None
+    trial = _preflight_at(history, max(rates))
+    pace = trial and trial.own_fall
     if rates[-1] > rates[-2] or run.fall > 0.25 or (pace is not None and pace > 0.005):
         return None
-    comparable = weights.is_matrix & (weights.first_scale > 0) & weights.changed
-    # Without a baseline, only the pre-flight tells a slow start from a run that has converged.
-    if not comparable.any() or not (run.baseline or pace is not None):
+    comparable = weights.is_matrix & (weights.first_scale > 0) & (weights.updates_seen > 0)
+    if not comparable.any():
+        return None
+    # Without a baseline, the path tells: a slow start goes straight, a converged run wanders.
+    straight = weights.travel[comparable] >= 0.4 * history.age * weights.update[comparable]
+    if not run.baseline and (pace is None or straight.mean() < 0.5):
         return None
     travel = float(np.quantile(weights.travel[comparable] / weights.first_scale[comparable], 0.75))
     stretch = min(max((history.plan.steps or 0) / run.track.count, 1.0), 10.0)

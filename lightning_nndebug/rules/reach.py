@@ -37,12 +37,13 @@ def no_gradient(history: History, limits: Thresholds) -> Finding | None:
         layers behind a zero initialisation are recognised.
     """
     assert history.wiring is not None
-    parameters, graph = history.wiring.parameters, history.graph
+    parameters, graph, arrivals = history.wiring.parameters, history.graph, history.arrivals
     starved = {
         name: history.starved[name]
         for name in history.heeded(parameters)
         if name in history.starved and parameters[name].trainable
-        if name not in history.arrivals.received
+        # A gradient that arrived and was then cleared is not the graph's fault.
+        if name not in (arrivals.reached if history.starved[name].is_none else arrivals.received)
     }
     if not starved:
         return None

@@ -23,7 +23,11 @@ _PER_EPOCH = 'Step it with "interval": "epoch", or count its milestones in steps
     "optimizer",
     ("schedules",),
     reads=("steps",),
-    explains=("weights-frozen", "updates-rounded-away"),
+    harms=False,
+    explains=(
+        *("weights-frozen", "updates-rounded-away", "lr-too-low", "labels-unrelated"),
+        *("vanishing-gradient", "cannot-overfit", "constant-clipping"),
+    ),
 )
 def lr_schedule(history: History, limits: Thresholds) -> Finding | None:
     """The scheduler does not do what it was set up for.
@@ -41,7 +45,14 @@ def lr_schedule(history: History, limits: Thresholds) -> Finding | None:
     False alarms:
         A short trial of a long schedule.
     """
-    for schedule in history.schedules:
+    # A rate that is set by hand has a schedule too, known only by the rates really used.
+    scheduled = {schedule.optimizer for schedule in history.schedules}
+    by_hand = [
+        Schedule("The code that sets the rate", "manual", 0.0, index)
+        for index, track in enumerate(history.tracks)
+        if index not in scheduled and track.first and track.first[0].rate > track.recent[-1].rate
+    ]
+    for schedule in (*history.schedules, *by_hand):
         problem = _plateau(history, schedule) if schedule.mode else _misfit(history, schedule)
         if problem is not None:
             message, fix = problem
@@ -116,11 +127,7 @@ def _curve(
         )
     spent = sum(rate <= 0.0101 * peak for rate in rates[rates.index(max(rates)) :]) / len(rates)
     if spent * seen > 0.5:
-        fix = (
-            _PER_EPOCH
-            if schedule.interval != "epoch"
-            else "Decay more slowly, or train for less long."
-        )
+        fix = _PER_EPOCH if schedule.interval == "step" else "Decay more slowly or less often."
         return (
             f"holds the rate under 1% of its peak ({peak:.3g}) for {spent * seen:.0%} of the run",
             fix,

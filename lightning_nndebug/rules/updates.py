@@ -150,7 +150,7 @@ def weights_frozen(history: History, limits: Thresholds) -> Finding | None:
 
     Evidence:
         Tensors that are bit-identical after five updates with a gradient; gradients that are
-        cleared between backward and the step; or an optimizer that is never stepped.
+        cleared between backward and the step; updates that are undone; or an optimizer that is never stepped.
 
     Fix:
         Keep the order backward, step, zero_grad. Check each group's rate, and any hook that
@@ -217,10 +217,27 @@ def _unmoved(history: History) -> Finding | None:
             fix="Give the optimizer a rate over zero.",
             evidence={"changed": 0, "tensors": len(weights.names)},
         )
+    undone = _names(
+        history, weights, weights.is_matrix & (weights.undone >= _UPDATES_FOR_A_VERDICT)
+    )
+    if undone:
+        return Finding(
+            severity="error",
+            where=place(undone),
+            message=f"The optimizer moves {counted(len(undone), 'tensor')} ({some(undone)}), "
+            "and before the next step something puts the old values back.",
+            fix="Look for a load_state_dict, copy_ or reset that runs during training, such as an "
+            "average or a target network that is copied the wrong way.",
+            evidence={"parameters": undone[:20]},
+        )
     judged = weights.updates_seen >= _UPDATES_FOR_A_VERDICT
     # A single tensor that stops late has converged or has only rounding noise for a gradient.
     stuck = judged & (weights.stopped if weights.stopped[judged].all() else ~weights.changed)
-    if not (stuck & weights.is_matrix).any():
+    # A rate too small to move a float32 is a matter for lr-too-low.
+    is_tiny = any(
+        0 < step.rate < 1e-7 for track in history.tracks for step in last(track.recent, 1)
+    )
+    if is_tiny or not (stuck & weights.is_matrix).any():
         return None
     names = [name for name in _names(history, weights, stuck) if not _is_half(history, name)]
     if not names or any(track.outcomes[SPIKE] > track.count / 2 for track in history.tracks):

@@ -1,0 +1,247 @@
+import random
+import threading
+from dataclasses import dataclass
+from types import SimpleNamespace
+
+import lightning as L
+import numpy as np
+import psutil
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+import lightning_nndebug as nnd
+from tests.support import (
+    Classifier,
+    assert_identical,
+    blobs,
+    fit,
+    loader,
+    mlp,
+    random_state,
+    rules,
+    training_state,
+)
+
+
+def preflight(model, data=None, **options):
+    return nnd.OverfitBatchSanity(on_failure="warn").run(model, data or loader(), **options)
+
+
+class Detached(Classifier):
+    def forward(self, x):
+        return self.net[1:](self.net[0](x).detach())
+
+
+class LeftOut(Classifier):
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.net[1:].parameters(), self.lr)
+
+
+class Blind(Classifier):
+    def forward(self, x):
+        return self.net(torch.ones_like(x))
+
+
+class Smoothed(Classifier):
+    def training_step(self, batch, batch_idx):
+        return F.cross_entropy(self(batch[0]), batch[1], label_smoothing=0.5)
+
+
+class WarmedUp(Classifier):
+    def configure_optimizers(self):
+        optimizer = torch.optim.AdamW(self.parameters(), self.lr, weight_decay=50.0)
+        ramp = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: step / 1e6)
+        return [optimizer], [{"scheduler": ramp, "interval": "step"}]
+
+
+def test_a_healthy_model_passes_early_with_its_curve_and_baseline():
+    model = Classifier(mlp(norm=False, dropout=0.0))
+    x, y = (column[:16] for column in blobs())
+
+    result = preflight(model)
+
+    assert (result.passed, result.findings, result.not_checked) == (True, [], {})
+    assert result.curve[0] == pytest.approx(F.cross_entropy(model(x), y).item())
+    assert result.curve[-1] < 0.1 <= min(result.curve[:-1])
+    assert result.accuracy == 1
+    assert result.majority_accuracy == y.bincount().max().item() / 16
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        pytest.param(lambda: Classifier(lr=1e-6), id="fine-tuning-rate"),
+        pytest.param(lambda: Classifier(mlp(dropout=0.95)), id="heavy-dropout"),
+        pytest.param(Smoothed, id="loss-floor"),
+        pytest.param(WarmedUp, id="schedule-and-decay"),
+    ],
+)
+def test_what_only_slows_memorising_is_no_failure(model):
+    assert nnd.OverfitBatchSanity().run(model(), loader()).passed
+
+
+@pytest.mark.parametrize(
+    ("model", "rule", "where"),
+    [
+        (Detached, "no-gradient", "net.0"),
+        (LeftOut, "not-in-optimizer", "net.0"),
+        (lambda: Blind(mlp(norm=False)), "cannot-overfit", None),
+        (lambda: Classifier(lr=0.0), "cannot-overfit", None),
+    ],
+)
+def test_definite_failures_raise_or_warn(model, rule, where):
+    with pytest.raises(nnd.NNDebugError, match=rule) as raised:
+        nnd.OverfitBatchSanity().run(model(), loader())
+    with pytest.raises(nnd.PreflightError, match=rule):
+        fit(model(), None, [nnd.OverfitBatchSanity()])
+    trainer = fit(model(), None, [nnd.OverfitBatchSanity(on_failure="warn")], max_steps=3)
+
+    result = raised.value.result
+    assert (result.verdict, result.findings[0].rule, result.findings[0].where) == (
+        "fail",
+        rule,
+        where,
+    )
+    assert (trainer.global_step, rules(trainer)) == (3, [rule])
+
+
+def test_a_rate_that_only_works_when_lowered_is_no_pass():
+    result = preflight(Classifier(mlp(norm=False), torch.optim.SGD, lr=1e6))
+
+    assert result.verdict == "inconclusive"
+    assert "lower rate" in result.reason
+
+
+class Noisy(Dataset):
+    """Draws from all three random streams."""
+
+    def __init__(self):
+        self.x, self.y = blobs(64)
+
+    def __len__(self):
+        return 64
+
+    def __getitem__(self, index):
+        noise = torch.randn(8) + float(np.random.randn()) + random.random()
+        return self.x[index] + 0.1 * noise, self.y[index]
+
+
+class OneShot(IterableDataset):
+    def __init__(self):
+        self.samples = iter(Noisy()[index] for index in range(64))
+
+    def __iter__(self):
+        return self.samples
+
+
+LOADERS = {
+    "shuffled": lambda: DataLoader(Noisy(), 16, shuffle=True),
+    "own-generator": lambda: DataLoader(
+        Noisy(), 16, shuffle=True, generator=torch.Generator().manual_seed(1)
+    ),
+    "persistent-workers": lambda: DataLoader(
+        Noisy(), 16, shuffle=True, num_workers=1, persistent_workers=True
+    ),
+    "one-shot-stream": lambda: DataLoader(OneShot(), 16),
+}
+
+
+class WithSideEffects(Classifier):
+    """Each of these would show if the pre-flight touched the real model, Trainer or batch."""
+
+    def __init__(self):
+        super().__init__(
+            nn.Sequential(mlp(), nn.utils.parametrizations.spectral_norm(nn.Linear(3, 3)))
+        )
+        self.seen = []
+        self.register_buffer("average", torch.zeros(8))
+
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        return [batch[0] * 2, batch[1]]
+
+    def training_step(self, batch, batch_idx):
+        batch[0].div_(2).add_(0.01 * (random.random() + np.random.rand()))
+        self.average = 0.9 * self.average + 0.1 * batch[0].mean(0)
+        self.last_loss = super().training_step(batch, batch_idx)
+        self.seen.append(self.last_loss.item())
+        self.logger.experiment.add_scalar("own", len(self.seen), self.global_step)
+        return self.last_loss
+
+
+@pytest.mark.parametrize("data", LOADERS)
+def test_the_real_fit_is_bit_identical(data):
+    outcomes = []
+    for callbacks in ([], [nnd.OverfitBatchSanity()]):
+        model = WithSideEffects()
+        trainer = fit(
+            model, LOADERS[data](), callbacks, logger=L.pytorch.loggers.TensorBoardLogger("logs")
+        )
+        outcomes.append([training_state(trainer), random_state(), model.seen])
+
+    assert_identical(*outcomes)
+    assert callbacks[0].result.passed
+
+
+@dataclass(frozen=True)
+class Pair:
+    features: torch.Tensor
+    label: torch.Tensor
+    names: list
+
+
+@pytest.mark.parametrize("container", [Pair, dict, SimpleNamespace])
+def test_batches_of_any_shape_and_a_datamodule(container):
+    class Data(L.LightningDataModule):
+        def train_dataloader(self):
+            def collate(samples):
+                x, y = torch.utils.data.default_collate(samples)
+                return container(features=x, label=y, names=["sample"] * len(x))
+
+            return loader(batch_size=64, collate_fn=collate)
+
+        def transfer_batch_to_device(self, batch, device, dataloader_idx):
+            return batch
+
+    class Model(Classifier):
+        def training_step(self, batch, batch_idx):
+            fields = batch if isinstance(batch, dict) else vars(batch)
+            scores = self.net(fields["features"])
+            return {"loss": F.nll_loss(scores.log_softmax(0), fields["label"])}
+
+    result = nnd.OverfitBatchSanity(on_failure="warn").run(Model(), datamodule=Data())
+
+    assert result.findings[0].rule == "batch-mixing"
+
+
+def test_no_room_for_a_copy_is_not_checked(monkeypatch, capsys):
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=100))
+
+    trainer = fit(Classifier(), None, [nnd.OverfitBatchSanity()], max_steps=2)
+
+    assert (trainer.global_step, rules(trainer)) == (2, [])
+    assert "Not checked: cannot-overfit (no room for a copy" in capsys.readouterr().out
+
+
+def test_a_model_that_cannot_be_copied_is_not_checked():
+    model, callback = Classifier(), nnd.OverfitBatchSanity()
+    model.lock = threading.Lock()
+
+    fit(model, None, [callback], max_steps=2)
+
+    for result in (callback.result, preflight(model)):
+        assert result.verdict == "inconclusive"
+        assert "cannot be copied" in result.not_checked["cannot-overfit"]
+
+
+def test_a_step_that_reaches_the_real_model_through_a_closure_leaves_it_alone():
+    states = []
+    for callbacks in ([], [nnd.OverfitBatchSanity()]):
+        model = Classifier()
+        model.forward = lambda x, net=model.net: net(x)
+        states.append(training_state(fit(model, None, callbacks, max_steps=3)))
+
+    assert_identical(*states)
+    assert "closure" in callbacks[0].result.not_checked["cannot-overfit"]
