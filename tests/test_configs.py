@@ -1,5 +1,7 @@
 import inspect
+import os
 import re
+import subprocess
 import sys
 from pathlib import Path
 
@@ -196,6 +198,7 @@ def test_strict_stops_before_the_first_step_when_the_preflight_finds_an_error(mo
 
     assert model.trainer.global_step == 0
     assert rules(model.trainer) == ["no-gradient"]
+    assert "no-gradient" in Path("nndebug/report.html").read_text(encoding="utf-8")
 
 
 def test_strict_stops_at_the_first_nan(monkeypatch):
@@ -224,3 +227,47 @@ def test_stopping_needs_a_severity_and_something_that_finds():
         nnd.StopOnFinding("info")
     with pytest.raises(nnd.NNDebugError, match="checks nothing by itself"):
         fit(Classifier(), callbacks=[nnd.StopOnFinding()])
+
+
+ONE_RANK_FINDS = """
+from pathlib import Path
+import lightning_nndebug as nnd
+from tests.support import Classifier, blobs, loader, make_trainer, mlp
+
+class Model(Classifier):
+    def train_dataloader(self):
+        x, y = blobs(1024)
+        return loader(x * (1000 if self.global_rank == 1 else 1), y)
+
+trainer = make_trainer(strategy="ddp", devices=2, max_steps=30)
+try:
+    trainer.fit(Model(mlp(norm=False)))
+except nnd.NNDebugError as error:
+    Path(f"rank{trainer.global_rank}").write_text(f"{trainer.global_step} {error}")
+"""
+
+
+def test_all_ranks_stop_together_when_one_finds_something():
+    Path("train.py").write_text(ONE_RANK_FINDS)
+    stop = {"class_path": "StopOnFinding", "init_args": {"severity": "warning"}}
+    config = written(listing("DataCheck", stop))
+    environment = {**os.environ, "PYTHONPATH": str(ROOT), "NNDEBUG": config}
+
+    subprocess.run([sys.executable, "train.py"], env=environment, check=True, timeout=200)
+
+    stops = [Path(f"rank{rank}").read_text() for rank in range(2)]
+    assert stops[0] == stops[1]
+    assert int(stops[0].split()[0]) < 30
+    assert "[input-scale]" in stops[0]
+
+
+def test_the_documented_files_are_accepted():
+    page = (ROOT / "docs" / "configuration.md").read_text(encoding="utf-8")
+
+    short, full = (
+        settings(read_config(written(block)))
+        for block in re.findall(r"```yaml\n(.*?)```", page, re.S)
+    )
+
+    assert short[nnd.DeadReLU]["thresholds"].min_gradient == 1e-9
+    assert full[nnd.GradSpikeGuard]["max_norm"] == 50

@@ -176,6 +176,16 @@ def test_the_rate_finder_works_and_is_not_taken_for_a_fault(switched_on, capsys)
     assert driver_of(trainer).summary.steps == 32
 
 
+def test_a_checkpoint_resumes_once_it_is_switched_off(switched_on, monkeypatch):
+    fit(Classifier()).save_checkpoint("watched.ckpt")
+    monkeypatch.delenv("NNDEBUG")
+
+    with pytest.warns(UserWarning, match="lightning_nndebug"):
+        trainer = fit(Classifier(), ckpt_path="watched.ckpt", max_epochs=3)
+
+    assert trainer.global_step == 48
+
+
 def test_another_value_says_what_is_allowed(monkeypatch):
     monkeypatch.setenv("NNDEBUG", "yes")
 

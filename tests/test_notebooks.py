@@ -1,0 +1,72 @@
+import re
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+
+from tests.support import ROOT
+
+FOLDER = ROOT / "notebooks"
+
+
+def run(name, monkeypatch):
+    """Per code cell, the text that it showed."""
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    notebook = NotebookClient(nbformat.read(FOLDER / name, 4)).execute()
+    return [
+        "".join(output.get("text") or output["data"]["text/plain"] for output in cell.outputs)
+        for cell in notebook.cells
+        if cell.cell_type == "code"
+    ]
+
+
+def alarms_per_fit(cells):
+    fits = [cell for cell in cells if re.search(r"found in \d+ steps", cell)]
+    return [re.findall(r"nndebug: (?:warning|error) \[(.+?)\]", cell) for cell in fits]
+
+
+@pytest.mark.parametrize("path", sorted(FOLDER.glob("*.ipynb")), ids=lambda path: path.stem)
+def test_a_notebook_is_stored_without_outputs_and_its_links_hold(path):
+    notebook = nbformat.read(path, 4)
+
+    nbformat.validate(notebook)
+    for cell in notebook.cells:
+        assert not cell.get("outputs")
+        assert all((FOLDER / link).exists() for link in re.findall(r"\]\((.+\.ipynb)", cell.source))
+
+
+def test_the_tour(monkeypatch, tmp_path):
+    cells = run("1-tour.ipynb", monkeypatch)
+
+    assert alarms_per_fit(cells) == [[], ["dead-units"], []]
+    assert (tmp_path / cells[-1].splitlines()[-1]).is_file()
+
+
+def test_each_of_five_faults_is_diagnosed_and_then_fixed(monkeypatch):
+    cells = run("2-break-it-five-ways.ipynb", monkeypatch)
+
+    alarms = alarms_per_fit(cells)
+    accuracies = list(map(int, re.findall(r"Test accuracy: (\d+)%", "".join(cells))))
+    assert alarms[0::2] == [
+        ["not-in-optimizer"],
+        ["no-gradient"],
+        ["labels-unrelated"],
+        ["lr-too-high"],
+        ["double-softmax"],
+    ]
+    assert alarms[1::2] == [[]] * 5
+    assert min(accuracies[1::2]) >= 90
+
+
+def test_the_nan_hunt(monkeypatch):
+    cells = run("3-nan-hunt.ipynb", monkeypatch)
+
+    _, _, ruined, _, guarded, replayed, sample, mended, _ = cells
+    assert alarms_per_fit(cells) == [["non-finite"], []]
+    assert "NaN" in ruined
+    assert "3/3 tensors changed" in guarded
+    assert "NaN" not in guarded
+    assert "step 31 repeats" in replayed
+    assert "sqrt" in replayed
+    assert sample == "Sample 1000, whose brightest pixel is 0.0\n"
+    assert "does not repeat" in mended
