@@ -1,0 +1,88 @@
+"""Two real processes on gloo, which stay up and run one function after another."""
+
+import multiprocessing
+import os
+import sys
+import traceback
+from multiprocessing.connection import wait
+
+import pytest
+import torch
+import torch.distributed as dist
+
+SECONDS_PER_CALL = 150
+LOOPBACK = {
+    "MASTER_ADDR": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+}
+
+
+def serve(rank, store, pipe):
+    os.environ.update(LOOPBACK, LOCAL_RANK=str(rank), RANK=str(rank), WORLD_SIZE="2")
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
+    while True:
+        folder, function, args, kwargs = pipe.recv()
+        os.chdir(folder)
+        with open(f"rank{rank}.log", "a") as log:
+            for stream in sys.stdout, sys.stderr:
+                os.dup2(log.fileno(), stream.fileno())
+        try:
+            answer = True, function(*args, **kwargs)
+        except BaseException:
+            answer = False, traceback.format_exc(limit=-8)
+        sys.stdout.flush()
+        pipe.send(answer)
+
+
+class Pair:
+    """Calling it runs a function on both ranks in the current folder, and returns both results."""
+
+    def __init__(self, folders):
+        self._folders = folders
+        self._processes, self._pipes = [], []
+
+    def _start(self):
+        context = multiprocessing.get_context("spawn")
+        store = self._folders.mktemp("ranks") / "store"
+        for rank in range(2):
+            ours, theirs = context.Pipe()
+            process = context.Process(target=serve, args=(rank, store, theirs))
+            process.start()
+            theirs.close()
+            self._processes.append(process)
+            self._pipes.append(ours)
+
+    def __call__(self, function, *args, **kwargs):
+        if not self._processes:
+            self._start()
+        try:
+            for pipe in self._pipes:
+                pipe.send((os.getcwd(), function, args, kwargs))
+            return self._collect()
+        except BaseException:
+            self.stop()  # The other rank may be waiting in a collective.
+            raise
+
+    def _collect(self):
+        results = {}
+        while waiting := [pipe for pipe in self._pipes if pipe not in results]:
+            ready = wait(waiting, SECONDS_PER_CALL)
+            assert ready, f"{len(waiting)} of the ranks hung"
+            for pipe in ready:
+                succeeded, results[pipe] = pipe.recv()
+                assert succeeded, f"rank {self._pipes.index(pipe)}: {results[pipe]}"
+        return [results[pipe] for pipe in self._pipes]
+
+    def stop(self):
+        for process in self._processes:
+            process.kill()
+            process.join()
+        self._processes, self._pipes = [], []
+
+
+@pytest.fixture(scope="package")
+def on_both_ranks(tmp_path_factory):
+    pair = Pair(tmp_path_factory)
+    yield pair
+    pair.stop()

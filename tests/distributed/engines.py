@@ -1,0 +1,61 @@
+"""Each distributed strategy, made to run on two CPU processes."""
+
+import os
+
+import torch
+from lightning.pytorch.strategies import (
+    DDPStrategy,
+    DeepSpeedStrategy,
+    FSDPStrategy,
+    ModelParallelStrategy,
+)
+from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel
+
+ENGINES = ("ddp", "fsdp", "fsdp2", "tp", "zero1", "zero2", "zero3")
+
+
+class CpuFsdp(FSDPStrategy):
+    def _setup_model(self, model):
+        return FullyShardedDataParallel(
+            model,
+            device_id=torch.device("cpu"),
+            sharding_strategy=self.sharding_strategy,
+            mixed_precision=self.mixed_precision_config,
+            **self.kwargs,
+        )
+
+
+class CpuDeepSpeed(DeepSpeedStrategy):
+    root_device = property(lambda self: torch.device("cpu", 0))
+
+    def setup_environment(self):
+        DDPStrategy.setup_environment(self)
+
+    def setup_distributed(self):
+        self.set_world_ranks()
+        self._init_deepspeed_distributed()
+
+
+def deepspeed_strategy(stage, **options):
+    os.environ["DS_ACCELERATOR"] = "cpu"
+    import deepspeed
+
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # Spares a C++ build.
+    strategy = CpuDeepSpeed(
+        stage=stage, reduce_bucket_size=1000, allgather_bucket_size=1000, **options
+    )
+    if stage == 3:  # Or else every tensor of so small a model stays whole.
+        strategy.config["zero_optimization"]["stage3_param_persistence_threshold"] = 0
+    return strategy
+
+
+def strategy_for(engine, **options):
+    if engine.startswith("zero"):
+        return deepspeed_strategy(int(engine[-1]), **options)
+    if engine == "fsdp":
+        return CpuFsdp(auto_wrap_policy={nn.Linear}, **options)
+    if engine == "ddp":
+        return DDPStrategy(**options)
+    data, tensor = {"fsdp2": (2, 1), "tp": (1, 2)}[engine]
+    return ModelParallelStrategy(data_parallel_size=data, tensor_parallel_size=tensor)
