@@ -23,6 +23,8 @@ class Sampler:
         forward: The forward pass that is being watched, if one is.
         owed: Per optimizer, the probes that wait for its next step.
         shown: The due probes whose cadence, and not just the opening, asked for this step.
+        forward_kind: What watches a real forward pass.
+        on_the_side: Whether forward passes are watched on a copy. None until that is decided.
     """
 
     def __init__(
@@ -46,7 +48,8 @@ class Sampler:
         self.spacings = tuple(self._cadences) or (None,)
         self.owed: dict[int, list[Probe]] = {}
         self._names: tuple[int, Names] | None = None
-        self._on_the_side: bool | None = None
+        self.forward_kind = ForwardPass
+        self.on_the_side: bool | None = None
 
     def probe(self, kind: type[P]) -> P:
         """The probe of this kind, also if it has been turned off."""
@@ -87,14 +90,17 @@ class Sampler:
 
     def _watch(self, batch: Any, interests: list[tuple[Probe, Interest]]) -> None:
         fit = self._fit
-        if self._on_the_side is None:
-            self._on_the_side = private.uses_compile(list(fit.model.modules()))
-        if self._on_the_side:
+        if self.on_the_side is None:
+            self.on_the_side = private.uses_compile(list(fit.model.modules()))
+        if self.on_the_side:
             self._watch_on_the_side(batch, interests)
-            return
-        if self._names is None or self._names[0] != fit.layout:
-            self._names = fit.layout, Names(fit.model)
-        self.forward = ForwardPass(self._names[1], batch, interests, self._drop).__enter__()
+        elif batch is None:
+            self._leave_unmeasured(interests, "the start of a forward pass was not seen")
+        else:
+            if self._names is None or self._names[0] != fit.layout:
+                self._names = fit.layout, Names(fit.model)
+            forward = self.forward_kind(self._names[1], batch, interests, self._drop)
+            self.forward = forward.__enter__()
 
     def _watch_on_the_side(self, batch: Any, interests: list[tuple[Probe, Interest]]) -> None:
         """Hooks never fire in compiled code, and eager kernels would change the real update."""
@@ -106,11 +112,13 @@ class Sampler:
                     forward.losses = [loss.detach() for loss in sandbox.run(batch)]
         except Exception as error:
             reason = f"compiled code hides its layers, and {why_not(error)}"
-            for probe, _ in interests:
-                for topic in probe.topics:
-                    fit.history.unmeasured[topic] = reason
+            self._leave_unmeasured(interests, reason)
             return
         self.call(forward.probes, "end_forward", forward)
+
+    def _leave_unmeasured(self, interests: list[tuple[Probe, Interest]], reason: str) -> None:
+        for probe, _ in interests:
+            self._fit.history.unmeasured.update(dict.fromkeys(probe.topics, reason))
 
     def end_forward(self) -> None:
         forward, self.forward = self.forward, None

@@ -1,8 +1,10 @@
 """torch's private names, in one place."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
+from traceback import walk_stack
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
@@ -57,22 +59,87 @@ def has_unscaled(scaler: Any, optimizer: Optimizer) -> bool:
 
 
 def is_compiled_function(value: object) -> bool:
-    attributes = getattr(value, "__dict__", {}) if callable(value) else {}
+    function = value.__func__ if type(value) in (MethodType, staticmethod) else value  # type: ignore[attr-defined]
+    attributes = vars(function) if type(function) is FunctionType else {}
     return "_torchdynamo_orig_callable" in attributes and "_torchdynamo_disable" not in attributes
 
 
 def uses_compile(modules: list[nn.Module]) -> bool:
-    """Whether the modules, their classes or the files that define them hold compiled code."""
+    """Whether compiled code is within reach of these modules or of the loop that runs them.
+
+    It has to be known before the first forward pass, since a hook there would be compiled in.
+    """
     if "torch._dynamo" not in sys.modules:
         return False
     classes = {base for kind in set(map(type, modules)) for base in kind.__mro__}
-    classes = {kind for kind in classes if not kind.__module__.startswith(("torch.", "builtins"))}
-    files = {sys.modules.get(kind.__module__) for kind in classes} - {None}
+    classes = {kind for kind in classes if _is_foreign(kind.__module__)}
+    files = _files(classes)
+    files |= _files(value for file in files for value in list(vars(file).values()))
+    if any(_holds_compiled_code(vars(owner)) for owner in (*modules, *classes, *files)):
+        return True
+    # Reading a frame's locals keeps them alive, so only in a process that has compiled something.
+    if not any(map(callable, sys.modules["torch._dynamo.eval_frame"].cached_backends.values())):
+        return False
     return any(
-        is_compiled_function(value)
-        for holder in (*modules, *classes, *files)
-        for value in list(vars(holder).values())
+        _holds_compiled_code(frame.f_globals) or _holds_compiled_code(frame.f_locals)
+        for frame, _ in walk_stack(sys._getframe())
+        if _is_foreign(frame.f_globals.get("__name__", ""))
     )
+
+
+def _holds_compiled_code(namespace: Mapping[str, Any]) -> bool:
+    return any(
+        is_compiled_function(vars(v).get("forward") if issubclass(type(v), nn.Module) else v)
+        for v in list(namespace.values())
+    )
+
+
+def _is_foreign(module_name: str) -> bool:
+    return module_name.partition(".")[0] not in ("torch", *sys.stdlib_module_names)
+
+
+def _files(values: Iterable[Any]) -> set[ModuleType]:
+    """The Python modules that these are, or that define these classes and functions."""
+    names = {
+        value.__name__ if type(value) is ModuleType else value.__module__
+        for value in values
+        if issubclass(type(value), type) or type(value) in (ModuleType, FunctionType)
+    }
+    return {sys.modules[name] for name in names if name in sys.modules and _is_foreign(name)}
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """From a gradient hook: call this when the running backward is over."""
+    queue = torch.autograd.Variable._execution_engine.queue_callback
+    # DDP queues its wait for the reduction later than we do. Queuing again puts us behind it.
+    queue(lambda: queue(callback))
+
+
+def constant_factor(tensor: Tensor) -> float | None:
+    """The Python number by which the last operation multiplied this tensor, if it did."""
+    node: Any = tensor.grad_fn
+    kind = node and node.name()
+    if kind not in ("DivBackward0", "MulBackward0") or node.next_functions[1][0] is not None:
+        return None
+    other = float(node._saved_other) if node._saved_other.numel() == 1 else 0.0
+    return (1 / other if kind == "DivBackward0" else other) if other else None
+
+
+def unwrap_module(model: Any) -> nn.Module:
+    """Without Fabric's wrapper and that of ``torch.compile``."""
+    while inner := {"_forward_module", "_orig_mod"} & own_children(model).keys():
+        model = own_children(model)[inner.pop()]
+    return model
+
+
+def fabric_precision(optimizer: Any) -> Any:
+    """The precision plugin behind an optimizer that Fabric has set up, or None."""
+    return getattr(vars(optimizer).get("_strategy"), "precision", None)
+
+
+def mark_as_stepped(optimizer: Optimizer) -> None:
+    """After a skipped step, or a scheduler would warn that it is stepped before the optimizer."""
+    vars(optimizer)["_opt_called"] = True
 
 
 @contextmanager

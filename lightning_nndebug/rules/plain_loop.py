@@ -1,5 +1,73 @@
 """Rules on what only a hand-written loop can get wrong."""
 
-from lightning_nndebug.rules.rule import Rule
+from lightning_nndebug.finding import Finding
+from lightning_nndebug.record import History
+from lightning_nndebug.rules.rule import Rule, rule
+from lightning_nndebug.thresholds import Thresholds
 
-LOOP_RULES: tuple[Rule, ...] = ()
+
+@rule("scaler-not-updated", "optimizer", ("scaler",), explains=("non-finite", "weights-frozen"))
+def scaler_not_updated(history: History, limits: Thresholds) -> Finding | None:
+    """The loop never calls ``scaler.update()``.
+
+    Evidence:
+        An optimizer came to its next step with no update of the loss scaler since its last one.
+
+    Fix:
+        Call ``scaler.step(optimizer)`` for each optimizer, then ``scaler.update()`` once.
+
+    False alarms:
+        None known.
+    """
+    seen = history.loop_faults.get("scaler-not-updated")
+    if seen is None:
+        return None
+    return Finding(
+        severity="error",
+        message="scaler.update() was not called between two steps of the optimizer, so the loss "
+        f"scale stays at {seen['scale']:.0f} whatever overflows.",
+        fix="End each step with scaler.step(optimizer) and then scaler.update().",
+        evidence=dict(seen),
+    )
+
+
+@rule(
+    "clipped-before-unscaling",
+    "optimizer",
+    ("unscaling",),
+    explains=("weights-frozen", "updates-rounded-away", "lr-too-low", "constant-clipping"),
+)
+def clipped_before_unscaling(history: History, limits: Thresholds) -> Finding | None:
+    """Gradients are clipped while they still carry the loss scale.
+
+    Evidence:
+        In the first steps, the scaled gradients shrank over tenfold between backward and
+        unscaling, to a norm that hardly varies and is far below the loss scale.
+
+    Fix:
+        Call ``scaler.unscale_(optimizer)`` before clipping.
+
+    False alarms:
+        None known. A limit that was multiplied by the scale, and gradients that are divided by a
+        count of batches or tokens, are recognised.
+    """
+    seen = history.loop_faults.get("clipped-before-unscaling")
+    if seen is None:
+        return None
+    limit, scale = seen["scaled_norm_after"], seen["scale"]
+    is_cut = seen["norm_before"] * scale > 10 * limit and limit < scale / 20
+    # Dividing keeps the norm's variation from step to step. Clipping removes it.
+    if not is_cut or seen["spread_after"] > seen["spread_before"] / 4:
+        return None
+    return Finding(
+        severity="error",
+        message=f"Gradients are clipped to a norm of {limit:.3g} while they are still scaled by "
+        f"{scale:.0f}. The optimizer gets {limit / scale:.2g} where the true norm is "
+        f"{seen['norm_before']:.3g}.",
+        fix="Call scaler.unscale_(optimizer) before clipping. fabric.clip_gradients and "
+        "accelerator.clip_grad_norm_ do that for you.",
+        evidence=dict(seen),
+    )
+
+
+LOOP_RULES: tuple[Rule, ...] = (clipped_before_unscaling, scaler_not_updated)

@@ -1,0 +1,197 @@
+"""What can be told about a hand-written loop from its model and optimizers."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from lightning_nndebug.backends import private
+from lightning_nndebug.backends.sandbox import Sandbox, Unavailable
+from lightning_nndebug.backends.select import backend_for, is_named
+from lightning_nndebug.fit import Fit
+from lightning_nndebug.measure.forward import ForwardPass
+from lightning_nndebug.record import Plan
+
+StepFunction = Callable[[Any, Any], Any]
+
+
+def listed(value: Any) -> list[Any]:
+    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _own_optimizer(optimizer: Any) -> Optimizer:
+    """The optimizer that Fabric or Accelerate steps in the end."""
+    while is_named(optimizer, "_FabricOptimizer", "AcceleratedOptimizer"):
+        optimizer = optimizer.optimizer
+    if type(optimizer).__module__.startswith("deepspeed.runtime"):
+        raise TypeError("watch() cannot follow DeepSpeed's engine. Use a Trainer with callbacks.")
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(f"optimizer must be a torch optimizer, got {type(optimizer).__name__}.")
+    return optimizer
+
+
+def _own_module(model: nn.Module) -> nn.Module:
+    model = private.unwrap_module(model)
+    is_parallel = isinstance(model, DistributedDataParallel | nn.DataParallel)
+    return private.unwrap_module(model.module) if is_parallel else model
+
+
+class LoopFit(Fit):
+    """Takes its arguments as the user has them, wrapped by Fabric, Accelerate, DDP or compile.
+
+    Attributes:
+        has_batch: Whether the current batch came from the user, so that ``step`` can take it.
+        runs_a_copy: Whether ``step`` is running, which may call the watcher as the loop does.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module | Mapping[str, nn.Module],
+        optimizers: Sequence[Any],
+        scaler: Any,
+        schedulers: Sequence[Any],
+        step: StepFunction | None,
+    ) -> None:
+        parts = dict(model) if isinstance(model, Mapping) else {"": model}
+        if not parts or not all(isinstance(part, nn.Module) for part in parts.values()):
+            raise TypeError(
+                f"model must be a module or a dict of modules, got {type(model).__name__}."
+            )
+        if not optimizers:
+            raise ValueError("optimizer must not be empty.")
+        own = [_own_optimizer(optimizer) for optimizer in optimizers]
+        if len(set(own)) < len(own):
+            raise ValueError("An optimizer is in the list twice. Keep one.")
+        self._precision = private.fabric_precision(optimizers[0])
+        if scaler is None:
+            scaler = getattr(self._precision or optimizers[0], "scaler", None)
+        elif not isinstance(scaler, torch.amp.GradScaler):
+            raise TypeError(f"scaler must be a GradScaler, got {type(scaler).__name__}.")
+        self._given = [module for part in parts.values() for module in part.modules()]
+        roots = {name: _own_module(part) for name, part in parts.items()}
+        backend = backend_for(next(iter(parts.values())), own, scaler)
+        super().__init__(roots[""] if "" in roots else nn.ModuleDict(roots), own, backend)
+        self.several_passes = len(own) > 1
+        self.has_batch = self.runs_a_copy = False
+        self._schedulers = [getattr(scheduler, "scheduler", scheduler) for scheduler in schedulers]
+        if not all(hasattr(scheduler, "optimizer") for scheduler in self._schedulers):
+            raise TypeError("scheduler must be a learning-rate scheduler, or a list of them.")
+        self._step = step
+        self._loader: Any = None
+        self._plan = Plan(clips_otherwise=True)
+
+    def is_compiled(self) -> bool:
+        return private.uses_compile(self._given)
+
+    def hides_a_scheduler(self) -> bool:
+        groups = [group for optimizer in self.optimizers for group in optimizer.param_groups]
+        return not self._schedulers and any("initial_lr" in group for group in groups)
+
+    def read_loader(self, loader: Any) -> None:
+        self._loader = loader
+        size = self._plan.batch_size = getattr(loader, "batch_size", None)
+        if size and hasattr(getattr(loader, "dataset", None), "__len__"):
+            self._plan.dataset_size = len(loader) * size
+
+    def loader(self) -> Any:
+        return self._loader
+
+    def plan(self) -> Plan:
+        return self._plan
+
+    def schedulers(self) -> list[tuple[Any, str, int, str | None]]:
+        return [(scheduler, "manual", 1, None) for scheduler in self._schedulers]
+
+    def settings(self) -> dict[str, Any]:
+        return {
+            "model": type(self.model).__name__,
+            "optimizers": [type(optimizer).__name__ for optimizer in self.optimizers],
+            "strategy": "watch",
+            "device": self.device.type,
+            "world_size": self.backend.world_size,
+        }
+
+    def sandbox(self, share_weights: bool = False) -> Sandbox:
+        if self._step is None:
+            raise Unavailable("watch() was not given step=")
+        if not self.has_batch:
+            raise Unavailable("the batch did not come through watcher.batches() or watcher.batch()")
+        autocast = self._precision.forward_context if self._precision else nullcontext
+        scales = self.backend.scaler is not None and not self.several_passes
+
+        def step(model: nn.Module, batch: Any) -> Any:
+            self.runs_a_copy = True
+            try:
+                return self._step and self._step(model, batch)
+            finally:
+                self.runs_a_copy = False
+
+        def build(optimizers: Sequence[Optimizer]) -> Sandbox:
+            scaler = torch.amp.GradScaler(self.device.type, init_scale=2.0**8) if scales else None
+            return _OneLossSandbox(self.model, optimizers, step, autocast, scaler, share_weights)
+
+        return self.backend.sandbox(build, self.optimizers, share_weights)
+
+
+class _OneLossSandbox(Sandbox):
+    """The step function returns one loss, and every optimizer steps on it."""
+
+    def update(self, optimizer: Optimizer) -> None:
+        super().update(optimizer)
+        for other in self.optimizers[1:] if self._update else ():
+            super().update(other)
+            other.zero_grad()
+
+
+class TrainingPass(ForwardPass):
+    """Looks away from an evaluation that the loop runs in the middle of a batch."""
+
+    def _is_live(self) -> bool:
+        if not torch.is_grad_enabled():
+            root = self.names.modules[""]
+            parts = root.values() if type(root) is nn.ModuleDict else [root]
+            if not any(part.training for part in parts):
+                return False
+        return super()._is_live()
+
+    def join(self, module: nn.Module, args: Any) -> None:
+        """Catch up with a module whose call had begun before this pass was entered."""
+        self._before_module(module, args)
+
+
+def open_outputs(
+    fit: Fit, log_dir: str | Path | None, loggers: list[Any]
+) -> tuple[list[Any], list[tuple[Any, str]], Callable[[], None]]:
+    """Set ``fit.folder``. Returns the loggers to call, the writers, and how to close our own."""
+    # Slow to import.
+    from lightning.fabric.loggers import TensorBoardLogger
+    from torch.utils.tensorboard import SummaryWriter
+
+    for logger in loggers:
+        if not (isinstance(logger, SummaryWriter) or hasattr(logger, "log_metrics")):
+            kind = type(logger).__name__
+            raise TypeError(f"logger must be a SummaryWriter or a Lightning logger, got {kind}.")
+    known = (log_dir, *(getattr(logger, "log_dir", None) for logger in loggers))
+    log_dir = next(filter(None, known), None) or TensorBoardLogger(".").log_dir
+    # Rank 0's choice, since the others may number the version after it has made the folder.
+    log_dir = fit.backend.all_gather(str(log_dir))[0]
+    fit.folder = Path("." if "://" in log_dir else log_dir) / "nndebug"
+    if fit.backend.rank:
+        return [], [], lambda: None
+    if not loggers:
+        own = SummaryWriter(log_dir)
+        return [], [(own, "")], own.close
+    others, writers = [], []
+    for logger in loggers:
+        is_tensorboard = is_named(logger, "TensorBoardLogger") and not logger._prefix
+        writer = logger.experiment if is_tensorboard else logger
+        if isinstance(writer, SummaryWriter):
+            writers.append((writer, ""))
+        else:
+            others.append(logger)
+    return others, writers, lambda: None

@@ -1,0 +1,205 @@
+"""Under torch.compile: nothing breaks, nothing recompiles, and no check goes blind."""
+
+import copy
+import importlib
+import sys
+from itertools import cycle, product
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch._dynamo.utils import counters
+
+import lightning_nndebug as nnd
+from tests.support import (
+    Classifier,
+    alarms,
+    assert_identical,
+    blobs,
+    fit,
+    loader,
+    mlp,
+    random_state,
+    rules,
+    training_state,
+)
+from tests.test_watch import Unwatched, batches, loss_of, make, state
+
+AOT = {"backend": "aot_eager", "fullgraph": True}
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    yield
+    torch.compiler.reset()
+    sys.modules.pop("compiled_helpers", None)
+    sys.modules.pop("user_model", None)
+
+
+def counting(work):
+    """The result, and how many graphs and graph breaks it took."""
+    torch.compiler.reset()
+    counters.clear()
+    result = work()
+    return result, (counters["stats"]["unique_graphs"], sum(counters["graph_break"].values()))
+
+
+class Validated(Classifier):
+    def training_step(self, batch, batch_idx):
+        return F.cross_entropy(self(batch[0]), batch[1])
+
+    validation_step = training_step
+
+
+def whole_module(net):
+    return torch.compile(Validated(net), **AOT)
+
+
+def submodule(net):
+    return Validated(torch.compile(net, **AOT))
+
+
+def in_place(net):
+    model = Validated(net)
+    model.compile(**AOT)
+    return model
+
+
+def forward_method(net):
+    model = Validated(net)
+    model.forward = torch.compile(model.forward, **AOT)
+    return model
+
+
+def helper_in_another_file(net):
+    with open("compiled_helpers.py", "w") as file:
+        file.write(f"import torch\n@torch.compile(**{AOT})\ndef apply(net, x): return net(x)\n")
+    with open("user_model.py", "w") as file:
+        file.write(
+            "import compiled_helpers\n"
+            "class Forward:\n"
+            "    def forward(self, x): return compiled_helpers.apply(self.net, x)\n"
+        )
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(".")
+        return type("Model", (importlib.import_module("user_model").Forward, Validated), {})(net)
+
+
+WAYS = [whole_module, submodule, in_place, forward_method, helper_in_another_file]
+
+
+def outcome(model, callbacks):
+    trainer = fit(model, callbacks=callbacks, val=loader(*blobs(32, seed=1)))
+    return trainer, copy.deepcopy([training_state(trainer), random_state()])
+
+
+def assert_unchanged_and_seen(build):
+    (_, expected), compiled = counting(lambda: outcome(build(), []))
+
+    (trainer, found), recompiled = counting(lambda: outcome(build(), nnd.default_callbacks()))
+
+    assert_identical(found, expected)
+    assert recompiled == compiled
+    assert compiled[0] > 0 and compiled[1] == 0
+    assert rules(trainer) == []
+    summary = next(c.summary for c in trainer.callbacks if hasattr(c, "summary"))
+    assert {"dead-units", "double-softmax", "cannot-overfit", "input-scale"} <= set(summary.checked)
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_healthy_fit_is_identical_with_the_same_graphs(way):
+    assert_unchanged_and_seen(lambda: way(mlp()))
+
+
+def test_inductors_own_dropout_is_not_swapped_for_the_eager_one():
+    def build():
+        net = mlp(norm=False)
+        net[3] = torch.compile(net[3], fullgraph=True)
+        return Validated(net)
+
+    assert_unchanged_and_seen(build)
+
+
+class Apply(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+def with_inserted(position, layer):
+    net = mlp(norm=False)
+    return nn.Sequential(*net[:position], layer, *net[position:])
+
+
+def dead_relu():
+    net = mlp(norm=False)
+    nn.init.constant_(net[0].bias[:28], -50)
+    return net
+
+
+FAULTS = {
+    "dead-units": (dead_relu, "net.2"),
+    "double-softmax": (lambda: with_inserted(5, nn.Softmax(1)), "net.5"),
+    "no-gradient": (lambda: with_inserted(3, Apply(lambda x: x.detach())), "net.0"),
+    "input-scale": (lambda: with_inserted(0, Apply(lambda x: x * 255)), "net.1"),
+    "batch-mixing": (lambda: with_inserted(3, Apply(lambda x: x + x.roll(1, 0))), "net.3"),
+}
+
+
+@pytest.mark.parametrize(
+    ("way", "rule"),
+    [*product([submodule], FAULTS), *zip(cycle(w for w in WAYS if w is not submodule), FAULTS)],
+)
+def test_planted_faults_are_named_with_the_users_names(way, rule):
+    build, where = FAULTS[rule]
+    callbacks = nnd.default_callbacks(preflight=rule == "batch-mixing")
+
+    trainer = fit(way(build()), callbacks=callbacks, max_epochs=3)
+
+    assert (alarms(trainer)[0].rule, alarms(trainer)[0].where) == (rule, where)
+
+
+@pytest.mark.parametrize(("gives_batches", "compiles_the_step"), [(True, True), (False, False)])
+def test_a_plain_loop_skips_without_recompiling(gives_batches, compiles_the_step):
+    def run(data, watched):
+        model, optimizer = make(net=mlp(dropout=0))
+        compiled = torch.compile(model, **AOT)
+        watcher = nnd.watch(compiled, optimizer, step=loss_of) if watched else Unwatched
+        update = lambda: optimizer.step()  # noqa: E731
+        if compiles_the_step:
+            update = torch.compile(update, backend="aot_eager")
+        for batch in watcher.batches(data) if gives_batches else data:
+            watcher.loss(loss_of(compiled, batch)).backward()
+            update()
+            optimizer.zero_grad()
+        return state(model, optimizer), watched and watcher.close()
+
+    data = batches(14, spoil=[12])
+    (expected, _), compiled = counting(lambda: run(data[:12] + data[13:], False))
+
+    (found, summary), recompiled = counting(lambda: run(data, True))
+
+    assert_identical(found, expected)
+    assert recompiled[0] == compiled[0]
+    assert ("dead-units" in summary.checked) == gives_batches
+
+
+@pytest.mark.parametrize("step", [loss_of, None])
+def test_a_plain_loop_needs_the_step_function_to_see_compiled_layers(step):
+    model, optimizer = make(net=dead_relu())
+    compiled_loss = torch.compile(loss_of, **AOT)
+
+    with nnd.watch(model, optimizer, step=step) as watcher:
+        for batch in watcher.batches(batches(40)):
+            watcher.loss(compiled_loss(model, batch)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    if step is None:
+        assert "step=" in watcher.summary.not_checked["dead-units"]
+    else:
+        assert (watcher.findings[0].rule, watcher.findings[0].where) == ("dead-units", "2")
