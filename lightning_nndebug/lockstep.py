@@ -37,7 +37,9 @@ class LockstepSampler(Sampler):
         self._stranded: dict[int, str] = {}
 
     def call(self, probes: Iterable[Probe], method: str, *args: Any) -> None:
-        if method not in _COLLECTIVE:
+        # A plain loop may show one probe the step again, and not as often on every rank.
+        is_repeat = method == "begin_sample" and probes is not self.due
+        if method not in _COLLECTIVE or is_repeat:
             super().call(probes, method, *args)
             return
         wanted = list(probes)

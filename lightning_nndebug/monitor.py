@@ -25,6 +25,8 @@ from lightning_nndebug.sampler import Sampler
 
 STATE_VERSION = 1
 _MOST_LOSSES = 1024
+# However rare the samples, the rules must see each step before it leaves the history.
+_LONGEST_UNJUDGED = 500
 
 
 def _overriding(checks: Sequence[Check], method: str) -> list[Check]:
@@ -210,7 +212,7 @@ class Monitor:
         history = self.history
         if ends_step:
             self._in_step = False
-            if self._sampled or self._unusual:
+            if self._sampled or self._unusual or history.age % _LONGEST_UNJUDGED == 0:
                 self._end_notable_step()
             else:
                 history.age += 1

@@ -1,9 +1,9 @@
 """The one callback that Lightning really calls, on behalf of all of ours."""
 
-import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+import pytorch_lightning
 from lightning.pytorch import Callback
 from torch import Tensor
 
@@ -19,12 +19,12 @@ from lightning_nndebug.loops.trainer_fit import (
 from lightning_nndebug.monitor import Monitor
 from lightning_nndebug.output.sinks import standard_sinks
 
-if TYPE_CHECKING or "pytorch_lightning" not in sys.modules:
+if TYPE_CHECKING:
     AnyCallback = Callback
 else:
 
-    class AnyCallback(Callback, sys.modules["pytorch_lightning"].Callback):
-        """A callback under both import names. The second is not imported just for this."""
+    class AnyCallback(Callback, pytorch_lightning.Callback):
+        """A callback under both of Lightning's import names."""
 
 
 class _SkipStep(Exception):
