@@ -1,9 +1,10 @@
 """Findings and the summary on the terminal."""
 
+import sys
 import traceback
+from textwrap import TextWrapper
 
 from rich import get_console
-from rich.padding import Padding
 from rich.text import Text
 from tqdm.auto import tqdm
 
@@ -19,14 +20,21 @@ _STYLES = {"info": "cyan", "warning": "bold yellow", "error": "bold red"}
 def say(heading: str, details: list[str] | None = None, style: str = "") -> None:
     """Print above any progress bar. Rich's own bar lives on this console; tqdm's steps aside."""
     console = get_console()
+    # A log file or a pipe gets whole lines, so that they can be searched.
+    width = console.width if console.is_terminal else sys.maxsize
+    text = Text.assemble((_wrapped(f"nndebug: {heading}", "", width), style))
+    for line in details or ():
+        text.append("\n" + _wrapped(line, "  ", width))
     with tqdm.external_write_mode():
-        console.print(Text(printable(f"nndebug: {heading}"), style), soft_wrap=True)
-        for line in details or ():
-            # A log file or a pipe gets whole lines, so that they can be searched.
-            if console.is_terminal:
-                console.print(Padding(Text(printable(line)), (0, 0, 0, 2), expand=False))
-            else:
-                console.print(Text(printable(f"  {line}")), soft_wrap=True)
+        console.print(text, soft_wrap=True)
+
+
+def _wrapped(text: str, indent: str, width: int) -> str:
+    """Breaks at spaces only, so that a path or a rule id can be copied whole."""
+    wrapper = TextWrapper(
+        width, indent, indent + "  ", break_long_words=False, break_on_hyphens=False
+    )
+    return "\n".join(map(wrapper.fill, printable(text).split("\n")))
 
 
 def summary_lines(summary: Summary) -> list[str]:
@@ -62,4 +70,4 @@ class ConsoleSink(Sink):
         lines = summary_lines(summary)
         say(summary.verdict, lines, "bold")
         if self._report is not None and self._report.path is not None:
-            say(f"report in {self._report.path}")  # As a heading, a long path is not broken up.
+            say(f"report in {self._report.path}")

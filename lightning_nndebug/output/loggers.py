@@ -32,7 +32,7 @@ class ScalarSink(Sink):
 
     def __init__(self, thins: bool = False) -> None:
         self._chosen: dict[str, set[str]] = {}
-        self._thinning = Thinning(0.25) if thins else None
+        self._thinning = Thinning(0.5) if thins else None
         self._written_at = 0.0
         self._left_out: Sample | None = None
 

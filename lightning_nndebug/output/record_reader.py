@@ -140,10 +140,7 @@ def _numbers(stored: list[float | None]) -> np.ndarray:
 
 
 def _take(run: Run, line: dict[str, Any], names: dict[str, list[str]]) -> None:
-    """A kind that this release does not know is passed over."""
     match line["kind"]:
-        case "start":
-            raise ValueError("two records in one file")
         case "model":
             stored = line["parameters"].items()
             run.parameters = {n: (int(size), bool(a), bool(b)) for n, (size, a, b) in stored}
@@ -168,6 +165,8 @@ def _take(run: Run, line: dict[str, Any], names: dict[str, list[str]]) -> None:
             run.announced[finding.rule] = finding
         case "end":
             run.end = Summary.from_dict(line["summary"])
+        case kind:
+            raise ValueError(kind)
 
 
 def _sample(line: dict[str, Any], names: dict[str, list[str]]) -> RecordedSample:

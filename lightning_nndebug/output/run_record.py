@@ -51,7 +51,7 @@ class RecordSink(Sink):
     """Opens its file at the first batch.
 
     Args:
-        settings: How the fit was set up, as plain values. May be added to until then.
+        settings: How the fit was set up, as plain values.
 
     Attributes:
         complete: The file, once its last line is written.
@@ -59,7 +59,7 @@ class RecordSink(Sink):
 
     def __init__(self, folder: Path, settings: dict[str, Any]) -> None:
         self.complete: Path | None = None
-        self.settings = settings
+        self._settings = settings
         self._folder = folder
         self._file: BinaryIO | None = None
         self._history = History()
@@ -85,7 +85,7 @@ class RecordSink(Sink):
                     "python": platform.python_version(),
                     **loaded,
                 },
-                settings=self.settings,
+                settings=self._settings,
             )
         return self._file
 
@@ -101,11 +101,11 @@ class RecordSink(Sink):
         self._written = self._inherited.copy()
         self._open()
 
-    def record(self, sample: "Sample", *_: Any) -> None:
+    def record(self, sample: "Sample") -> None:
         if not self._model:
             self._write_model()
         self._write_steps(self._written, _STEPS_PER_SAMPLE)
-        for topic, (names, _values) in sample.layers.items():
+        for topic, (names, _) in sample.layers.items():
             if self._names.get(topic) != names:
                 self._names[topic] = list(names)
                 self._write("layers", topic=topic, names=names)

@@ -22,7 +22,7 @@ class Sink:
     def sample(self, sample: "Sample") -> None:
         """The latest sampled step, at most once per logging window."""
 
-    def record(self, sample: "Sample", *_: object) -> None:
+    def record(self, sample: "Sample") -> None:
         """A sampled step, at a spacing that widens with the run."""
 
     def finding(self, finding: Finding, is_cause: bool) -> None:

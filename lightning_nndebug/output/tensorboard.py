@@ -81,7 +81,7 @@ class TensorBoardSink(ScalarSink):
                     _fill_histogram(event.value.add(tag=tag).histo, elements.astype(float))
             self._write(event, sample.step)
 
-    def record(self, sample: Sample, *_: object) -> None:
+    def record(self, sample: Sample) -> None:
         for topic in PICTURED.keys() & sample.layers.keys():
             self._timelines[topic].add(sample.step, *sample.layers[topic])
             self._undrawn = sample.step
@@ -110,8 +110,8 @@ class TensorBoardSink(ScalarSink):
             self.scalars(step, {"nndebug_preflight/loss": loss})
 
     def finding(self, finding: Finding, is_cause: bool) -> None:
-        heading = finding.heading if is_cause else f"{finding.heading} (a symptom)"
-        self._text(f"nndebug/findings/{finding.rule}", heading, finding.details, finding.step)
+        group = "nndebug/findings" if is_cause else "nndebug_symptoms"
+        self._text(f"{group}/{finding.rule}", finding.heading, finding.details, finding.step)
 
     def finish(self, summary: Summary) -> None:
         super().finish(summary)

@@ -10,9 +10,10 @@ _CONTROL = re.compile(
 _MARKUP = re.compile(
     r"[\\`*\[\]|~#$]"
     r"|(?<![^\W_])_|_(?![^\W_])"  # An underscore inside a word is plain text already.
-    r"|^[-+=]|(?<=\d)[.)](?=\s|$)"  # List markers and underlines.
+    r"|^[-+=]"  # Bullets and underlines.
     r"|:(?=//)|(?<=www)\.|@"  # Bare links.
 )
+_LIST_NUMBER = re.compile(r"^\d+(?=[.)](\s|$))")
 _ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;", "\n": " "})
 
 
@@ -23,4 +24,5 @@ def printable(text: str) -> str:
 
 def markdown_text(text: str) -> str:
     """Escape text for a Markdown paragraph or table cell. Newlines become spaces."""
-    return _MARKUP.sub(r"\\\g<0>", printable(text).strip()).translate(_ENTITIES)
+    escaped = _MARKUP.sub(r"\\\g<0>", printable(text).strip()).translate(_ENTITIES)
+    return _LIST_NUMBER.sub(r"\g<0>\\", escaped)

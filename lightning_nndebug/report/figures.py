@@ -13,8 +13,9 @@ from lightning_nndebug.names import is_within, layer_of
 from lightning_nndebug.output.record_reader import Run
 from lightning_nndebug.report.heat_map import HeatMap, heat_map, png
 from lightning_nndebug.report.plots import Line, lines_svg
-from lightning_nndebug.report.timeline import PICTURED, Grid, Timeline
+from lightning_nndebug.report.timeline import IDLE, PICTURED, Grid, Timeline
 from lightning_nndebug.rules import RULES
+from lightning_nndebug.rules.rule import some
 
 _MEASURES = {**PICTURED, "dead": "share of dead units", "weight_scale": "weight RMS"}
 _OVERVIEW = ("loss", "norm", "rate", "grad_norm", "activation_std", "preflight")
@@ -88,7 +89,10 @@ class Figures:
 
     def _grid(self, topic: str) -> Grid | None:
         if topic not in self._grids:
-            self._grids[topic] = self._timelines[topic].grid(self._run.order)
+            # No optimizer measures a tensor that it lacks, and that is the one to show.
+            parameters = self._run.parameters if topic == "update_ratio" else {}
+            trainable = [name for name, (_, is_trainable, _) in parameters.items() if is_trainable]
+            self._grids[topic] = self._timelines[topic].grid(self._run.order, trainable)
         return self._grids[topic]
 
     def _course(self, column: str, measure: str, finding: Finding | None) -> Figure | None:
@@ -101,14 +105,16 @@ class Figures:
             )
             for index, steps in run.steps.items()
         ]
-        values = np.array([value for line in lines for value in np.ravel(line.ys)])
+        values = np.array([getattr(s, column) for ss in run.steps.values() for s in ss.values()])
         if not np.isfinite(values).any():
             return None
         if column == "loss" and run.validation:
             lines.append(Line("validation", list(run.validation), list(run.validation.values())))
-        mark = (finding.step, f"found at {finding.step}") if finding else None
+        mark = finding.step if finding else None
         gaps = int(np.isnan(values).sum())
         caption = f"Not finite or not measured at {gaps} of {len(values)} steps." if gaps else ""
+        if mark is not None:
+            caption = f"The upright line is at step {mark}, where it was found. {caption}"
         return Figure(measure, lines_svg(lines, "step", measure, mark=mark), caption)
 
     def _preflight(self, finding: Finding | None) -> Figure | None:
@@ -129,10 +135,12 @@ class Figures:
         if finding and finding.where:
             where = finding.where
             inside = [i for i, name in enumerate(names) if is_within(layer_of(name), where)]
-            if 0 < len(inside) < len(names) or len(inside) == 1:
-                mark = inside[0] + 1, "the finding"
-                caption += f" The mark is at {names[inside[0]]}."
-        if idle := int((grid.values[:, -1] <= 0).sum()) * (topic != "dead"):
-            caption += f" Zero or none for {idle} of {len(names)}."
+            if 0 < len(inside) < len(names):
+                mark = inside[0] + 1
+                caption += f" The upright line is at {names[inside[0]]}."
+        idle = np.flatnonzero(grid.idle).tolist() if topic != "dead" else []
+        if idle:
+            lines.append(Line(IDLE, [index + 1 for index in idle], None))
+            caption += f" On the floor: {some([names[i] for i in idle])}."
         svg = lines_svg(lines, "layer, in order of execution", measure, mark=mark)
         return Figure(f"{measure} by depth", svg, caption)

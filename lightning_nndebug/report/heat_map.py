@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from io import BytesIO
+from itertools import dropwhile, pairwise
 
 import numpy as np
 from PIL import Image
@@ -21,6 +22,7 @@ PALETTE: list[tuple[int, ...]] = [
 _MOST_ROWS = 240
 _ROW_LABELS = 16
 _STEP_LABELS = 5
+_LONGEST_LABEL = 22
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,16 @@ def heat_map(grid: Grid) -> HeatMap:
 
 
 def layer_labels(grid: Grid) -> list[tuple[float, str]]:
-    return _spread(grid.names, _ROW_LABELS)
+    return [(at, _shortened(name)) for at, name in _spread(grid.names, _ROW_LABELS)]
+
+
+def _shortened(name: str) -> str:
+    """Keeps what tells layers apart: the number of the block, and the end."""
+    if len(name) > _LONGEST_LABEL:
+        name = name.removesuffix(".weight")
+    if len(name) > _LONGEST_LABEL:
+        name = ".".join(dropwhile(lambda part: not part.isdigit(), name.split("."))) or name
+    return name if len(name) <= _LONGEST_LABEL else f"{name[:10]}..{name[12 - _LONGEST_LABEL :]}"
 
 
 def png(image: Image.Image) -> bytes:
@@ -73,5 +84,5 @@ def _merge_rows(indices: np.ndarray) -> np.ndarray:
         return indices
     oddness = np.where(indices >= SHADES, indices, np.abs(indices - np.median(indices, axis=0)))
     edges = np.linspace(0, len(indices), _MOST_ROWS + 1).astype(int)
-    rows = [a + oddness[a:b].argmax(axis=0) for a, b in zip(edges, edges[1:], strict=False)]
+    rows = [a + oddness[a:b].argmax(axis=0) for a, b in pairwise(edges)]
     return np.take_along_axis(indices, np.array(rows), axis=0)

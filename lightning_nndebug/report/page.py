@@ -15,8 +15,8 @@ from lightning_nndebug.output.text import printable
 from lightning_nndebug.report.figures import Figures
 from lightning_nndebug.report.heat_map import NOT_FINITE, NOTHING, PALETTE, SHADES
 from lightning_nndebug.report.layer_table import layer_tables
-from lightning_nndebug.report.plain import brief, notable_settings, rung_details
-from lightning_nndebug.report.verdict import judge
+from lightning_nndebug.report.plain import brief, notable_settings, rung_details, shown
+from lightning_nndebug.report.verdict import NOT_ASKED, judge
 
 
 def _visible(value: Any) -> Any:
@@ -34,7 +34,7 @@ def _template() -> Template:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(brief=brief, details=rung_details)
+    environment.filters.update(brief=brief, details=rung_details, shown=shown)
     environment.filters["sentence"] = lambda text: text[:1].upper() + text[1:]
     environment.tests["not_finite"] = lambda value: isinstance(value, float) and not isfinite(value)
     return environment.get_template("report.html")
@@ -44,6 +44,7 @@ def to_html(run: Run) -> str:
     colours = [f"rgb{colour}" for colour in PALETTE]
     return _template().render(
         run=run,
+        not_asked=NOT_ASKED,
         verdict=judge(run),
         figures=Figures(run),
         tables=layer_tables(run),

@@ -16,11 +16,10 @@ from lightning_nndebug.report.heat_map import (
     layer_labels,
     png,
 )
-from lightning_nndebug.report.timeline import Grid
+from lightning_nndebug.report.timeline import IDLE, Grid
 
-WIDTH, HEIGHT = 440, 330
-_TOP, _BOTTOM, _RIGHT = 24, 264, WIDTH - 22
-_LONGEST_NAME = 24
+WIDTH, HEIGHT = 350, 330  # TensorBoard's cards are this wide, and scale without smoothing.
+_TOP, _BOTTOM, _RIGHT = 24, 264, WIDTH - 18
 # One palette holds every colour. Such a PNG is a third of the size, and TensorBoard's writer
 # checksums each byte in Python.
 _GREYS = [(level,) * 3 for level in range(255, -1, -17)]
@@ -30,11 +29,11 @@ _FIRST_LINE = _WHITE + len(_GREYS)
 
 
 @cache
-def _glyph(character: str) -> tuple[np.ndarray, float]:
+def _glyph(character: str) -> tuple[np.ndarray, int]:
     """Its ink and its advance. Setting whole strings takes most of a picture's time."""
     image = Image.new("L", (16, 16))
     ImageDraw.Draw(image).text((1, 0), character, 255, _font())
-    return np.asarray(image) // 17, _font().getlength(character)
+    return np.asarray(image) // 17, round(_font().getlength(character))
 
 
 @cache
@@ -42,7 +41,7 @@ def _font() -> Any:
     return ImageFont.load_default(12)
 
 
-def _width(text: str) -> float:
+def _width(text: str) -> int:
     return sum(_glyph(character)[1] for character in text)
 
 
@@ -53,8 +52,9 @@ class _Canvas:
         self.image = Image.new("L", (WIDTH, HEIGHT), _WHITE)
         self.draw = ImageDraw.Draw(self.image)
         self._ink = np.zeros((HEIGHT + 16, WIDTH + 16), np.uint8)
-        labels = [(at, _shortened(name)) for at, name in layers]
-        self.left = min(200, max(50, round(max(_width(name) for _, name in labels)) + 12))
+        # The font has little more than ASCII.
+        labels = [(at, name.encode("unicode_escape").decode()) for at, name in layers]
+        self.left = min(160, max(50, max(_width(name) for _, name in labels) + 12))
         self.text(WIDTH / 2, 11, title)
         for at, name in labels:
             self.text(self.left - 6, self.y(at), name, align=1)
@@ -66,12 +66,12 @@ class _Canvas:
         return _TOP + share * (_BOTTOM - _TOP)
 
     def text(self, x: float, y: float, text: str, align: float = 0.5) -> None:
-        x, top = max(0.0, x - align * _width(text) - 1), round(y) - 8
+        left, top = round(x - align * _width(text)) - 1, round(y) - 8
         for ink, advance in map(_glyph, text):
-            left = min(round(x), WIDTH)
-            area = self._ink[top : top + 16, left : left + 16]
-            np.maximum(area, ink, out=area)
-            x += advance
+            if 0 <= left <= WIDTH:
+                area = self._ink[top : top + 16, left : left + 16]
+                np.maximum(area, ink, out=area)
+            left += advance
 
     def labels(self, y: float, labels: list[tuple[float, str]]) -> None:
         """Along the x axis, without those that would run into the one before."""
@@ -82,7 +82,7 @@ class _Canvas:
                 free = self.x(at) + _width(label) / 2 + 6
 
     def key(self, entries: dict[str, int]) -> None:
-        x = float(self.left)
+        x = (WIDTH - sum(_width(label) + 28 for label in entries)) // 2 + 7
         for label, colour in entries.items():
             self.draw.rectangle((x, HEIGHT - 15, x + 9, HEIGHT - 6), colour)
             self.text(x + 14, HEIGHT - 10, label, align=0)
@@ -93,12 +93,6 @@ class _Canvas:
         image = Image.fromarray(np.where(ink, _WHITE + ink, np.asarray(self.image)))
         image.putpalette([channel for colour in _COLOURS for channel in colour])
         return png(image)
-
-
-def _shortened(name: str) -> str:
-    """The end of a name tells layers apart. The font has no more than ASCII."""
-    name = name.encode("unicode_escape").decode()
-    return name if len(name) <= _LONGEST_NAME else ".." + name[2 - _LONGEST_NAME :].lstrip(".")
 
 
 def heat_map_png(grid: Grid, measure: str) -> bytes:
@@ -132,5 +126,8 @@ def depth_png(grid: Grid, measure: str) -> bytes:
         for x, y in zip(canvas.x(axis.positions(values)).tolist(), ys.tolist(), strict=True):
             if x == x:
                 canvas.draw.ellipse((x - radius, y - radius, x + radius, y + radius), key[label])
-    canvas.key(key)
+    idle = ys[grid.idle].tolist()
+    for y in idle:
+        canvas.draw.rectangle((canvas.left - 3, y - 2, canvas.left + 3, y + 2), NOT_FINITE)
+    canvas.key({**key, IDLE: NOT_FINITE} if idle else key)
     return canvas.png()

@@ -15,22 +15,28 @@ from lightning_nndebug.report.verdict import Rung, Verdict
 from lightning_nndebug.thresholds import Thresholds
 
 JSON_VERSION = 1
-_MOST_ITEMS = 8
+_MOST_ITEMS = 12
 _COURSE_ROWS = 6
 
 
-def brief(value: Any) -> str:
+def brief(value: Any, nested: bool = False) -> str:
     """A value for people: four digits, and the first few items of a collection."""
     if isinstance(value, float):
         return f"{value:.4g}" if isfinite(value) else "not finite"
     if not isinstance(value, dict | list):
         return str(value)
     if isinstance(value, dict):
-        items = [f"{key}: {brief(item)}" for key, item in value.items()]
+        items = [f"{key}: {brief(item, nested=True)}" for key, item in value.items()]
     else:
-        items = list(map(brief, value))
+        items = [brief(item, nested=True) for item in value]
     rest = [f"{len(items) - _MOST_ITEMS} more"] if len(items) > _MOST_ITEMS + 2 else []
-    return "[" + ", ".join((items[:_MOST_ITEMS] if rest else items) + rest) + "]"
+    text = ", ".join((items[:_MOST_ITEMS] if rest else items) + rest)
+    return f"({text})" if nested else text
+
+
+def shown(values: dict[str, Any]) -> dict[str, str]:
+    """The entries that have a value, each in brief."""
+    return {name: brief(value) for name, value in values.items() if value not in (None, [])}
 
 
 def notable_settings(run: Run) -> dict[str, Any]:
@@ -94,7 +100,7 @@ def _finding(finding: Finding) -> str:
 
 
 def _pairs(values: dict[str, Any]) -> str:
-    return "; ".join(f"{name} = {brief(value)}" for name, value in values.items())
+    return "; ".join(f"{name} = {text}" for name, text in shown(values).items())
 
 
 def _bullets(lines: list[str]) -> str:

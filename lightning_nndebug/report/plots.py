@@ -7,6 +7,7 @@ second, and keeps no figure or font state that the user's own plots would share.
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import cycle
 from typing import Any
 
 import numpy as np
@@ -20,8 +21,8 @@ from lightning_nndebug.report.axis import Axis
 # that fails.
 sys.meta_path[:] = [f for f in sys.meta_path if not isinstance(f, pygal.PluginImportFixer)]
 
-COLOURS = ("#1f6feb", "#d97706", "#15803d", "#7c3aed")
-_MARK = "#dc2626"
+_COLOURS = ("#1f6feb", "#d97706", "#15803d", "#7c3aed")
+_MARK, _FLOOR = "#111827", "#dc2626"
 _MOST_POINTS = 400
 _MOST_DOTS = 30
 _CSS = (
@@ -32,18 +33,18 @@ _CSS = (
     ".nndebug-plot .y text{text-anchor:end}"
     ".nndebug-plot path{fill:none}"
     ".nndebug-plot .axis path{stroke:#e5e7eb}"
-    ".nndebug-plot .series path{stroke-width:1.8;stroke-linejoin:round}"
+    ".nndebug-plot .series path{stroke-width:1.5;stroke-opacity:.8;stroke-linejoin:round}"
 )
 _STYLE = pygal.style.Style(label_font_size=12, title_font_size=12, legend_font_size=11)
 
 
 @dataclass(frozen=True)
 class Line:
-    """One curve. A value that is not finite leaves a gap."""
+    """One curve. A value that is not finite leaves a gap. Without ``ys``, dots on the floor."""
 
     label: str
     xs: ArrayLike
-    ys: ArrayLike
+    ys: ArrayLike | None
 
 
 def curve_svg(xs: ArrayLike, ys: ArrayLike, x_label: str, y_label: str, log_x: bool = False) -> str:
@@ -56,21 +57,25 @@ def lines_svg(
     x_label: str,
     y_label: str,
     log_x: bool = False,
-    mark: tuple[float, str] | None = None,
+    mark: float | None = None,
 ) -> str:
     """Several curves. The y axis turns logarithmic when the values are far apart.
 
     Args:
-        mark: The x value and the label of an upright line.
+        mark: The x value of an upright line.
     """
-    xs = np.concatenate([*(np.asarray(line.xs, float) for line in lines), mark[:1] if mark else []])
+    xs = np.concatenate(
+        [*(np.asarray(line.xs, float) for line in lines), [] if mark is None else [mark]]
+    )
     x = Axis(xs, log_x, whole=not log_x and bool(np.all(xs == np.floor(xs))))
-    y = Axis(np.concatenate([np.asarray(line.ys, float) for line in lines]), log=True)
+    ys = [np.asarray(line.ys, float) for line in lines if line.ys is not None]
+    y = Axis(np.concatenate(ys), log=True)
     chart = pygal.XY(
         width=520,
-        height=270,
+        height=290,
         margin=8,
         margin_right=28,
+        margin_bottom=14,
         explicit_size=True,
         style=_STYLE,
         css=[],
@@ -87,20 +92,26 @@ def lines_svg(
         truncate_label=-1,
         truncate_legend=-1,
         show_x_guides=True,
-        show_legend=len(lines) > 1 or mark is not None,
+        show_legend=len(lines) > 1,
         legend_at_bottom=True,
         legend_at_bottom_columns=len(lines) + (mark is not None),
         allow_interruptions=True,
         dots_size=2,
     )
-    for line in lines:
-        points = _points(x.positions(line.xs), y.positions(line.ys))
-        drawn = sum(height is not None for _, height in points)
-        chart.add(printable(line.label), points, show_dots=drawn <= _MOST_DOTS)
-    colours = [COLOURS[index % len(COLOURS)] for index in range(len(lines))]
+    colours = []
+    for line, colour in zip(lines, cycle(_COLOURS)):
+        across, label = x.positions(line.xs), printable(line.label)
+        if line.ys is None:
+            chart.add(label, _points(across, 0 * across), stroke=False, dots_size=3)
+        else:
+            points = _points(across, y.positions(line.ys))
+            chart.add(
+                label, points, show_dots=sum(up is not None for _, up in points) <= _MOST_DOTS
+            )
+        colours.append(_FLOOR if line.ys is None else colour)
     if mark is not None:
-        at = float(x.positions(mark[0]))
-        chart.add(printable(mark[1]), [(at, 0), (at, 1)], show_dots=False)
+        at = float(x.positions(mark))
+        chart.add(None, [(at, 0), (at, 1)], show_dots=False)
         colours.append(_MARK)
     chart.add_xml_filter(lambda root: _restyle(root, colours, f"{y_label} by {x_label}"))
     return chart.render(is_unicode=True, disable_xml_declaration=True)
@@ -111,8 +122,13 @@ def _points(xs: np.ndarray, ys: np.ndarray) -> list[tuple[float, float | None]]:
     placed = np.flatnonzero(np.isfinite(xs))
     if len(placed) > _MOST_POINTS:
         stretches = np.array_split(placed, _MOST_POINTS // 2)
+        known = np.nan_to_num(ys, nan=0.5)
+        # Among values with a NaN, argmax finds the NaN, so a gap survives too.
         placed = np.unique(
-            [(part[ys[part].argmin()], part[ys[part].argmax()]) for part in stretches]
+            [
+                part[[known[part].argmin(), known[part].argmax(), ys[part].argmax()]]
+                for part in stretches
+            ]
         )
     pairs = zip(xs[placed].tolist(), ys[placed].tolist(), strict=True)
     return [(x, y if y == y else None) for x, y in pairs]
@@ -121,9 +137,10 @@ def _points(xs: np.ndarray, ys: np.ndarray) -> list[tuple[float, float | None]]:
 def _restyle(root: Any, colours: Sequence[str], title: str) -> Any:
     """Drop what only pygal's tooltips need, and style the plot without touching the page."""
     for parent in list(root.iter()):
+        unwanted = ("script", "desc") if parent is root else ("script", "desc", "title")
         for child in list(parent):
             is_comment = not isinstance(child.tag, str)
-            if is_comment or child.tag in ("script", "desc") or child.get("class") == "tooltip":
+            if is_comment or child.tag in unwanted or child.get("class") == "tooltip":
                 parent.remove(child)
         parent.attrib.pop("id", None)
         for name in parent.get("class", "").split():

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 
@@ -13,6 +14,7 @@ PICTURED = {
     "update_ratio": "update / weight",
 }
 ABSENT = -1.0
+IDLE = "zero, none or NaN"
 _MOST_COLUMNS = 64
 _MOST_ROWS_WITH_BIASES = 16
 
@@ -35,6 +37,11 @@ class Grid:
     names: list[str]
     steps: list[int]
     values: np.ndarray
+
+    @property
+    def idle(self) -> np.ndarray:
+        """Per layer, whether its latest value is one that a logarithmic axis cannot show."""
+        return ~((self.values[:, -1] > 0) & np.isfinite(self.values[:, -1]))
 
     def profiles(self) -> dict[str, np.ndarray]:
         """The first and the latest column, by their label. What is absent becomes NaN."""
@@ -61,13 +68,17 @@ class Timeline:
                 self._columns, self._stride = self._columns[::2], self._stride * 2
         self._seen += 1
 
-    def grid(self, order: Sequence[str]) -> Grid | None:
-        """Biases are left out of a deep model, where they would turn every picture into a comb."""
+    def grid(self, order: Sequence[str], expected: Sequence[str] = ()) -> Grid | None:
+        """Biases are left out of a deep model, where they would turn every picture into a comb.
+
+        Args:
+            expected: Layers that get a row even if they were never measured.
+        """
         if self._latest is None:
             return None
         columns = [column for column in self._columns if column is not self._latest]
         columns.append(self._latest)
-        names = list(dict.fromkeys(name for _, names, _ in columns for name in names))
+        names = list(dict.fromkeys(chain(expected, *(names for _, names, _ in columns))))
         if len(names) > _MOST_ROWS_WITH_BIASES:
             names = [name for name in names if not name.endswith("bias")] or names
         names = by_depth(names, order)

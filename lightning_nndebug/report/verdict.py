@@ -10,7 +10,7 @@ from lightning_nndebug.rules.course import cannot_overfit
 from lightning_nndebug.rules.rule import RUNGS, counted
 
 State = Literal["passed", "failed", "not checked"]
-_NOT_ASKED = "no callback of this fit asks for it"
+NOT_ASKED = "not among this fit's checks"
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ def _rung(name: str, run: Run, summary: Summary) -> Rung:
         if finding.is_alarm
     }
     failed = {rule: causes[rule] for rule in rules if rule in causes}
-    reasons = {rule: _NOT_ASKED for rule in rules if rule not in summary.checked}
+    reasons = {rule: NOT_ASKED for rule in rules if rule not in summary.checked}
     reasons.update(summary.not_checked)
     if run.preflight is not None and run.preflight.verdict != "pass":
         reasons[cannot_overfit.id] = run.preflight.reason

@@ -43,12 +43,16 @@ def compare(
     for parting in sorted(found, key=lambda parting: parting.step):
         partings.setdefault(parting.what, parting)
     step = min((parting.step for parting in found), default=None)
-    cause = None if step is None else _cause(step, partings, pairs)
+    agreed_until = max((s for s in common if step is None or s < step), default=None)
+    cause = None
+    if step is not None:
+        other_model = _model(a, b, step) if agreed_until is None else None
+        cause = other_model or _cause(step, agreed_until, partings, pairs)
     return Comparison(
         records=(str(a.path), str(b.path)),
         last_steps=(max(steps_a), max(steps_b)),
         step=step,
-        agreed_until=max((s for s in common if step is None or s < step), default=None),
+        agreed_until=agreed_until,
         cause=cause,
         others=[p for p in partings.values() if cause and p.what not in (cause.what, "layer")],
         settings=_settings(a, b),
@@ -56,7 +60,9 @@ def compare(
     )
 
 
-def _cause(step: int, partings: dict[What, Parting], pairs: list[LayerPair]) -> Parting:
+def _cause(
+    step: int, agreed_until: int | None, partings: dict[What, Parting], pairs: list[LayerPair]
+) -> Parting:
     """A step runs data, loss, gradient, rate: what parts late in it cannot explain what is early.
 
     Batches and layers are only sampled, so the first sample from ``step`` on speaks for them.
@@ -66,12 +72,25 @@ def _cause(step: int, partings: dict[What, Parting], pairs: list[LayerPair]) -> 
     data = partings.get("data")
     if data and pair and data.step == pair.a.step and now.keys() & {"data", "loss"}:
         return data
-    switched = pair and pair.switched_off()
-    before_update = now.get("loss") or now.get("gradient norm")
-    if not before_update and (late := now.get("learning rate") or now.get("update")):
-        return late
-    layer = switched or (pair and pair.odd_one_out())
-    return layer or before_update or now["layer"]
+    early = now.get("loss") or now.get("gradient norm")
+    # In steps that were not recorded, the rate has had time to move everything else.
+    follows_gap = agreed_until is not None and agreed_until < step - 1
+    if "learning rate" in now and (follows_gap or not early):
+        return now["learning rate"]
+    if "update" in now and not early:
+        return now["update"]
+    layer = pair and (pair.switched_off() or pair.odd_one_out())
+    if not layer and pair and pair.a.step == step and not follows_gap:
+        layer = pair.first_output()
+    return layer or early or now["layer"]
+
+
+def _model(a: Run, b: Run, step: int) -> Parting | None:
+    left, right = ({(name, size) for name, (size, _, _) in r.parameters.items()} for r in (a, b))
+    names = sorted({name for name, _ in left ^ right})
+    if not (left and right and names):
+        return None
+    return Parting("model", step, f"not in both, or of another size: {some(names)}")
 
 
 def _recorded_steps(run: Run) -> set[int]:

@@ -1,6 +1,8 @@
 """Decides whether the difference between two samples of one step lies in one layer."""
 
 from dataclasses import dataclass
+from functools import cached_property
+from math import isfinite
 
 import numpy as np
 
@@ -13,6 +15,7 @@ from lightning_nndebug.tools.compare_result import Parting
 _MEASURES = {"grad_norm": "gradient norm", "update_ratio": "update", "weight_scale": "weight RMS"}
 _STANDS_OUT = 10
 _LEAST_OUTLIER = 0.5
+_NOISE = 1e-5
 
 
 def gaps(a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -30,9 +33,19 @@ class LayerPair:
     b: RecordedSample
     tolerance: float
 
+    @cached_property
+    def _mute(self) -> set[str]:
+        """Tensors that say nothing in either run: frozen, or with rounding error for a gradient,
+        as a bias before BatchNorm has.
+        """
+        left, right = (_by_name(sample, "grad_norm") for sample in (self.a, self.b))
+        floor = _NOISE * max((norm for norm in left.values() if isfinite(norm)), default=0.0)
+        tensors = {*left, *_by_name(self.a, "weight_scale")}
+        return {name for name in tensors if max(left.get(name, 0), right.get(name, 0)) < floor}
+
     def _shared(self, topic: str) -> tuple[list[str], np.ndarray, np.ndarray]:
         left, right = (_by_name(sample, topic) for sample in (self.a, self.b))
-        names = [name for name in left if name in right]
+        names = [name for name in left if name in right and name not in self._mute]
         return names, np.array([left[n] for n in names]), np.array([right[n] for n in names])
 
     def _parting(self, names: list[str], detail: str) -> Parting:
@@ -80,9 +93,10 @@ class LayerPair:
             if rest <= self.tolerance or apart[worst] > max(_STANDS_OUT * rest, _LEAST_OUTLIER):
                 values = f"{a[worst]:.6g} against {b[worst]:.6g}"
                 return self._parting([names[worst]], f"{measure} of {names[worst]} is {values}")
-        return self._first_output()
+        return None
 
-    def _first_output(self) -> Parting | None:
+    def first_output(self) -> Parting | None:
+        """The layer at which the forward passes part, if an earlier one agrees."""
         sites, a, b = self._shared("activation_std")
         apart = np.flatnonzero(gaps(a, b) > self.tolerance)
         if not len(apart) or apart[0] == 0:

@@ -8,7 +8,11 @@ import orjson
 from lightning_nndebug.output.text import printable
 
 JSON_VERSION = 1
-What = Literal["data", "learning rate", "layer", "loss", "gradient norm", "update"]
+What = Literal["model", "data", "learning rate", "layer", "loss", "gradient norm", "update"]
+_HINTS = {
+    "loss": "Look at the weights, the seed, the loss's code, and batches between two samples.",
+    "gradient norm": "Look at hooks, accumulation, and kernels that are not deterministic.",
+}
 
 
 @dataclass(frozen=True)
@@ -65,8 +69,12 @@ class Comparison:
             lines = [f"The runs agree on every step that both recorded, to {self.agreed_until}."]
         else:
             before = self.agreed_until
-            agreed = "the first both recorded" if before is None else f"and agree up to {before}"
+            agreed = (
+                "the first both recorded" if before is None else f"and agree up to step {before}"
+            )
             lines = [f"The runs part at step {self.step}, {agreed}.", f"  First: {self.cause}"]
+            if self.cause.what in _HINTS:
+                lines.append(f"         {_HINTS[self.cause.what]}")
             lines += [f"  Also:  {parting}" for parting in self.others]
         lines += [f"  Setting {name}: {a} against {b}" for name, (a, b) in self.settings.items()]
         if self.not_compared:
