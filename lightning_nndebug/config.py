@@ -80,7 +80,7 @@ def _callback(entry: object, place: str) -> object:
 
 def _callback_class(class_path: str) -> type:
     """Only this package's classes: a file must not be able to import and call anything else."""
-    names = [name for name in lightning_nndebug.__all__ if name[0].isupper()]
+    names = [name for name in dir(lightning_nndebug) if name[0].isupper()]
     module, _, name = class_path.rpartition(".")
     if module.partition(".")[0] in (_PACKAGE, "") and name in names:
         kind = getattr(lightning_nndebug, name)
