@@ -174,3 +174,16 @@ def test_names_stay_text_and_the_tables_fit(columns, monkeypatch):
     assert max(map(len, str(result).splitlines())) <= min(columns, 100)
     assert "&lt;i&gt;" in result._repr_html_()
     assert "<i>" not in result._repr_html_()
+
+
+def test_a_long_name_drops_the_start_that_the_row_above_shows():
+    net = nn.Sequential()
+    net.add_module(
+        "a_rather_long_name_for_a_block", nn.Sequential(nn.Linear(8, 4), nn.Linear(4, 3))
+    )
+
+    result = nnd.examine(Classifier(net), loader())
+
+    assert "net.a_rather_long_name_for_a_block.0.weight" in str(result)
+    assert " ..1.weight" in str(result)
+    assert "net.a_rather_long_name_for_a_block.1.weight" in result._repr_html_()

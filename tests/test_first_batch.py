@@ -81,6 +81,16 @@ def shuffled(**options):
     return DataLoader(Augmented(), 16, shuffle=True, generator=generator, **options)
 
 
+def out_of_reach():
+    data = shuffled()
+
+    class Closure(L.LightningDataModule):
+        def train_dataloader(self):
+            return data
+
+    return None, Closure()
+
+
 @pytest.mark.parametrize(
     "make_data",
     [
@@ -90,6 +100,7 @@ def shuffled(**options):
         ),
         pytest.param(lambda: (DataLoader(Augmented(), 16, sampler=Rotating()), None), id="sampler"),
         pytest.param(lambda: (None, SplitOnce()), id="datamodule"),
+        out_of_reach,
     ],
 )
 def test_a_later_fit_is_bit_identical(make_data):
@@ -155,6 +166,10 @@ def lazy():
     return Classifier(nn.Sequential(nn.LazyLinear(16), nn.Tanh(), nn.LazyLinear(3))), loader()
 
 
+def compiled():
+    return torch.compile(Classifier(), backend="eager"), loader()
+
+
 def llama():
     """Its norms, its rotary embedding and its loss all ask for float32."""
     from transformers import LlamaConfig, LlamaForCausalLM
@@ -166,7 +181,9 @@ def llama():
     return Pretrained(net), DataLoader(rows, 4)
 
 
-@pytest.mark.parametrize("build", [on_dataclasses, lambda: (Accumulating(), loader()), lazy, llama])
+@pytest.mark.parametrize(
+    "build", [on_dataclasses, lambda: (Accumulating(), loader()), lazy, compiled, llama]
+)
 def test_every_tool_passes_a_healthy_model(build):
     examination, sweep, gradients, precision = (tool(*build()) for tool in TOOLS)
 
@@ -216,3 +233,19 @@ def test_an_interrupt_reaches_the_caller():
 def test_bad_arguments_are_named(arguments, error, message):
     with pytest.raises(error, match=message):
         nnd.examine(*arguments())
+
+
+def test_a_fine_tuning_callback_freezes_the_copy_only():
+    class HeadFirst(L.pytorch.callbacks.BaseFinetuning):
+        def freeze_before_training(self, module):
+            self.freeze(module.net[0])
+
+        def finetune_function(self, module, epoch, optimizer):
+            pass
+
+    model = Classifier()
+
+    result = nnd.examine(model, loader(), callbacks=[HeadFirst()])
+
+    assert not result.parameters[0].trainable
+    assert model.net[0].weight.requires_grad

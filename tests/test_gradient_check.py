@@ -181,6 +181,17 @@ def test_a_stopped_gradient_is_shown_with_its_line_and_is_no_failure():
     assert "test_gradient_check.py:" in str(result)
 
 
+def test_a_branch_under_no_grad_is_no_failure():
+    def with_context(recurrent, x):
+        with torch.no_grad():
+            context, _ = recurrent(x)
+        return x + context
+
+    result = nnd.check_gradients(around(Apply(with_context, nn.GRU(16, 16))), loader())
+
+    assert (result.verdict, with_status(result, "stopped")[0]) == ("pass", "net.4.0")
+
+
 def test_a_straight_through_function_is_no_failure():
     result = nnd.check_gradients(around(Apply(Round.apply)), loader())
 

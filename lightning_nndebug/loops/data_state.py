@@ -49,12 +49,13 @@ def _keep_attributes(holder: Any, stack: ExitStack) -> None:
 
 
 @contextmanager
-def data_restored(roots: Iterable[Any], datamodule_type: type, skipped: type) -> Iterator[None]:
-    """Undo what reading a batch does to these objects and to those that they hold.
+def data_restored(data: Any, datamodule_type: type, skipped: type) -> Iterator[None]:
+    """Undo what reading a batch does to this object and to those that it holds.
 
     They are restored and not copied, since they may be huge or own open files.
     """
-    pending, seen = deque(roots), set()
+    pending = deque([data])
+    seen: set[int] = set()
     with ExitStack() as stack:
         while pending and len(seen) < _MOST_OBJECTS:
             value = pending.popleft()

@@ -1,13 +1,16 @@
 """Sets a copy of a model up as a fit would, and stops at its first batch."""
 
 import copy
+import gc
 import logging
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import wraps
 from typing import Any, TypeVar
 
 import torch
+from torch.nn.parameter import is_lazy
 from torch.utils.data import DataLoader, Dataset
 
 from lightning_nndebug.backends.sandbox import Unavailable, copy_model, isolated
@@ -21,6 +24,7 @@ T = TypeVar("T")
 _LOGGERS = ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric")
 # People pass the settings of their real fit. These would start processes or write files.
 _DROPPED = ("callbacks", "strategy", "num_nodes", "profiler", "sync_batchnorm", "barebones")
+_LARGE_MODEL = 10**6
 
 
 class _Done(Exception):
@@ -83,6 +87,44 @@ def _freezers(package: Any, callbacks: Any) -> list[Any]:
     return [copy.deepcopy(c) for c in given if isinstance(c, package.callbacks.BaseFinetuning)]
 
 
+def _fit_a_copy(
+    callback: _AtFirstBatch,
+    model: Any,
+    loader: Any,
+    datamodule: Any,
+    trainer_kwargs: dict[str, Any],
+) -> None:
+    package = lightning_package(model)
+    data_types = DataLoader, Dataset, package.LightningDataModule
+    held = [value for value in vars(model).values() if isinstance(value, data_types)]
+    with ExitStack() as stack:
+        stack.enter_context(isolated(model.device))
+        stack.enter_context(_process_settings_kept())
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        trainer = _side_trainer(package, folder, trainer_kwargs)
+        trainer.callbacks = [*_freezers(package, trainer_kwargs.get("callbacks")), callback]
+        stack.enter_context(isolated(trainer.strategy.root_device))
+
+        def keep(data: T) -> T:
+            stack.enter_context(data_restored(data, package.LightningDataModule, package.Trainer))
+            return data
+
+        keep([loader, datamodule, *held])
+        if datamodule is not None:
+            datamodule.on_exception = lambda exception: None  # Our early stop is no failure.
+        try:
+            clone, _ = copy_model(model, shared_types=shared_types(package))
+            vars(clone).update(configure_callbacks=list, _compiler_ctx=None)
+            # The hook may hand out a data set that nothing else leads to, such as a global one.
+            source = clone if datamodule is None else datamodule
+            hook: Any = source.train_dataloader
+            vars(source)["train_dataloader"] = wraps(hook)(lambda: keep(hook()))
+            with suppress(_Done):
+                trainer.fit(clone, loader, datamodule=datamodule)
+        except Unavailable as error:
+            raise NNDebugError(f"Nothing can be tried on a copy, because {error}.") from error
+
+
 def on_first_batch(
     work: Callable[[TrainerFit, Any], T],
     model: Any,
@@ -99,6 +141,7 @@ def on_first_batch(
     Raises:
         NNDebugError: If the model cannot be copied or run on the side.
     """
+    model = getattr(model, "_orig_mod", model)  # What torch.compile has wrapped.
     package = lightning_package(model)
     if not isinstance(model, package.LightningModule):
         raise TypeError(f"model must be a LightningModule, got {type(model).__name__}.")
@@ -106,28 +149,10 @@ def on_first_batch(
         raise TypeError("loader is an iterator, which would lose a batch. Pass the loader itself.")
     if datamodule is None and isinstance(loader, package.LightningDataModule):
         loader, datamodule = None, loader
-    data_types = DataLoader, Dataset, package.LightningDataModule
-    held = [value for value in vars(model).values() if isinstance(value, data_types)]
     callback = _AtFirstBatch(work)
-    with ExitStack() as stack:
-        stack.enter_context(isolated(model.device))
-        stack.enter_context(_process_settings_kept())
-        folder = stack.enter_context(tempfile.TemporaryDirectory())
-        trainer = _side_trainer(package, folder, trainer_kwargs)
-        trainer.callbacks = [*_freezers(package, trainer_kwargs.get("callbacks")), callback]
-        stack.enter_context(isolated(trainer.strategy.root_device))
-        stack.enter_context(
-            data_restored([loader, datamodule, *held], package.LightningDataModule, package.Trainer)
-        )
-        if datamodule is not None:
-            datamodule.on_exception = lambda exception: None  # Our early stop is no failure.
-        try:
-            clone, _ = copy_model(model, shared_types=shared_types(package))
-            vars(clone).update(configure_callbacks=list, _compiler_ctx=None)
-            with suppress(_Done):
-                trainer.fit(clone, loader, datamodule=datamodule)
-        except Unavailable as error:
-            raise NNDebugError(f"Nothing can be tried on a copy, because {error}.") from error
+    _fit_a_copy(callback, model, loader, datamodule, trainer_kwargs)
+    if sum(p.numel() for p in model.parameters() if not is_lazy(p)) > _LARGE_MODEL:
+        gc.collect()  # The copies are held by cycles, and the real fit needs their memory.
     if callback.interrupt is not None:
         raise callback.interrupt
     if not callback.results:

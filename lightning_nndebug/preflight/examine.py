@@ -197,6 +197,8 @@ def _examine(fit: Fit, batch: Any) -> Examination:
     problems = [*step.operands.problems]
     if step.error is not None:
         problems.append(step.operands.explain(step.error))
+    elif not _held(fit.optimizers):
+        problems.append("No optimizer holds a parameter. Return one from configure_optimizers.")
     else:
         problems += _non_finite(step, batch, parameters) or _exact_faults(fit, batch)
     is_scalar = all(loss.numel() == 1 and not loss.is_meta for loss in forward.losses)

@@ -93,14 +93,13 @@ class OperandWatch(TorchFunctionMode):
         self._forward = forward
         self._name_of = name_of
         self._failures: list[tuple[BaseException, str]] = []
-        self._suspect = ""
 
     def explain(self, error: BaseException) -> str:
         """Why the step raised this. Its own code may have caught earlier errors."""
         for failure, explanation in self._failures:
             if failure in (error, error.__cause__):
                 return explanation
-        return self._suspect or f"The step raised {describe(error)}"
+        return f"The step raised {describe(error)}"
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -135,9 +134,6 @@ class OperandWatch(TorchFunctionMode):
             self.criterion = criterion
             if (problem := _target_range(criterion)) and problem not in self.problems:
                 self.problems.append(problem)
-        if name == "mse_loss" and given[0].requires_grad and not given[1].is_floating_point():
-            # Some versions accept this going forward, and raise in backward.
-            self._suspect = _label_type(criterion) or ""
         return criterion
 
     def _bad_index(self, name: str, given: list[Tensor], criterion: Criterion | None) -> str | None:

@@ -125,12 +125,14 @@ class Examination(Tabulated):
                 "Layer outputs" + (", until the step raised" if self.error else ""),
                 ("layer", "kind", "shape", "mean", "std", "min", "max", "zeros"),
                 [(*astuple(layer)[:-1], f"{layer.zeros:.0%}") for layer in self.layers],
+                lists_modules=True,
             ),
             self._loss_table(),
             Table(
                 "Parameters",
                 ("parameter", "shape", "trainable", "in optimizer", "gradient", "change"),
                 [astuple(parameter) for parameter in self.parameters],
+                lists_modules=True,
             ),
         ]
 

@@ -104,6 +104,16 @@ def _rewinder(model: nn.Module) -> Callable[[], None]:
     return rewind
 
 
+def _widen_attribute(value: Any) -> None:
+    """``double()`` does not reach a tensor or a module that was never registered."""
+    for tensor in tensors(value):
+        tensor.data = widen(tensor.data)
+    items = value.values() if isinstance(value, dict) else value
+    for item in items if isinstance(value, list | tuple | dict) else ():
+        if isinstance(item, nn.Module):
+            item.double()
+
+
 def _custom_functions(outputs: Sequence[Tensor]) -> tuple[str, ...]:
     pending, seen = [output.grad_fn for output in outputs], {}
     while pending:
@@ -125,8 +135,7 @@ class _Checker:
         sandbox.model.double()
         sandbox.autocast = nullcontext
         for _, value in user_attributes(self._names.modules):
-            for tensor in tensors(value):
-                tensor.data = widen(tensor.data)
+            _widen_attribute(value)
         # By design, the gradient of such a table is not the derivative, or not in every row.
         tables = [
             m for m in self._names.modules.values() if isinstance(m, nn.Embedding | nn.EmbeddingBag)
@@ -261,6 +270,10 @@ class _Checker:
         if not projection.outputs:
             return None
         functions, rows = _custom_functions(projection.outputs), []
+        # Among many tensors, a few small ones that get nothing would go unnoticed.
+        unreached = [tensor for tensor in groups.get("all", ()) if tensor.grad is None]
+        if unreached:
+            groups = {**groups, "tensors without gradient": unreached}
         for label, group in groups.items():
             directions = [Direction(t, self._generator, self._padding.get(id(t))) for t in group]
             slopes = projection.compare(directions)

@@ -70,7 +70,9 @@ class GradientCheck(Tabulated):
     def _tables(self) -> list[Table]:
         agreeing = [layer for layer in self.layers if layer.status == "agrees"]
         agreeing.sort(key=lambda layer: -(layer.difference or 0.0))
-        hidden = {id(layer) for layer in agreeing[_MOST_AGREEING_ROWS:]}
+        hidden = {
+            id(layer) for layer in agreeing[0 if self.verdict == "fail" else _MOST_AGREEING_ROWS :]
+        }
         rows = [
             (row.name, row.status, row.of, row.backward, row.numerical, row.difference)
             for row in self.layers
@@ -78,6 +80,6 @@ class GradientCheck(Tabulated):
         ]
         title = "Derivatives along a random direction"
         if hidden:
-            title += f" ({len(hidden)} more agree still better)"
+            title += f" ({len(hidden)} others agree)"
         columns = "module", "status", "gradient of", "backward", "numerical", "difference"
         return [Table(title, columns, rows)]

@@ -9,7 +9,6 @@ from torch.nn.parameter import is_lazy
 from lightning_nndebug.backends.sandbox import Unavailable, describe
 from lightning_nndebug.loops.first_batch import on_first_batch
 from lightning_nndebug.loops.trainer_fit import TrainerFit
-from lightning_nndebug.loops.trainer_sandbox import lightning_package
 from lightning_nndebug.names import spread_evenly
 from lightning_nndebug.preflight.precision_run import Descent, descend
 from lightning_nndebug.preflight.tables import Table, Tabulated
@@ -100,10 +99,6 @@ def compare_precision(
     """
     require_positive("steps", steps, whole=True)
     require_positive("samples", samples, whole=True)
-    plugins = trainer_kwargs.get("plugins") or []
-    plugins = plugins if isinstance(plugins, list | tuple) else [plugins]
-    others = [p for p in plugins if not isinstance(p, lightning_package(model).plugins.Precision)]
-    full_settings = {**trainer_kwargs, "precision": "32-true", "plugins": others}
 
     def in_both(fit: TrainerFit, batch: Any) -> PrecisionComparison:
         precision = str(fit.trainer.precision)
@@ -117,7 +112,7 @@ def compare_precision(
             model,
             loader,
             datamodule,
-            **full_settings,
+            **_full_settings(fit, trainer_kwargs),
         )
         try:
             low = descend(fit, fit.trainer.precision_plugin.convert_input(batch), steps)
@@ -129,6 +124,13 @@ def compare_precision(
         return _compare(low, full, precision)
 
     return on_first_batch(in_both, model, loader, datamodule, **trainer_kwargs)
+
+
+def _full_settings(fit: TrainerFit, settings: dict[str, Any]) -> dict[str, Any]:
+    plugins = settings.get("plugins") or []
+    plugins = plugins if isinstance(plugins, list | tuple) else [plugins]
+    others = [plugin for plugin in plugins if plugin is not fit.trainer.precision_plugin]
+    return {**settings, "precision": "32-true", "plugins": others}
 
 
 def _in_full(
@@ -228,9 +230,11 @@ def _judge_rounding(
         )
         return "fail", reason, place(stuck)
     size = abs(full.losses[0])
-    is_slower = full.fall > _CLEAR_FALL * size and low.fall < full.fall / 2
+    learns = full.fall > _CLEAR_FALL * size
+    is_slower = learns and low.fall < full.fall / 2
     is_off = abs(low.losses[0] - full.losses[0]) > _LARGE_ERROR * size and where is not None
-    if not (is_slower or is_off or where):
+    # A deep network at initialisation magnifies any rounding, and trains all the same.
+    if not (is_slower or is_off) and (learns or where is None):
         return "pass", f"precision is not the cause: {course}", None
     cause = f"the output of {where} is off by {outputs[where]:.0%}; " if where else ""
     if full.is_noisy:

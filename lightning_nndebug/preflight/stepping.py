@@ -32,7 +32,8 @@ def take_step(fit: Fit, sandbox: Sandbox, batch: Any) -> float:
     Returns the sum of the losses before that step.
     """
     stepped: list[Any] = []
-    sandbox.at_step, totals = stepped.append, []
+    totals: list[float] = []
+    sandbox.at_step = stepped.append
     while not stepped and len(totals) < (_LONGEST_WINDOW if fit.several_passes else 1):
         reseed(fit.device)
         losses = sandbox.run(map_tensors(batch), update=True)

@@ -21,6 +21,12 @@ def _in_custom_function() -> bool:
     return frame is not None
 
 
+def _is_constant(value: object) -> bool:
+    if isinstance(value, Tensor):
+        return value.is_floating_point() and not value.requires_grad
+    return isinstance(value, float)
+
+
 class StopGradients(TorchFunctionMode):
     """Records each value that leaves autograd in a first pass, and gives it to later passes.
 
@@ -41,21 +47,29 @@ class StopGradients(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
-        is_tensor = isinstance(result, Tensor)
-        is_constant = is_tensor and result.is_floating_point() and not result.requires_grad
-        if not (is_constant or isinstance(result, float)):
-            return result
         given = operands(args, kwargs)
+        # `constant.to(weight)` may hand the constant back, and takes no value from the weight.
+        is_passed_on = torch.is_grad_enabled() and any(tensor is result for tensor in given)
+        if is_passed_on or not any(tensor.requires_grad for tensor in given):
+            return result
+        parts = list(result) if isinstance(result, tuple) else [result]
         if (
-            not any(tensor.requires_grad for tensor in given)
-            or any(tensor is result for tensor in given)
+            not any(map(_is_constant, parts))
             or copies_only_shape(getattr(func, "__name__", ""))
             or _in_custom_function()
         ):
             return result
         if self._passes == 1:
-            self._values.append(result.clone() if is_tensor else result)
             self.lines.append(calling_line())
-        value = self._values[self._position]
+        held = [self._hold(part, given) if _is_constant(part) else part for part in parts]
+        return type(result)(held) if isinstance(result, tuple) else held[0]
+
+    def _hold(self, value: Any, given: list[Tensor]) -> Any:
+        if self._passes == 1:
+            self._values.append(value.clone() if isinstance(value, Tensor) else value)
+        first = self._values[self._position]
         self._position += 1
-        return value.clone() if is_tensor else value
+        if not isinstance(value, Tensor):
+            return first
+        is_in_place = any(tensor is value for tensor in given)
+        return value.copy_(first) if is_in_place else first.clone()

@@ -181,4 +181,6 @@ def _suggest(rates: list[float], losses: list[float], start: float) -> tuple[flo
     reason = "it is the lowest rate that gives half of the best fall"
     if rate == rates[0]:
         reason += ", and lower ones were not tried"
+    elif best == losses[-1]:
+        reason += ", and the loss still falls at the highest rate tried"
     return rate, reason

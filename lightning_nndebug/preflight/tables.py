@@ -12,9 +12,11 @@ import rich.table
 from rich.console import Console
 from rich.text import Text
 
+from lightning_nndebug.names import common_prefix, owner
 from lightning_nndebug.output.text import printable
 
 _NARROWEST, _WIDEST = 80, 100
+_NAME_WIDTH = 26
 
 
 def cell(value: object) -> str:
@@ -25,20 +27,40 @@ def cell(value: object) -> str:
     return f"{value:.3g}" if isinstance(value, float) else printable(str(value))
 
 
+def _shortened(name: str, above: str) -> str:
+    """A long dotted name without the start that it shares with the one above it."""
+    shared = (common_prefix([owner(name), above]) or "").split(".")
+    rest = name
+    for part in filter(None, shared):
+        if len(rest) > _NAME_WIDTH:
+            rest = rest.removeprefix(f"{part}.")
+    return name if rest == name else f"..{rest}"
+
+
 @dataclass(frozen=True)
 class Table:
-    """A table of plain values. One without rows is not shown."""
+    """A table of plain values. One without rows is not shown.
+
+    Attributes:
+        lists_modules: Whether the first column walks through a model, so that a terminal may
+            shorten its names.
+    """
 
     title: str
     columns: Sequence[str]
     rows: Sequence[Sequence[object]]
+    lists_modules: bool = False
 
     def as_rich(self) -> rich.table.Table:
         table = rich.table.Table(box=rich.box.SIMPLE_HEAD, show_edge=False, padding=(0, 0, 0, 1))
         for column in self.columns:
             table.add_column(Text(cell(column)), overflow="fold")  # A cut name is useless.
+        above = ""
         for row in self.rows:
-            table.add_row(*(Text(cell(value)) for value in row))
+            first, *others = map(cell, row)
+            shown = _shortened(first, above) if self.lists_modules else first
+            table.add_row(*map(Text, (shown, *others)))
+            above = first
         return table
 
     def as_html(self) -> str:
