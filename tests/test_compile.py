@@ -163,6 +163,18 @@ def test_planted_faults_are_named_with_the_users_names(way, rule):
     assert (alarms(trainer)[0].rule, alarms(trainer)[0].where) == (rule, where)
 
 
+def test_a_nan_in_a_compiled_module_is_skipped_and_traced_to_its_layer():
+    x, y = blobs()
+    x[200] = 100
+    root = Apply(lambda x: x * (50 - x).sqrt() / 7)
+    model = whole_module(with_inserted(0, root))
+
+    trainer = fit(model, loader(x, y), nnd.default_callbacks(), accumulate_grad_batches=2)
+
+    assert [(f.rule, f.where) for f in alarms(trainer)] == [("non-finite", "net.0")]
+    assert all(weight.isfinite().all() for weight in model.parameters())
+
+
 @pytest.mark.parametrize(("gives_batches", "compiles_the_step"), [(True, True), (False, False)])
 def test_a_plain_loop_skips_without_recompiling(gives_batches, compiles_the_step):
     def run(data, watched):

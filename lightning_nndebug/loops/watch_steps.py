@@ -43,7 +43,7 @@ class Steps:
     ) -> None:
         self._monitor = monitor
         self._optimizers = monitor.fit.optimizers
-        self._scaler = monitor.fit.backend.scaler
+        self._scaler: Any = monitor.fit.backend.scaler
         self._accumulation = accumulation
         self._audit = audit
         self._begin, self._end = begin, end
