@@ -281,6 +281,20 @@ def test_rank_zero_reports_and_saves_what_began_on_another_rank(monkeypatch):
         assert nnd.replay(evidence["capture"], Weighted).repeated
 
 
+def test_an_overflow_stays_routine_when_the_step_edits_its_batch():
+    class Editing(Classifier):
+        def forward(self, x):
+            return self.net(x.log_())  # A second time, this gives NaN.
+
+    x, y = blobs()
+    plugin = loss_scaling(2.0**12, growth_interval=1)
+
+    trainer = fit(Editing(), loader(x.exp(), y), [nnd.NonFiniteGuard()], plugins=[plugin])
+
+    assert plugin.scaler.get_scale() < 2.0**30
+    assert nnd.findings(trainer) == []
+
+
 def test_a_collapsing_scale_raises():
     x, y, weight = weighted(16)
     data = loader(x, y, weight * 0)

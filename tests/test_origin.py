@@ -13,6 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import lightning_nndebug as nnd
+from lightning_nndebug.forensics.capture import Capture
 from lightning_nndebug.loops.first_batch import on_first_batch
 from tests.support import (
     Classifier,
@@ -264,6 +265,28 @@ def test_a_model_that_cannot_be_copied_still_has_its_input_named():
 
     assert finding.evidence["samples"] == [4]
     assert "could not be run again: the model cannot be copied" in finding.message
+
+
+@pytest.mark.parametrize("has_step", [True, False])
+def test_a_plain_loop_names_the_input_and_says_what_it_could_not_do(has_step):
+    def step(net, batch):
+        return F.cross_entropy(net(batch[0]), batch[1])
+
+    net, (x, y) = mlp(), blobs(96)
+    x[20] = math.nan
+    optimizer = torch.optim.Adam(net.parameters())
+    options = {"step": step if has_step else None, "callbacks": [nnd.NonFiniteGuard()]}
+
+    with nnd.watch(net, optimizer, **options) as watcher:
+        for batch in watcher.batches(loader(x, y)):
+            watcher.loss(step(net, batch)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    (finding,) = nnd.findings(watcher)
+    assert finding.evidence["samples"] == [4]
+    assert ("could not be run again" in finding.message) != has_step
+    assert Capture.load(finding.evidence["capture"]).batches[0][0][0][4].isnan().all()
 
 
 def test_a_step_that_writes_to_its_weights_is_traced_on_a_full_copy():

@@ -7,7 +7,7 @@ import torch
 
 def latest_node() -> int:
     """The number of the autograd node that was made last: that of the running forward operation."""
-    return torch._C._autograd._get_sequence_nr() - 1  # type: ignore[attr-defined]
+    return torch._C._autograd._get_sequence_nr() - 1
 
 
 def running_node() -> tuple[int, str] | None:
@@ -17,6 +17,10 @@ def running_node() -> tuple[int, str] | None:
     if node is None or torch.is_grad_enabled():
         return None
     return node._sequence_nr(), node.name()
+
+
+def times_written(tensor: torch.Tensor) -> int:
+    return tensor._version
 
 
 def writes_in_place(operation: Any) -> bool:

@@ -3,6 +3,7 @@
 The methods that say so are collectives: call them only on a decision that all ranks share.
 """
 
+from contextlib import suppress
 from math import inf, isfinite
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ from lightning_nndebug.facts import BadStep
 from lightning_nndebug.fit import Fit
 from lightning_nndebug.forensics import scene
 from lightning_nndebug.forensics.culprit import Culprit, bad_inputs, is_mask
-from lightning_nndebug.forensics.rerun import Rerun, rerun, set_buffers, update_ruins
+from lightning_nndebug.forensics.rerun import EDITED, Rerun, rerun, set_buffers, update_ruins
 from lightning_nndebug.measure.steps import Reading
 from lightning_nndebug.measure.window import Window
 
@@ -67,7 +68,7 @@ class Inquiry:
             note = f"{lead} step could not be run again: {why_not(error)}."
             return _Verdict(loss_is_bad or culprit is not None, loss, culprit, note)
         if result.failed:
-            return _Verdict(True, loss, result.culprit)
+            return _Verdict(True, loss, result.culprit, EDITED if result.edits_batch else None)
         suspects = (
             "randomness outside torch, a step that edits its batch, a gradient hook or the hardware"
             if self._window.is_whole
@@ -104,10 +105,11 @@ class Inquiry:
 
     def fails_unscaled(self, may_rerun: bool) -> bool:
         """Whether a step that looks like an overflow fails at a scale of 1 too. A collective."""
-        try:
-            fails = self._reading.loss_is_bad or (may_rerun and self._rerun(trace=False).failed)
-        except Exception:
-            fails = False
+        fails = self._reading.loss_is_bad
+        if may_rerun and not fails:
+            with suppress(Exception):  # Without a second run, it stays an overflow.
+                result = self._rerun(trace=False)
+                fails = result.failed and not result.edits_batch
         return any(self._fit.backend.all_gather(fails))
 
     def update_would_ruin(self) -> list[str]:

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_nndebug.backends import private
+from lightning_nndebug.backends import autograd, private
 from lightning_nndebug.backends.norms import exact_norm, norms_of
 from lightning_nndebug.backends.sandbox import Sandbox
 from lightning_nndebug.forensics.culprit import Culprit, is_bad
 from lightning_nndebug.forensics.tracer import Tracer
-from lightning_nndebug.measure.batch import map_tensors
+from lightning_nndebug.measure.batch import map_tensors, tensors
 from lightning_nndebug.measure.window import WindowBatch
 from lightning_nndebug.names import clean_name
 
@@ -29,12 +29,17 @@ class Rerun:
         culprit: Where that began, if it was traced.
         losses: Up to the first failure, as the step returned them.
         grad_norm: NaN after a failure.
+        edits_batch: Whether the step wrote to its batch, as the real one has done before it.
     """
 
     failed: bool = False
     culprit: Culprit | None = None
     losses: list[float] = field(default_factory=list)
     grad_norm: float = nan
+    edits_batch: bool = False
+
+
+EDITED = "The step edits its batch in place, so it was run again on edited values."
 
 
 class _Stop(BaseException):
@@ -84,11 +89,13 @@ def rerun(
     sandbox.scaler, sandbox.before_backward, sandbox.at_step = None, before_backward, at_step
     for batch, position, (on_host, on_device) in batches:
         batch, sandbox.batch_index = map_tensors(batch), position
+        writes = [(tensor, autograd.times_written(tensor)) for tensor in tensors(batch)]
         torch.set_rng_state(on_host)
         if on_device is not None and device.type != "cpu":
             torch.get_device_module(device).set_rng_state(on_device, device)
         with suppress(_Stop), tracer.following(batch, position) if tracer else nullcontext():
             sandbox.run(batch, backward=True)
+        result.edits_batch |= any(autograd.times_written(t) > before for t, before in writes)
         loss_is_bad = bool(spoiled)
         gradients = [p.grad for p in parameters_of(optimizer) if p.grad is not None]
         spoiled += filter(is_bad, reversed(gradients))

@@ -106,6 +106,8 @@ def _symptom(bad: BadStep) -> str:
     if bad.evidence.get("stage") == "update":
         return f"{opening} {share} weight tensors were about to become NaN or infinite."
     loss = "" if bad.loss is None else f"the loss was {bad.loss:.3g} and "
+    if not bad.tensors:
+        return f"{opening} {loss}the gradients were finite."
     return f"{opening} {loss}{share} gradients were not finite."
 
 

@@ -14,7 +14,7 @@ from lightning_nndebug.errors import InputError
 from lightning_nndebug.forensics import scene
 from lightning_nndebug.forensics.capture import Capture
 from lightning_nndebug.forensics.culprit import Culprit, update_culprit
-from lightning_nndebug.forensics.rerun import rerun, update_ruins
+from lightning_nndebug.forensics.rerun import EDITED, rerun, update_ruins
 from lightning_nndebug.loops.first_batch import on_first_batch
 from lightning_nndebug.loops.trainer_fit import TrainerFit
 from lightning_nndebug.loops.trainer_sandbox import TrainerSandbox, lightning_package
@@ -153,4 +153,5 @@ def _run(capture: Capture, fit: TrainerFit, notes: list[str]) -> Replay:
         culprit = update_culprit(optimizer) if failed else None
     repeated = result.grad_norm >= capture.grad_norm / 2 if capture.kind == SPIKE else failed
     loss = sum(result.losses) / len(result.losses) if result.losses else nan
+    notes = [*notes, EDITED] if result.edits_batch else notes
     return Replay(capture, repeated, culprit, loss, result.grad_norm, notes)
