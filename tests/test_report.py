@@ -101,13 +101,13 @@ def test_a_fit_that_raised_leaves_a_report_and_fails_the_gate(at_step, capsys):
     class Raising(Classifier):
         def training_step(self, batch, batch_idx):
             if batch_idx == at_step:
-                raise KeyError("<oops>")
+                raise ValueError("<oops> \udc80")
             return super().training_step(batch, batch_idx)
 
-    with pytest.raises(KeyError):
+    with pytest.raises(ValueError, match="oops"):
         fit(Raising(), callbacks=nnd.default_callbacks(preflight=False))
 
-    assert "raised KeyError: &#39;&lt;oops&gt;" in page(".")
+    assert "raised ValueError: &lt;oops&gt;" in page(".")
     assert 'id="verdict" class="incomplete"' in page(".")
     assert command(capsys, ".", "--fail-on", "error")[0] == 1
 

@@ -3,6 +3,7 @@
 import platform
 import sys
 from collections import Counter
+from dataclasses import replace
 from datetime import datetime, timezone
 from itertools import count
 from pathlib import Path
@@ -15,6 +16,7 @@ from lightning_nndebug import __version__
 from lightning_nndebug.facts import Overfit
 from lightning_nndebug.finding import Finding, Summary
 from lightning_nndebug.output.sink import Sink
+from lightning_nndebug.output.text import printable
 from lightning_nndebug.record import APPLIED, History, last
 
 if TYPE_CHECKING:
@@ -160,5 +162,7 @@ class RecordSink(Sink):
         with self._open():
             self._write_run_up()
             self._write_model()
-            self._write("end", summary=summary)
+            # A file name in an exception may hold bytes that are not UTF-8, which JSON refuses.
+            error = summary.error and printable(summary.error)
+            self._write("end", summary=replace(summary, error=error))
         self.complete = self._path
