@@ -29,7 +29,15 @@ from scorecard import CASES
 from scorecard.fitting import fit as fit_case
 from tests.support import ROOT, Classifier, assert_identical, blobs, fit, loader, mlp
 from tests.test_guards import TwoPlayers, loss_scaling
-from tests.test_origin import FAULTS, Planted, finding_of, flagged, log_of_zero, origin
+from tests.test_origin import (
+    FAULTS,
+    Planted,
+    finding_of,
+    flagged,
+    log_of_zero,
+    origin,
+    sqrt_at_zero,
+)
 
 SCORECARD = {
     "sqrt_of_zero_distance": ["backward", "sqrt", "sqrt-at-zero"],
@@ -172,6 +180,16 @@ def test_tied_and_lazy_weights_are_restored_and_the_given_model_is_untouched():
     assert nnd.replay(path, fresh).repeated
     assert torch.equal(fresh.net[0].weight, weight)
     assert "on_after_batch_transfer" not in vars(fresh)
+
+
+def test_a_scripted_network_is_guarded_traced_and_replayed():
+    def build():
+        return Planted(sqrt_at_zero, net=torch.jit.script(mlp()))
+
+    finding = finding_of(build())
+
+    assert origin(finding) == ("backward", "sqrt", "sqrt-at-zero")
+    assert nnd.replay(finding.evidence["capture"], build).repeated
 
 
 def test_the_command_takes_a_path_or_a_config_and_tells_a_mended_model(capsys):

@@ -113,6 +113,18 @@ def _memo(model: nn.Module, shared_types: tuple[type, ...], share_weights: bool)
     return memo
 
 
+def _copy_scripted(module: nn.Module, memo: dict[int, Any]) -> None:
+    """TorchScript clones its weights past the memo, and with gradients that reach the original."""
+    if not isinstance(module, torch.jit.ScriptModule):
+        for child in module.children():
+            _copy_scripted(child, memo)
+    elif id(module) not in memo:
+        with torch.no_grad():
+            memo[id(module)] = clone = copy.deepcopy(module)
+        for real, cloned in zip(module.parameters(), clone.parameters(), strict=True):
+            memo[id(real)] = cloned.requires_grad_(real.requires_grad)
+
+
 def _drop_compiled_code(model: nn.Module) -> None:
     # A compiled method is a closure over the original, which would receive the gradients.
     for module in model.modules():
@@ -146,6 +158,7 @@ def copy_model(
     if share_weights:
         memo.update({id(optimizer.state): defaultdict(dict) for optimizer in optimizers})
     try:
+        _copy_scripted(model, memo)
         clone, optimizer_clones = copy.deepcopy((model, list(optimizers)), memo)
     except Exception as error:
         raise Unavailable(f"the model cannot be copied: {describe(error)}") from error

@@ -53,7 +53,7 @@ def parameters_of(optimizer: Optimizer) -> list[nn.Parameter]:
 def set_buffers(model: nn.Module, values: Mapping[str, Tensor]) -> None:
     for prefix, module in model.named_modules():
         table = private.own_buffers(module)
-        for key in table:
+        for key in dict(table.items()):
             value = values.get(clean_name(f"{prefix}.{key}".lstrip(".")))
             if value is not None:
                 table[key] = value.clone()

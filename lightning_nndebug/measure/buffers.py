@@ -66,7 +66,8 @@ class BufferSnapshot:
         for (module, key), original, copy in zip(
             self._slots, self._originals, self._copies, strict=True
         ):
-            if private.own_buffers(module).get(key) is not original or not original.equal(copy):
+            table = private.own_buffers(module)  # A ScriptModule's has no ``get``.
+            if key not in table or table[key] is not original or not original.equal(copy):
                 self._changing.add((id(module), key))
 
     def restore(self) -> None:
