@@ -1,4 +1,4 @@
-"""Two real processes on gloo, which stay up and run one function after another."""
+"""Real processes on gloo, which stay up and run one function after another."""
 
 import multiprocessing
 import os
@@ -17,10 +17,10 @@ LOOPBACK = {
 }
 
 
-def serve(rank, store, pipe):
-    os.environ.update(LOOPBACK, LOCAL_RANK=str(rank), RANK=str(rank), WORLD_SIZE="2")
+def serve(rank, size, store, pipe):
+    os.environ.update(LOOPBACK, LOCAL_RANK=str(rank), RANK=str(rank), WORLD_SIZE=str(size))
     torch.set_num_threads(1)
-    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
+    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=size)
     while True:
         folder, function, args, kwargs = pipe.recv()
         os.chdir(folder)
@@ -35,19 +35,19 @@ def serve(rank, store, pipe):
         pipe.send(answer)
 
 
-class Pair:
-    """Calling it runs a function on both ranks in the current folder, and returns both results."""
+class Job:
+    """Calling it runs a function on every rank in the current folder, and returns the results."""
 
-    def __init__(self, folders):
-        self._folders = folders
+    def __init__(self, folders, size):
+        self._folders, self._size = folders, size
         self._processes, self._pipes = [], []
 
     def _start(self):
         context = multiprocessing.get_context("spawn")
         store = self._folders.mktemp("ranks") / "store"
-        for rank in range(2):
+        for rank in range(self._size):
             ours, theirs = context.Pipe()
-            process = context.Process(target=serve, args=(rank, store, theirs))
+            process = context.Process(target=serve, args=(rank, self._size, store, theirs))
             process.start()
             theirs.close()
             self._processes.append(process)
@@ -61,7 +61,7 @@ class Pair:
                 pipe.send((os.getcwd(), function, args, kwargs))
             return self._collect()
         except BaseException:
-            self.stop()  # The other rank may be waiting in a collective.
+            self.stop()  # Another rank may be waiting in a collective.
             raise
 
     def _collect(self):
@@ -83,6 +83,13 @@ class Pair:
 
 @pytest.fixture(scope="package")
 def on_both_ranks(tmp_path_factory):
-    pair = Pair(tmp_path_factory)
-    yield pair
-    pair.stop()
+    job = Job(tmp_path_factory, 2)
+    yield job
+    job.stop()
+
+
+@pytest.fixture
+def on_four_ranks(tmp_path_factory):
+    job = Job(tmp_path_factory, 4)
+    yield job
+    job.stop()

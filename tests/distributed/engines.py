@@ -1,8 +1,9 @@
-"""Each distributed strategy, made to run on two CPU processes."""
+"""Each distributed strategy, made to run on CPU processes."""
 
 import os
 
 import torch
+import torch.distributed as dist
 from lightning.pytorch.strategies import (
     DDPStrategy,
     DeepSpeedStrategy,
@@ -57,5 +58,6 @@ def strategy_for(engine, **options):
         return CpuFsdp(auto_wrap_policy={nn.Linear}, **options)
     if engine == "ddp":
         return DDPStrategy(**options)
-    data, tensor = {"fsdp2": (2, 1), "tp": (1, 2)}[engine]
+    tensor = {"fsdp2": 1, "tp": 2}[engine]
+    data = dist.get_world_size() // tensor
     return ModelParallelStrategy(data_parallel_size=data, tensor_parallel_size=tensor)

@@ -24,6 +24,7 @@ class Net(L.LightningModule):
     """Three classes, so that the head does not split evenly over two ranks."""
 
     left_out = ()
+    always_shards = False
 
     def __init__(self):
         super().__init__()
@@ -52,7 +53,8 @@ class Net(L.LightningModule):
         if mesh["tensor_parallel"].size() > 1:
             plan = {"first": ColwiseParallel(), "middle": RowwiseParallel()}
             parallelize_module(self, mesh["tensor_parallel"], plan)
-            return
+            if not self.always_shards:
+                return
         ignored = {self.get_parameter(name) for name in self.left_out}
         for module in self.first, self.middle, self:
             fully_shard(module, mesh=mesh["data_parallel"], ignored_params=ignored)
@@ -142,11 +144,11 @@ def train(
     """Runs on each rank. ``model``, ``callbacks`` and ``data`` build what they name."""
     module, spy, checks = model(), Spy(), callbacks()
     seen = spy.seen
-    replica = 0 if engine == "tp" else dist.get_rank()
+    replica = dist.get_rank() // (2 if engine == "tp" else 1)
     trainer = make_trainer(
         [*([spy] if checks else []), *checks, States(seen.states)],
         **{"max_epochs": 1, "use_distributed_sampler": False, **options},
-        devices=2,
+        devices=dist.get_world_size(),
         strategy=strategy_for(engine, **strategy or {}),
     )
     L.seed_everything(0, verbose=False)

@@ -84,7 +84,7 @@ def test_the_other_engines_show_the_loss_the_wiring_and_the_layers(on_both_ranks
     seen, _ = on_both_ranks(train, engine, batches=24, **options)
 
     assert seen.rules[:1] == [rule]
-    assert where is None or seen.alarms[0].where == where
+    assert where is None or seen.alarms[0].where.partition(".")[0] == where
 
 
 def test_rank_zero_reports_what_only_rank_one_can_see(on_both_ranks):

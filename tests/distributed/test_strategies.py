@@ -19,11 +19,11 @@ from tests.distributed.fitting import BATCH, Net, rank_data, train
 every_engine = pytest.mark.parametrize("engine", ENGINES)
 
 
-def reference(engine, batches, accumulation=1, divided_by=1):
+def reference(engine, batches, accumulation=1, divided_by=1, ranks=2):
     """One process on all ranks' data: each step's norms per tensor, and the final weights."""
     model = Net()
     optimizer = model.configure_optimizers()
-    shares = [rank_data(rank, batches) for rank in range(1 if engine == "tp" else 2)]
+    shares = [rank_data(rank, batches) for rank in range(ranks // (2 if engine == "tp" else 1))]
     steps, size = [], BATCH * accumulation
     for start in range(0, batches * BATCH, size):
         x, y = (torch.cat([share[i][start : start + size] for share in shares]) for i in (0, 1))
@@ -100,6 +100,30 @@ def test_variants_give_the_same_norms(on_both_ranks, engine, strategy):
     for seen in on_both_ranks(train, engine, strategy=strategy):
         assert seen.alarms == []
         assert_norms(seen, reference(engine, 12)[0])
+
+
+class TwoDimensional(Net):
+    always_shards = True
+
+
+def test_fsdp2_on_top_of_tensor_parallel_gives_the_same_norms(on_both_ranks):
+    for seen in on_both_ranks(train, "tp", TwoDimensional):
+        assert seen.alarms == []
+        assert_norms(seen, reference("tp", 12)[0])
+        assert f"Effective batch size: {BATCH}," in " ".join(seen.summary.notes)
+
+
+class Tiny(Net):
+    def loss(self, x, y):
+        return super().loss(x, y) * 1e-25
+
+
+@pytest.mark.parametrize("engine", ["fsdp", "zero2"])
+def test_norms_whose_squares_underflow_are_not_zero(on_both_ranks, engine):
+    seen, _ = on_both_ranks(train, engine, Tiny, batches=1)
+
+    unscaled = {name: norm * 1e25 for name, norm in seen.layers[0].items()}
+    assert unscaled == pytest.approx(reference(engine, 1)[0][0], rel=1e-5)
 
 
 def test_flat_parameters_give_the_global_norm(on_both_ranks):
