@@ -18,11 +18,11 @@ class Part(NamedTuple):
     """Which part of a tensor this rank holds.
 
     Attributes:
-        index: Equal on the ranks that hold the same part.
+        key: Equal on the ranks that hold the same part.
         copies: How many ranks that is.
     """
 
-    index: Hashable
+    key: Hashable
     copies: int
 
 
@@ -107,11 +107,11 @@ class Distributed(Backend):
         return box[0]
 
     def add_up(self, values: Tensor) -> Tensor:
-        """The sum over the ranks, on the host. A collective that no rank may leave out."""
+        """The sum over the ranks. A collective that no rank may leave out."""
         if "gloo" not in dist.get_backend(self.group) and values.is_cpu:
             values = values.to(torch.accelerator.current_accelerator())
         dist.all_reduce(values, group=self.group)
-        return values.cpu()
+        return values
 
 
 class _Reader(GradientReader):
@@ -132,17 +132,21 @@ class _Reader(GradientReader):
         held = [index for index, gradient in enumerate(found) if gradient is not None]
         scalars = plain_norms([g if is_plain(g) else make_plain(g) for g in found if g is not None])
         scalars += extras
-        local = gather(scalars).cpu().double() if scalars else self._shares[:0]
-        norms, holders = self._combine(held, local[: len(held)])
+        local = gather(scalars).double() if scalars else self._shares[:0]
+        total = self._add_up(held, local[: len(held)])
+        on_host = torch.cat([total, local[len(held) :].to(total.device)]).cpu()
+        norms, holders, rest = on_host.split([len(found), len(found), len(extras)])
         present = holders.nonzero().flatten().tolist()
-        return present, torch.cat([norms[present], local[len(held) :]])
+        return present, torch.cat([norms[present], rest])
 
-    def _combine(self, held: list[int], norms: Tensor) -> tuple[Tensor, Tensor]:
-        slots = self._shares.new_zeros(2, len(self._shares))
-        slots[0, held] = norms.square() * self._shares[held]
+    def _add_up(self, held: list[int], norms: Tensor) -> Tensor:
+        """Each parameter's whole norm, followed by how many ranks have a gradient for each."""
+        self._shares = shares = self._shares.to(norms.device)
+        slots = shares.new_zeros(2, len(shares))
+        slots[0, held] = norms.square() * shares[held]
         slots[1, held] = 1.0
         squares, holders = self._backend.add_up(slots)
-        return squares.sqrt() / (self._backend.engine_scale or 1.0), holders
+        return torch.cat([squares.sqrt() / (self._backend.engine_scale or 1.0), holders])
 
     def exact(self, present: list[int], norms: list[float]) -> list[float]:
         if not self._backend.reduces_norms:
@@ -150,8 +154,5 @@ class _Reader(GradientReader):
         doubtful = {i for i, norm in zip(present, norms, strict=True) if norm in (0, inf)}
         found = {i: self._backend.local_gradient(self.parameters[i]) for i in doubtful}
         local = {i: exact_norm(gradient) for i, gradient in found.items() if gradient is not None}
-        again = self._combine(list(local), self._shares.new_tensor(list(local.values())))[0]
-        return [
-            again[i].item() if i in doubtful else norm
-            for i, norm in zip(present, norms, strict=True)
-        ]
+        again = self._add_up(list(local), self._shares.new_tensor(list(local.values()))).tolist()
+        return [again[i] if i in doubtful else norm for i, norm in zip(present, norms, strict=True)]

@@ -35,7 +35,8 @@ class Fsdp(Sharded):
             group = handle.process_group
         if flat._params is None:
             size = flat.numel() * (self.world_size // part.copies)
-            self._slices[id(flat)] = _Slice(part, (size,), flat.numel() * (part.index or 0), group)
+            start = 0 if group is None else flat.numel() * handle.rank
+            self._slices[id(flat)] = _Slice(part, (size,), start, group)
             return
         for parameter, shape, info in zip(
             flat._params, flat._shapes, flat._shard_param_infos, strict=True

@@ -1,14 +1,13 @@
 """The one callback that Lightning really calls, on behalf of all of ours."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import pytorch_lightning
-from lightning.pytorch import Callback
 from torch import Tensor
 
 from lightning_nndebug.check import Check
 from lightning_nndebug.finding import Findings, Summary
+from lightning_nndebug.loops.any_callback import AnyCallback
 from lightning_nndebug.loops.spawn import hand_over, handed_over, is_spawned
 from lightning_nndebug.loops.trainer_fit import (
     TrainerFit,
@@ -18,13 +17,6 @@ from lightning_nndebug.loops.trainer_fit import (
 )
 from lightning_nndebug.monitor import Monitor
 from lightning_nndebug.output.sinks import standard_sinks
-
-if TYPE_CHECKING:
-    AnyCallback = Callback
-else:
-
-    class AnyCallback(Callback, pytorch_lightning.Callback):
-        """A callback under both of Lightning's import names."""
 
 
 class _SkipStep(Exception):

@@ -29,7 +29,8 @@ def find_difference(
         for name, (part, hashed) in found.items():
             holders[name, part][rank] = hashed
     copied = {name for (name, _), by_rank in holders.items() if len(by_rank) > 1}
-    names, ranks, references = {}, set(), []
+    names: dict[str, None] = {}
+    ranks, references = set(), []
     for (name, _), by_rank in holders.items():
         usual = Counter(by_rank.values()).most_common(1)[0][0]
         if odd := [rank for rank, hashed in by_rank.items() if hashed != usual]:
@@ -52,7 +53,7 @@ class RankProbe(Probe):
     def compare(self, held: Held) -> tuple[int, Difference | None]:
         """A collective, in which only hashes travel."""
         hashes = {
-            name: (part.index, digest(value.to_dense() if value.is_sparse else value))
+            name: (part.key, digest(value.to_dense() if value.is_sparse else value))
             for name, (part, value) in held.items()
             if part.copies > 1 and not self.history.ignores(name)
         }
@@ -88,7 +89,11 @@ class CopiesProbe(RankProbe):
     def begin_sample(self, batch: Any) -> None:
         self._is_due = self._spacing.admits(self.history.age)
         if self.history.age == 0:
-            self.ranks.first_buffers = self.compare(self.buffers())[1]
+            # An earlier fit of this model may have left each rank its own statistics.
+            fixed = {
+                n: held for n, held in self.buffers().items() if n not in self.ranks.statistics
+            }
+            self.ranks.first_buffers = self.compare(fixed)[1]
 
     def before_update(self, index: int, step: Step, norms: dict[str, float | None]) -> None:
         if not self._is_due:

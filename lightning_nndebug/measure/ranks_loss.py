@@ -65,6 +65,9 @@ class FixedBatchProbe(RankProbe):
                 return replace(result, cause="buffers", names=difference.names)
         if (difference := self.compare(self.weights())[1]) is not None:
             return replace(result, cause="weights", names=difference.names)
+        again = self._losses(batch, {}, runs=2)
+        if not all(_agree(list(pair)) for pair in zip(losses, again, strict=True)):
+            raise Unavailable("the training step draws noise from a generator of its own")
         return replace(result, cause="other")
 
     def _from_rank_zero(self, value: Any) -> Any:
@@ -85,10 +88,10 @@ class FixedBatchProbe(RankProbe):
             on_host, lambda t: t if t.data_ptr() in staying else t.to(self.fit.device)
         )
 
-    def _losses(self, batch: Any, buffers: dict[str, Tensor]) -> list[float]:
+    def _losses(self, batch: Any, buffers: dict[str, Tensor], runs: int = 1) -> list[float]:
         outcome: float | str
         try:
-            outcome = self._loss(batch, buffers)
+            outcome = self._loss(batch, buffers, runs)
         except Exception as error:  # The copy runs the user's code, which may raise anything.
             outcome = why_not(error)
         outcomes = self.backend.all_gather(outcome)
@@ -96,7 +99,7 @@ class FixedBatchProbe(RankProbe):
             raise Unavailable(reason)
         return [float(loss) for loss in outcomes]
 
-    def _loss(self, batch: Any, buffers: dict[str, Tensor]) -> float:
+    def _loss(self, batch: Any, buffers: dict[str, Tensor], runs: int) -> float:
         with isolated(self.fit.device):
             sandbox = self.fit.sandbox(share_weights=True)
             with torch.no_grad():
@@ -104,8 +107,9 @@ class FixedBatchProbe(RankProbe):
                     if clean_name(name) in buffers:
                         buffer.copy_(buffers[clean_name(name)])
             sandbox.model.eval()
-            reseed(self.fit.device)
-            losses = sandbox.run(map_tensors(batch))
+            for _ in range(runs):
+                reseed(self.fit.device)
+                losses = sandbox.run(map_tensors(batch))
             loss = sum(float(each.detach().sum()) for each in losses)
         if not losses or not isfinite(loss):
             raise Unavailable("the training step gave no finite loss in eval mode")

@@ -149,7 +149,8 @@ def rank_loss(history: History, limits: Thresholds) -> Finding | None:
         Follow the cause that the finding names: weights, buffers, or a plain attribute.
 
     False alarms:
-        None known. State that each rank gathers while it trains is information only.
+        A step that seeds its own noise from a stored rank. State that each rank gathers while it
+        trains is information only.
     """
     ranks = history.ranks
     found = ranks.fixed_batch
@@ -162,7 +163,7 @@ def rank_loss(history: History, limits: Thresholds) -> Finding | None:
         cause = f"The weights differ: {some(found.names)}."
     elif found.cause == "buffers":
         cause = f"The cause is buffers, not weights: with rank 0's {some(found.names)}, all agree."
-        is_alarm = is_alarm and not ranks.broadcasts_buffers
+        is_alarm &= not (ranks.broadcasts_buffers or ranks.statistics.issuperset(found.names))
         if not is_alarm:
             meaning, fix = _own_buffers(ranks, found.names)
             cause += f" {meaning}"

@@ -12,6 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import lightning_nndebug as nnd
+from lightning_nndebug.loops.trainer import driver_of
 from lightning_nndebug.measure.ranks import find_difference
 from tests.distributed.engines import ENGINES
 from tests.distributed.fitting import BATCH, Net, rank_data, train
@@ -27,12 +28,11 @@ def found(seen, rule):
     return next((finding for finding in every if finding.rule == rule), None)
 
 
-def test_one_process_neither_checks_nor_misses_the_rank_rules(capsys):
-    fit(Classifier(), callbacks=[nnd.RankConsistency(), nnd.DeadReLU()])
+def test_one_process_neither_checks_nor_misses_the_rank_rules():
+    trainer = fit(Classifier(), callbacks=[nnd.RankConsistency(), nnd.DeadReLU()])
 
-    printed = capsys.readouterr().out
-    assert "Checked: 1 rule." in printed
-    assert "rank" not in printed.lower().replace("test_one_process", "")
+    summary = driver_of(trainer).summary
+    assert (summary.checked, summary.not_checked, summary.notes) == (["dead-units"], {}, [])
 
 
 def test_the_majority_decides_which_rank_is_the_odd_one():
@@ -211,7 +211,7 @@ class OwnScale(Net):
         return super().forward(x * self.scale)
 
 
-@pytest.mark.parametrize("engine", ["zero2", "ddp"])
+@pytest.mark.parametrize("engine", ["zero1", "zero2", "ddp"])
 @pytest.mark.parametrize(
     ("kind", "first"),
     [("weights", "rank-divergence"), ("buffers", "rank-buffers"), ("other", "rank-loss")],
@@ -229,6 +229,33 @@ def test_one_batch_with_two_losses_is_traced_to_its_cause(on_both_ranks, engine,
     assert evidence["losses"] == pytest.approx([Net().loss(x * s, y).item() for s in (1, 3)])
 
 
+class OwnNoise(Net):
+    def on_fit_start(self):
+        self.generator = torch.Generator().manual_seed(self.global_rank)
+
+    def forward(self, x):
+        return super().forward(x + torch.randn(x.shape, generator=self.generator))
+
+
+def test_noise_that_is_seeded_by_rank_is_not_taken_for_other_state(on_both_ranks):
+    seen, _ = on_both_ranks(train, "ddp", OwnNoise, alone)
+
+    assert seen.findings == []
+    assert "generator of its own" in seen.summary.not_checked["rank-loss"]
+
+
+def twice(engine):
+    model = Normalised()
+    train(engine, lambda: model, list)
+    return train(engine, lambda: model, alone)
+
+
+def test_statistics_from_an_earlier_fit_are_no_alarm(on_both_ranks):
+    seen, _ = on_both_ranks(twice, "zero1")
+
+    assert [(f.rule, f.severity) for f in seen.findings] == [("rank-loss", "info")]
+
+
 class Reconfigured(Net):
     def on_train_start(self):
         self.trainer.model.set_train_batch_size(2 * BATCH * 4)
@@ -242,8 +269,11 @@ class Reconfigured(Net):
         ({"accumulate_grad_batches": 5}, "12 batches does not hold whole windows of 5"),
     ],
 )
-def test_a_deepspeed_configuration_that_is_not_what_runs_is_reported(on_both_ranks, options, words):
-    seen, _ = on_both_ranks(train, "zero2", callbacks=alone, **options)
+@pytest.mark.parametrize("engine", ["zero1", "zero2", "zero3"])
+def test_a_deepspeed_configuration_that_is_not_what_runs_is_reported(
+    on_both_ranks, engine, options, words
+):
+    seen, _ = on_both_ranks(train, engine, callbacks=alone, **options)
 
     assert seen.rules == ["batch-config"]
     assert words in seen.alarms[0].message

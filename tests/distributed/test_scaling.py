@@ -38,7 +38,7 @@ def norm_at_initial_weights(step):
     return hypot(*(p.grad.norm().item() for p in model.parameters()))
 
 
-@pytest.mark.parametrize("engine", ["ddp", "fsdp", "zero2", "zero3"])
+@pytest.mark.parametrize("engine", ["ddp", "fsdp", "zero1", "zero2", "zero3"])
 def test_overflows_are_routine_and_norms_are_unscaled(on_both_ranks, engine):
     first, second = on_both_ranks(train_in_float16, engine)
 
