@@ -74,12 +74,18 @@ def _compare_arguments(parser: argparse.ArgumentParser) -> None:
     for name in ("run_a", "run_b"):
         parser.add_argument(name, metavar=name.upper(), help="a log folder or a record file")
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
+    parser.add_argument(
+        "--tolerance",
+        type=float,
+        default=1e-6,
+        help="relative difference that still counts as equal (default: %(default)s)",
+    )
 
 
 def _compare(args: argparse.Namespace) -> int:
     from lightning_nndebug.tools.compare import compare
 
-    result = compare(args.run_a, args.run_b)
+    result = compare(args.run_a, args.run_b, tolerance=args.tolerance)
     print(result.to_json() if args.json else result.to_text())
     return 0 if result.same else 1
 

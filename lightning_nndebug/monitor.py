@@ -15,10 +15,11 @@ from lightning_nndebug.errors import NNDebugError
 from lightning_nndebug.finding import Findings, Summary
 from lightning_nndebug.fit import Fit
 from lightning_nndebug.lockstep import Conference, LockstepSampler
-from lightning_nndebug.measure.probe import Probe, Sample
+from lightning_nndebug.measure.probe import Probe
 from lightning_nndebug.measure.steps import Reading, StepMeter
 from lightning_nndebug.measure.window import Window
 from lightning_nndebug.output.sink import Sink
+from lightning_nndebug.publisher import Publisher
 from lightning_nndebug.record import APPLIED, EMPTY
 from lightning_nndebug.reporter import Reporter
 from lightning_nndebug.sampler import Sampler
@@ -77,7 +78,7 @@ class Monitor:
         self._sampled = self._skipped = self._unusual = self._bad_on_all_ranks = False
         self._next_sample = 0
         self._updating: list[Probe] | None = None
-        self._unlogged: Sample | None = None
+        self._publisher = Publisher(fit, self.sampler, self.reporter)
         self._began_at = self._ended_at = self._waited = 0.0
 
     @property
@@ -228,7 +229,7 @@ class Monitor:
         sampled, unusual, self._sampled, self._unusual = self._sampled, self._unusual, False, False
         if sampled:
             sampler.end()
-            self._show_sample()
+            self._publisher.note_sample()
             del self.meter.losses[:-_MOST_LOSSES]  # They pile up if no optimizer ever steps.
         history.age += 1
         self._next_sample = history.age + next_due(history.age, history.step + 1, sampler.spacings)
@@ -246,24 +247,6 @@ class Monitor:
         else:  # A bad loss may be this rank's alone, and then the others do not come here.
             judge_and_react()
 
-    def _show_sample(self) -> None:
-        history, reporter = self.history, self.reporter
-        if not reporter.sinks or not self.sampler.shown:
-            return
-        spacing, records = self.fit.log_every_n_steps, reporter.is_time_to_record()
-        # Between two writes only the latest sample is kept, so most need not even be assembled.
-        gap = next_due(history.age + 1, history.step + 1, self.sampler.spacings)
-        logs = bool(spacing) and (history.age == 0 or gap >= -(history.step + 1) % spacing)
-        if not (logs or records):
-            return
-        sample = self.sampler.show(history.step, self.sampler.shown)
-        if records:
-            reporter.emit("record", sample)
-        if logs and history.age == 0:
-            reporter.emit("sample", sample)
-        elif logs:
-            self._unlogged = sample
-
     def _judge(self) -> None:
         self.meter.drain()
         if any(track.count for track in self.history.tracks):
@@ -274,9 +257,7 @@ class Monitor:
     def _log(self) -> None:
         self.meter.drain()
         self._emit_scalars("window_scalars")
-        sample, self._unlogged = self._unlogged, None
-        if sample is not None:
-            self.reporter.emit("sample", sample)
+        self._publisher.log()
 
     def _emit_scalars(self, method: str) -> None:
         values = {k: v for part in self._each_check(method, self.fit) for k, v in part.items()}

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from lightning_nndebug.backends.sandbox import describe
-from lightning_nndebug.cadence import DEFAULT_SPACING, Thinning, is_due
+from lightning_nndebug.cadence import Thinning
 from lightning_nndebug.diagnosis import Diagnosis, fold
 from lightning_nndebug.finding import Finding, Summary
 from lightning_nndebug.measure.probe import Probe
@@ -22,7 +22,6 @@ class Reporter:
         self.sinks = list(sinks)
         self._history = history
         self._judging = Thinning(0.15, most=200)
-        self._recording = 0
 
     def emit(self, method: str, *args: Any) -> None:
         for sink in self.sinks:
@@ -49,17 +48,6 @@ class Reporter:
     def is_time_to_judge(self) -> bool:
         age = self._history.age
         return age <= 10 or self._judging.admits(age)
-
-    def is_time_to_record(self) -> bool:
-        """The default cadence, at twice the spacing each time the run doubles past 5,000 steps."""
-        age, step = self._history.age, self._history.step
-        if age < 100:
-            return is_due(age, step, None)
-        spacing = DEFAULT_SPACING << (step // (100 * DEFAULT_SPACING)).bit_length()
-        if step + 1 < self._recording:
-            return False
-        self._recording = ((step + 1) // spacing + 1) * spacing
-        return True
 
     def adopt(self, findings: Sequence[Finding]) -> None:
         """Take over what the pre-flight found on its copy of the model."""

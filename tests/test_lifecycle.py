@@ -157,13 +157,28 @@ def assert_no_hooks(trainer):
 
 @pytest.mark.parametrize("run", RUNS)
 def test_watching_changes_nothing_and_stays_silent(suite, run):
-    _, expected = outcome(RUNS[run], [], max_epochs=1)
-
-    trainer, found = outcome(RUNS[run], suite(), max_epochs=1)
+    # TorchScript's own optimiser changes the rounding after a few calls.
+    with torch.jit.optimized_execution(False):
+        _, expected = outcome(RUNS[run], [], max_epochs=1)
+        trainer, found = outcome(RUNS[run], suite(), max_epochs=1)
 
     assert_identical(found, expected)
     assert rules(trainer) == []
     assert_no_hooks(trainer)
+
+
+def test_steps_of_a_raw_optimizer_are_measured_and_guarded():
+    x, y = blobs()
+    x[40] = torch.nan
+
+    trainer = fit(
+        RawOptimizer(), loader(x, y), nnd.default_callbacks(), logger=TensorBoardLogger("logs")
+    )
+
+    assert rules(trainer) == ["non-finite"]
+    assert all(tensor.isfinite().all() for tensor in trainer.lightning_module.state_dict().values())
+    assert scalars("logs")["nndebug/grad_norm_count"] == [(31, 32)]
+    assert not trainer.optimizers[0]._optimizer_step_pre_hooks
 
 
 def test_several_loggers_get_the_same_scalars(suite):

@@ -81,15 +81,15 @@ class WeightDeltaCheck(DebugCallback):
         if history.weights is not None and history.wiring is not None:
             weights = history.weights
             trainable = {n for n, p in history.wiring.parameters.items() if p.trainable}
+            total = len(trainable.union(weights.names))
             lines.append(
-                f"{weights.changed.sum()} of {len(trainable | {*weights.names})} tensors changed; the "
+                f"{weights.changed.sum()} of {total} tensors changed; the "
                 f"largest sampled change in one step was {weights.largest_change:.2g}."
             )
         if self._saved is not None and history.finished:
-            _save(monitor.fit, self._saved / "end.safetensors")
-            lines.append(
-                f"Compare: nndebug diff {self._saved}/start.safetensors {self._saved}/end.safetensors"
-            )
+            start, end = (self._saved / f"{name}.safetensors" for name in ("start", "end"))
+            _save(monitor.fit, end)
+            lines.append(f"Compare: nndebug diff {start} {end}")
         return lines
 
 

@@ -1,9 +1,11 @@
 """The one callback that Lightning really calls, on behalf of all of ours."""
 
 from collections.abc import Mapping
+from contextlib import ExitStack
 from typing import Any
 
 from torch import Tensor
+from torch.optim import Optimizer
 
 from lightning_nndebug.check import Check
 from lightning_nndebug.finding import Findings, Summary
@@ -37,8 +39,8 @@ class Driver(AnyCallback):
         self.summary: Summary | None = None
         self._monitor: Monitor | None = None
         self._state: dict[str, Any] = {}
-        self._replaced: tuple[Any, Any] | None = None
-        self._in_batch = self._stepped = False
+        self._undo = ExitStack()
+        self._in_batch = self._in_plugin = self._stepped = False
         self._updating: int | None = None
 
     @property
@@ -93,6 +95,28 @@ class Driver(AnyCallback):
         if self._state and logger_step(trainer):
             self._monitor.restore(self._state)
         self._intercept_steps(trainer.precision_plugin, pl_module, self._monitor)
+        if self._monitor.fit.several_passes:
+            for index, optimizer in enumerate(trainer.optimizers):
+                self._intercept_raw_steps(optimizer, index, self._monitor)
+
+    def _intercept_raw_steps(self, optimizer: Any, index: int, monitor: Monitor) -> None:
+        """With ``use_pl_optimizer=False`` a step passes none of Lightning's hooks."""
+
+        def is_raw(args: Any, kwargs: Any) -> bool:
+            # With a closure, the gradients do not exist yet.
+            return not (self._in_plugin or any(args[1:]) or kwargs.get("closure"))
+
+        def before(optimizer: Any, args: Any, kwargs: Any) -> None:
+            if is_raw(args, kwargs) and monitor.before_update(index):
+                optimizer.zero_grad(set_to_none=True)
+
+        def after(optimizer: Any, args: Any, kwargs: Any) -> None:
+            if is_raw(args, kwargs):
+                monitor.after_update(index)
+
+        if isinstance(optimizer, Optimizer) and monitor.fit.backend.inner(optimizer) is optimizer:
+            self._undo.enter_context(optimizer.register_step_pre_hook(before))
+            self._undo.enter_context(optimizer.register_step_post_hook(after))
 
     def _intercept_steps(self, plugin: Any, module: Any, monitor: Monitor) -> None:
         """Clearing the gradients would skip too, but crashes clipping by value and user hooks."""
@@ -100,16 +124,22 @@ class Driver(AnyCallback):
 
         def optimizer_step(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
             self._updating, running_hook, result = None, module._current_fx_name, None
+            self._in_plugin = True
             try:
                 result = step(optimizer, *args, **kwargs)
             except _SkipStep:
                 module._current_fx_name = running_hook
                 monitor.fit.backend.discard_gradients(optimizer)
+            finally:
+                self._in_plugin = False
             if self._updating is not None:
                 monitor.after_update(self._updating)
             return result
 
-        self._replaced = plugin, vars(plugin).get("optimizer_step")
+        if "optimizer_step" in vars(plugin):
+            self._undo.callback(setattr, plugin, "optimizer_step", step)
+        else:
+            self._undo.callback(delattr, plugin, "optimizer_step")
         plugin.optimizer_step = optimizer_step
 
     def on_train_batch_start(
@@ -174,12 +204,8 @@ class Driver(AnyCallback):
         self._finish(exception)
 
     def _finish(self, error: BaseException | None = None) -> None:
-        if self._replaced is not None:
-            plugin, earlier = self._replaced
-            del plugin.optimizer_step
-            if earlier is not None:
-                plugin.optimizer_step = earlier
-        monitor, self._monitor, self._replaced, self._in_batch = self._monitor, None, None, False
+        self._undo.close()
+        monitor, self._monitor, self._in_batch = self._monitor, None, False
         if monitor is not None:
             self._state = monitor.state()
             try:

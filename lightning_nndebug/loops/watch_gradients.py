@@ -74,13 +74,15 @@ class Accumulation:
                 meter.losses = list(window.losses)
                 reading = window.reading = meter.measure(index)
                 parameters = self._fit.optimized[index]
-                window.witness = parameters[reading.present[0]] if reading.present else None
+                held = (parameters[position] for position in reading.present)
+                window.witness = next((p for p in held if p.grad is not None), None)
 
     def latest(self, index: int) -> Reading | None:
         """The gradients of optimizer ``index`` as backward left them, unless they were cleared."""
         window = self._windows[index]
-        is_there = window.witness is not None and window.witness.grad is not None
-        return window.reading if is_there else None
+        if window.witness is None:  # Under FSDP, all the gradients may lie on other ranks.
+            return window.reading if window.reading and window.reading.present else None
+        return None if window.witness.grad is None else window.reading
 
     def take(self, index: int) -> Reading | None:
         """End the window."""

@@ -71,7 +71,7 @@ class ArrivalProbe(Probe):
     def _read_shards(self, norms: dict[str, float | None]) -> None:
         """Under FSDP, backward reaches gathered stand-ins, and the shards only get the result."""
         for name, parameter in self.fit.parameters.items():
-            if norms[name] if name in norms else parameter.grad is not None:
+            if norms.get(name, parameter.grad is not None):
                 self._arrived = True
                 self.history.arrivals.reached.add(name)
                 self.history.arrivals.received.add(name)

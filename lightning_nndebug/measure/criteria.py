@@ -29,7 +29,7 @@ class Criterion:
     prediction: Tensor
     target: Tensor
     value: Tensor | None = None
-    ignore_index: int | None = None
+    ignore_index: int = -100
     is_plain: bool = True
     is_sum: bool = False
     input_leaves: frozenset[int] = frozenset()
@@ -123,8 +123,8 @@ def explaining(
     return closest if gap <= 0.05 * abs(loss) else None
 
 
-def guessing_loss(criterion: Criterion, rows: Tensor) -> float | None:
-    """The mean loss of the best constant prediction for these targets."""
+def guessing_loss(criterion: Criterion, rows: Tensor, on_new_data: bool = False) -> float | None:
+    """The mean loss of the best constant prediction for these targets, or for more like them."""
     name, classes, is_plain = criterion.name, criterion.classes, criterion.is_plain
     if not len(rows):
         return None
@@ -132,6 +132,8 @@ def guessing_loss(criterion: Criterion, rows: Tensor) -> float | None:
         shares = rows.mean(0) if rows.is_floating_point() else rows.unique(return_counts=True)[1]
         shares = shares / shares.sum()
         entropy = torch.special.entr(shares).sum().item()
+        if on_new_data:  # A sample's entropy is too low by this much (Miller and Madow).
+            entropy += (len(shares) - 1) / (2 * len(rows))
         # Weights and smoothing raise the level towards that of a uniform guess.
         if not is_plain and entropy < 0.9 * torch.tensor(float(classes or 1)).log():
             return None

@@ -1,18 +1,22 @@
 """The loss and its targets in the opening steps."""
 
+from dataclasses import replace
 from math import log
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from lightning_nndebug.fit import Fit
-from lightning_nndebug.measure.batch import thin
+from lightning_nndebug.measure.batch import tensors, thin
 from lightning_nndebug.measure.criteria import Criterion, explaining, guessing_loss
 from lightning_nndebug.measure.forward import ForwardPass
+from lightning_nndebug.measure.lineage import Lineage
 from lightning_nndebug.measure.probe import Interest, Probe
 
-_POOLED_ELEMENTS = 2**16
+_POOLED_ELEMENTS = 2**14
+_POOLED_BATCHES = 100
 _WATCH_CONSTANT_STEPS = 2000
 
 
@@ -40,12 +44,35 @@ class ObjectiveProbe(Probe):
         super().__init__(fit)
         self._pool: list[Tensor] = []
         self._same = 0
+        self._began_constant = False
         self._squares = 0.0
+        self._source: tuple[int, Criterion] | None = None
+        self._batches = 0
+        self.wants_every_batch = True
+
+    def each_batch(self, batch: Any) -> None:
+        """Ten batches are a rough sample. Targets that come straight from the batch cost little."""
+        self._batches += 1
+        self.wants_every_batch = self._batches < _POOLED_BATCHES
+        if self._source is None or self.in_opening:
+            return
+        (position, criterion), leaves = self._source, tensors(batch)
+        shape = criterion.target.shape[1:]
+        if position < len(leaves) and leaves[position].numel() % shape.numel() == 0:
+            criterion = replace(criterion, target=leaves[position].reshape(-1, *shape))
+            self._pool_targets(criterion)
+            if self.history.targets.batches:
+                self._count_targets([criterion])
+            if self._batches % 10 == 0:
+                self._estimate_baseline(criterion)
 
     def interest(self) -> Interest | None:
         # Rare classes look constant at first, so such a verdict stays open to new evidence.
         constant = self.history.targets.same_share == 1 and self.history.age < _WATCH_CONSTANT_STEPS
-        return Interest(lineage=True) if self.in_opening or constant else None
+        reads_batches = self._source is not None and self.wants_every_batch
+        return (
+            Interest(lineage=True) if self.in_opening or (constant and not reads_batches) else None
+        )
 
     def end_forward(self, forward: ForwardPass) -> None:
         objective, lineage = self.history.objective, forward.lineage
@@ -56,20 +83,31 @@ class ObjectiveProbe(Probe):
         self.history.unmeasured["baseline"] = "the loss of guessing is not known for this loss"
         criterion = main_criterion(forward)
         if criterion is not None and objective.broadcast is None:
-            self._pool_targets(criterion)
-            inputs = [entry.values for entry in lineage.entries[:1]]
-            objective.reconstructs = any(
-                criterion.target_leaves & criterion.input_leaves
-                and x.numel() == criterion.target.numel()
-                for x in inputs
-            )
+            self._describe(criterion, lineage)
         elif self.history.age == 0:
             self._assume_uniform_guess(forward)
         criteria = [c for c in supervised(forward) if not self._ranks_candidates(c)]
         if criteria:
-            self._count_targets(
-                torch.cat([thin(c.target[c.counted], 2**20).float() for c in criteria])
-            )
+            self._count_targets(criteria)
+
+    def _describe(self, criterion: Criterion, lineage: Lineage) -> None:
+        objective, target = self.history.objective, criterion.target
+        if objective.criterion is None:
+            outputs = torch.atleast_2d(criterion.prediction)[:64].float()
+            over = None if criterion.is_elementwise else 1
+            objective.first_output_std = outputs.std(over, correction=0).mean().item()
+        self._pool_targets(criterion)
+        self._estimate_baseline(criterion)
+        objective.reconstructs = bool(criterion.target_leaves & criterion.input_leaves) and any(
+            entry.values.numel() == target.numel() for entry in lineage.entries[:1]
+        )
+        self._source = None
+        for position in criterion.target_leaves:
+            leaf = lineage.leaves[position]
+            if leaf.dtype == target.dtype and leaf.flatten().equal(target.flatten()):
+                # Only the prediction's shape is needed, and logits can be large.
+                shaped = replace(criterion, prediction=criterion.prediction.to("meta"))
+                self._source = position, shaped
 
     def _ranks_candidates(self, criterion: Criterion) -> bool:
         """Whether no weight belongs to a class, so that the right answer may always come first."""
@@ -79,25 +117,19 @@ class ObjectiveProbe(Probe):
         return not any(criterion.classes in shape[:2] for shape in shapes if len(shape) > 1)
 
     def _pool_targets(self, criterion: Criterion) -> None:
-        objective = self.history.objective
-        rows = criterion.target_rows()
-        step = max(1, rows.numel() // _POOLED_ELEMENTS) | 1
-        rows = rows[::step].cpu()
-        if self._pool and (objective.criterion, self._pool[0].shape[1:]) != (
-            criterion.name,
-            rows.shape[1:],
-        ):
+        objective, rows = self.history.objective, criterion.target_rows()
+        rows = rows[:: max(1, rows.numel() // _POOLED_ELEMENTS) | 1].cpu()
+        is_alike = self._pool and self._pool[0].shape[1:] == rows.shape[1:]
+        if objective.criterion != criterion.name or not is_alike:
             self._pool = []
-        self._pool = [*self._pool[-19:], rows]
-        if objective.criterion is None:
-            outputs = torch.atleast_2d(criterion.prediction)[:64].float()
-            over = None if criterion.is_elementwise else 1
-            objective.first_output_std = outputs.std(over, correction=0).mean().item()
+        self._pool = [*self._pool[-_POOLED_BATCHES:], rows]
         objective.criterion, objective.classes = criterion.name, criterion.classes
         objective.terms = max(objective.terms, criterion.terms)
-        mean = guessing_loss(criterion, torch.cat(self._pool))
-        objective.baseline = mean and mean * objective.terms
-        if objective.baseline is not None:
+
+    def _estimate_baseline(self, criterion: Criterion) -> None:
+        mean = guessing_loss(criterion, torch.cat(self._pool), on_new_data=True)
+        self.history.objective.baseline = mean and mean * self.history.objective.terms
+        if mean is not None:
             self.history.touch("baseline")
 
     def _assume_uniform_guess(self, forward: ForwardPass) -> None:
@@ -109,7 +141,8 @@ class ObjectiveProbe(Probe):
                 self.history.objective.baseline = log(width)
                 self.history.touch("baseline")
 
-    def _count_targets(self, values: Tensor) -> None:
+    def _count_targets(self, criteria: list[Criterion]) -> None:
+        values = torch.cat([thin(c.target[c.counted], 2**20).float() for c in criteria])
         targets = self.history.targets
         targets.batches += 1
         self.history.touch("targets")
@@ -119,8 +152,8 @@ class ObjectiveProbe(Probe):
             targets.first_value = values[0].item()
         targets.elements += len(values)
         same = int((values == targets.first_value).sum())
-        if targets.batches > 10 and targets.same_share == 1:
-            targets.is_sorted = same < len(values) / 2
+        self._began_constant |= targets.batches > 10 and targets.same_share == 1
+        targets.is_sorted |= self._began_constant and len(values) >= 8 and same < len(values) / 2
         self._same += same
         self._squares += values.square().sum().item()
         targets.same_share = self._same / targets.elements

@@ -16,7 +16,8 @@ _LONGEST_WALK = 20_000
 def _graphs_held(value: Any) -> int:
     """The length of a list of attached tensors, or the size of one tensor's graph."""
     if isinstance(value, Tensor):
-        visited, pending = set(), [value.grad_fn]
+        visited: set[Any] = set()
+        pending = [value.grad_fn]
         while pending and len(visited) < _LONGEST_WALK:
             node = pending.pop()
             if node is not None and node not in visited:

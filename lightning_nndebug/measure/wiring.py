@@ -23,11 +23,14 @@ def user_attributes(modules: dict[str, nn.Module]) -> Iterator[tuple[str, Any]]:
     for name, module in modules.items():
         attributes = vars(module)
         for key in attributes.keys() - _MODULE_INTERNALS:
-            # Sharding wrappers keep their state under dunder names.
+            # Sharding wrappers keep state under dunder names, and views of their flat parameter.
+            value = attributes[key]
+            if isinstance(value, Tensor) and hasattr(value._base, "_is_flat_param"):
+                continue
             if not key.startswith("__") and isinstance(
-                attributes[key], list | tuple | dict | set | Tensor | nn.Module
+                value, list | tuple | dict | set | Tensor | nn.Module
             ):
-                yield f"{name}.{key}".lstrip("."), attributes[key]
+                yield f"{name}.{key}".lstrip("."), value
 
 
 def _learnable(value: Any, depth: int = 0) -> Iterator[Tensor]:

@@ -209,9 +209,11 @@ class OverfitTest:
         return attempt.best >= earlier - 1e-3 * abs(earlier) and len(losses) > 1.5 * _STUCK_AFTER
 
     def _judge(self, attempt: _Attempt, needed_lower_rate: bool) -> Overfit:
-        reason = f"on one batch the loss went from {attempt.losses[0]:.3g} to {attempt.best:.3g} in {len(attempt.losses)} steps"
+        reason = f"on one batch the loss went from {attempt.losses[0]:.3g} to {attempt.best:.3g}"
+        reason += f" in {len(attempt.losses)} steps"
         if attempt.accuracy is not None and self._majority is not None:
-            reason += f", with {attempt.accuracy:.0%} right where the majority class gives {self._majority:.0%}"
+            reason += f", with {attempt.accuracy:.0%} right"
+            reason += f" where the majority class gives {self._majority:.0%}"
         result = Overfit("inconclusive", reason, self._curve, attempt.accuracy, self._majority)
         # Deep models rest at the loss of guessing for a while. Reaching that level and no more
         # is a failure only if the output cannot tell the samples apart.

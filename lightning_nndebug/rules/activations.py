@@ -170,8 +170,8 @@ def saturated_units(history: History, limits: Thresholds) -> Finding | None:
     names = list(dict.fromkeys(s.where for s in sites))
     return Finding(
         where=common_prefix(names) or names[0],
-        message=f"{sites[0].share:.0%} of the {sites[0].kind} outputs at {names[0]} sit at a bound, "
-        f"where almost no gradient passes ({counted(len(names), 'such layer')}).",
+        message=f"{sites[0].share:.0%} of the {sites[0].kind} outputs at {names[0]} sit at a "
+        f"bound, where almost no gradient passes ({counted(len(names), 'such layer')}).",
         fix="Divide the scores by the square root of their dimension."
         if sites[0].kind == "softmax"
         else "Use Xavier initialisation before tanh and sigmoid, standardise the inputs, and keep "
@@ -181,14 +181,19 @@ def saturated_units(history: History, limits: Thresholds) -> Finding | None:
     )
 
 
+def _most_of(limits: Thresholds) -> float:
+    """A share of dead units that no circumstance excuses: halfway from the limit to all."""
+    return (1 + limits.max_dead_fraction) / 2
+
+
 def dead_rectifiers(history: History, limits: Thresholds) -> list[Rectifier]:
     """Deep in a fresh network the biases outweigh the signal, so half of the units start off and
     the other half stay on. Training undoes that, so only what goes beyond it counts."""
-    most = limits.max_dead_fraction
     return [
         seen
         for seen in history.rectifiers.values()
-        if seen.dead_share > (most if seen.first_open_share < 0.2 else (1 + most) / 2)
+        if seen.dead_share
+        > (limits.max_dead_fraction if seen.first_open_share < 0.2 else _most_of(limits))
         if not history.ignores(seen.where)
     ]
 
@@ -205,7 +210,8 @@ def dead_units(history: History, limits: Thresholds) -> Finding | None:
 
     Evidence:
         The share of features or channels that were zero for the last 256 sampled inputs. Zeros
-        alone prove nothing: a healthy ReLU outputs about half.
+        alone prove nothing: a healthy ReLU outputs about half. Up to three quarters are
+        information only, if they fell silent in the course of training.
 
     Fix:
         Use Kaiming initialisation with zero biases, lower the learning rate, or use LeakyReLU or
@@ -221,10 +227,14 @@ def dead_units(history: History, limits: Thresholds) -> Finding | None:
     first = next(r for r in dead if r.dead_share > worst.dead_share - 0.25)
     born = first.first_silent_share >= first.dead_share - 0.1 and not history.resumed
     others = f" So it is in {counted(len(dead) - 1, 'other place')}." if len(dead) > 1 else ""
+    # A layer that is wider than its task sheds units as it learns, and loses nothing by it.
+    is_spare = not born and worst.dead_share <= _most_of(limits)
     return Finding(
+        severity="info" if is_spare else "warning",
         where=first.where,
         message=f"{round(first.dead_share * first.units)} of {first.units} ReLU units are zero "
-        f"for every sample {'since the start' if born else 'now'}, so they get no gradient.{others}",
+        f"for every sample {'since the start' if born else 'now'}, so they get no "
+        f"gradient.{others}",
         fix="Use Kaiming initialisation with zero biases, or LeakyReLU or GELU. Put no ReLU on a "
         "regression output."
         if born

@@ -1,5 +1,7 @@
 """Rules on inputs, targets and batches."""
 
+from statistics import fmean
+
 from lightning_nndebug.finding import Finding
 from lightning_nndebug.record import History
 from lightning_nndebug.rules.progress import progress, stalled, verdict_step
@@ -127,8 +129,8 @@ def target_leak(history: History, limits: Thresholds) -> Finding | None:
     """The answer is among the inputs, or validation rows are training rows.
 
     Evidence:
-        An input column with a correlation to the target over 0.995, far above the rest; or rows of the
-        validation set that hash like rows of the first hundred training batches.
+        An input column with a correlation to the target over 0.995, far above the rest; or
+        validation rows that hash like rows of the first hundred training batches.
 
     Fix:
         Drop the column. Split the data before sampling, oversampling or augmenting it.
@@ -225,18 +227,18 @@ def labels_unrelated(history: History, limits: Thresholds) -> Finding | None:
         return None
     if history.objective.reconstructs:
         return None
+    level = fmean(step.loss for step in run.track.typical)
+    guessing = 0.95 * run.baseline < min(level, 1.03 * run.now) and level < 1.5 * run.baseline
     losses = [loss for _, loss in history.validation_losses]
-    best = min(losses, default=None)
     # A validation loss on another scale says nothing about this baseline.
-    comparable = best is not None and 0.5 * run.baseline < losses[0] < 2 * run.baseline
-    level = sum(step.loss for step in run.track.typical) / len(run.track.typical)
+    comparable = bool(losses) and 0.5 * run.baseline < losses[0] < 2 * run.baseline
+    best = min(losses, default=None)
     if best is not None and comparable:
-        unrelated = best > 0.93 * run.baseline and (len(losses) > 1 or level > 0.9 * run.baseline)
-        # One early check is no proof against a training loss that fell in the first epoch.
-        unrelated &= history.epochs > 1 or level > 0.9 * run.baseline
-    else:
-        unrelated = min(level, run.now * 1.1) > 0.93 * run.baseline
-    if not unrelated or level > 1.5 * run.baseline:
+        # From the second epoch on, the training loss can fall by memorising alone.
+        is_recent = history.validation_losses[-1][0] > 0.7 * history.step
+        memorising = history.epochs > 1 and is_recent and best < losses[-1] and level < run.baseline
+        guessing = (guessing or memorising) and best > 0.93 * run.baseline
+    if not guessing:
         return None
     validation = f", and the validation loss never went under {best:.3g}" if comparable else ""
     memorises = history.overfit is not None and history.overfit.verdict == "pass"

@@ -60,7 +60,9 @@ def _harm(history: History, run: Progress, limits: Thresholds, ratio: float) -> 
     ):
         return f"the loss has climbed from {min(levels):.3g} back to {levels[-1]:.3g}"
     killed = dead_rectifiers(history, limits)
-    if any(r.dead_share > r.first_silent_share + 0.25 for r in killed):
+    # The larger the updates, the fewer deaths it takes to blame them.
+    deaths = 0.25 if ratio > 2.5 * limits.max_update_ratio else 0.6
+    if any(r.dead_share > r.first_silent_share + deaths for r in killed):
         return f"{max(r.dead_share for r in killed):.0%} of a layer's ReLU units have died"
     for seen in history.squashings.values():
         pinned = seen.share > max(limits.max_saturated_fraction, seen.first_share + 0.5)
@@ -130,7 +132,7 @@ def lr_too_low(history: History, limits: Thresholds) -> Finding | None:
         return None
     rates = [step.rate for step in run.track.typical]
     trial = _preflight_at(history, max(rates))
-    pace = trial and trial.own_fall
+    pace = trial.own_fall if trial else None
     if rates[-1] > rates[-2] or run.fall > 0.25 or (pace is not None and pace > 0.005):
         return None
     comparable = weights.is_matrix & (weights.first_scale > 0) & (weights.updates_seen > 0)

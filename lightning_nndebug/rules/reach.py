@@ -1,8 +1,10 @@
 """The rule on parameters that no gradient reaches."""
 
+from math import isnan
+
 from lightning_nndebug.finding import Finding
 from lightning_nndebug.names import owner
-from lightning_nndebug.record import History
+from lightning_nndebug.record import EMPTY, History, last
 from lightning_nndebug.rules.rule import counted, place, rule, some
 from lightning_nndebug.thresholds import Thresholds
 
@@ -47,6 +49,9 @@ def no_gradient(history: History, limits: Thresholds) -> Finding | None:
     }
     if not starved:
         return None
+    steps = [step for track in history.tracks for step in last(track.recent, _STEPS_FOR_ZERO)]
+    if not arrivals.reached and all(step.outcome == EMPTY and isnan(step.loss) for step in steps):
+        return _no_backward(history) if len(steps) >= _STEPS_FOR_ZERO else None
     reasons = {
         name: reason
         for name, seen in starved.items()
@@ -81,6 +86,15 @@ def no_gradient(history: History, limits: Thresholds) -> Finding | None:
         if seen.steps >= _SAMPLES_FOR_UNUSED and n not in on_purpose
     ]
     return _unused(history, idle) if any(parameters[name].is_matrix for name in idle) else None
+
+
+def _no_backward(history: History) -> Finding:
+    return Finding(
+        severity="error",
+        message=f"In {history.age} steps, backward has never run.",
+        fix="Return the loss from training_step or, in a loop of your own, call backward.",
+        evidence={"gradient": "none"},
+    )
 
 
 def _cut(history: History, name: str) -> str | None:

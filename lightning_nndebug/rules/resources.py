@@ -34,8 +34,8 @@ def data_wait(history: History, limits: Thresholds) -> Finding | None:
     if share <= limits.max_data_wait_fraction or waited < _SHORTEST_WAIT_SECONDS * len(timings):
         return None
     return Finding(
-        message=f"{share:.0%} of the time passes between batches ({waited / len(timings) * 1e3:.0f} "
-        "ms each), probably waiting for the loader.",
+        message=f"{share:.0%} of the time passes between batches "
+        f"({waited / len(timings) * 1e3:.0f} ms each), probably waiting for the loader.",
         fix="Raise num_workers, set persistent_workers and pin_memory, and prepare data ahead. "
         'Trainer(profiler="simple") confirms where the time goes.',
         evidence={"share": share, "seconds_per_batch": waited / len(timings)},

@@ -148,6 +148,6 @@ def _plateau(history: History, schedule: Schedule) -> tuple[str, str] | None:
     if wanted in (None, schedule.mode):
         return None
     return (
-        f'has mode="{schedule.mode}" on {schedule.monitor}, so it cuts the rate while that improves',
+        f'has mode="{schedule.mode}" on {schedule.monitor}, so progress cuts the rate',
         f'Pass mode="{wanted}".',
     )

@@ -150,7 +150,8 @@ def weights_frozen(history: History, limits: Thresholds) -> Finding | None:
 
     Evidence:
         Tensors that are bit-identical after five updates with a gradient; gradients that are
-        cleared between backward and the step; updates that are undone; or an optimizer that is never stepped.
+        cleared between backward and the step; updates that are undone; or an optimizer that is
+        never stepped.
 
     Fix:
         Keep the order backward, step, zero_grad. Check each group's rate, and any hook that

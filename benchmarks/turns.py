@@ -1,0 +1,64 @@
+"""Times several processes in turns of a few steps, so that a noisy machine slows all alike."""
+
+import contextlib
+import multiprocessing
+import os
+import random
+import time
+import traceback
+
+STEPS_PER_TURN = 5
+WARM_UP_STEPS = 100
+
+
+class Clock:
+    """An arm calls ``tick`` after each step. CPU time counts its background threads too."""
+
+    def __init__(self, pipe):
+        self._pipe = pipe
+        self._steps = 0
+
+    def tick(self):
+        self._steps += 1
+        if self._steps % STEPS_PER_TURN == 0:
+            self._pipe.send(time.process_time())
+            self._pipe.recv()
+
+
+def _child(train, pipe):
+    try:
+        with open(os.devnull, "w") as nothing, contextlib.redirect_stdout(nothing):
+            pipe.recv()
+            train(Clock(pipe))
+    except Exception:
+        pipe.send(traceback.format_exc())
+
+
+def seconds_per_step(arms, steps):
+    """Fork one process per function of a ``Clock``, and time ``steps`` steps after the warm-up."""
+    context = multiprocessing.get_context("fork")
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+    pipes, processes = {}, []
+    for name, train in arms.items():
+        pipes[name], other_end = context.Pipe()
+        processes.append(context.Process(target=_child, args=(train, other_end), daemon=True))
+        processes[-1].start()
+    readings = {name: [] for name in arms}
+    order = random.Random(0)
+    try:
+        for _ in range((WARM_UP_STEPS + steps) // STEPS_PER_TURN):
+            for name in order.sample(list(pipes), len(pipes)):
+                pipes[name].send(None)
+                reading = pipes[name].recv()
+                if isinstance(reading, str):
+                    print(f"{name} failed: {reading.splitlines()[-1]}")
+                    del pipes[name], readings[name]
+                else:
+                    readings[name].append(reading)
+    finally:
+        for process in processes:
+            process.kill()
+            process.join()
+    first = WARM_UP_STEPS // STEPS_PER_TURN - 1
+    return {name: (times[-1] - times[first]) / steps for name, times in readings.items()}

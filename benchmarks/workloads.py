@@ -1,0 +1,98 @@
+"""The models that are timed. Each function returns a network and a list of batches."""
+
+import lightning as L
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from scorecard.architectures import Residual
+
+
+class Timed(L.LightningModule):
+    def __init__(self, net, lr=1e-3):
+        super().__init__()
+        self.net, self.lr = net.train(), lr
+
+    def forward(self, x):
+        output = self.net(x)
+        return getattr(output, "logits", output)
+
+    def training_step(self, batch, batch_idx):
+        x, y = batch
+        loss = F.cross_entropy(self(x).flatten(0, -2), y.flatten())
+        self.log("loss", loss)
+        return loss
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW([p for p in self.parameters() if p.requires_grad], self.lr)
+
+
+def _labelled(batch_size, *shape, batches=200):
+    """Learnable but noisy, so that the loss neither stalls nor reaches zero."""
+    centres = torch.randn(10, *shape)
+    labels = torch.randint(10, (batches, batch_size))
+    noisy = torch.where(torch.rand(labels.shape) < 0.2, torch.randint_like(labels, 10), labels)
+    return [
+        (0.5 * centres[y] + torch.randn(batch_size, *shape), z)
+        for y, z in zip(labels, noisy, strict=True)
+    ]
+
+
+def _tokens(batch_size, length, vocabulary=256, batches=200):
+    tokens = torch.randint(1, 4, (batches, batch_size, length + 1))
+    tokens[..., 0] = torch.randint(vocabulary, (batches, batch_size))
+    tokens = tokens.cumsum(2) % vocabulary
+    return [(rows[:, :-1].clone(), rows[:, 1:].clone()) for rows in tokens]
+
+
+def _mlp(width, depth, batch_size):
+    hidden = [m for _ in range(depth - 1) for m in (nn.Linear(width, width), nn.ReLU())]
+    net = nn.Sequential(nn.Linear(256, width), nn.ReLU(), *hidden, nn.Linear(width, 10))
+    return Timed(net), _labelled(batch_size, 256)
+
+
+def _resnet(width, blocks, side):
+    def unit(inputs):
+        return nn.Conv2d(inputs, width, 3, padding=1, bias=False), nn.BatchNorm2d(width), nn.ReLU()
+
+    body = [Residual(*unit(width), *unit(width)) for _ in range(blocks)]
+    net = nn.Sequential(
+        *unit(3), *body, nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(4 * width, 10)
+    )
+    return Timed(net), _labelled(32, 3, side, side)
+
+
+def _gpt2(width, depth):
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    sizes = {"vocab_size": 256, "n_positions": 64, "n_embd": width, "n_layer": depth, "n_head": 4}
+    return GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0, use_cache=False))
+
+
+def _with_lora(net, targets):
+    from peft import LoraConfig, get_peft_model
+
+    return get_peft_model(net, LoraConfig(r=4, target_modules=targets, fan_in_fan_out=True))
+
+
+def _distilgpt2():
+    from transformers import AutoModelForCausalLM
+
+    net = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2", use_cache=False)
+    return Timed(_with_lora(net, ["c_attn"]), 2e-4), _tokens(2, 16)
+
+
+# Name: the builder, and the steps that are timed.
+WORKLOADS = {
+    "mlp": (lambda: _mlp(256, 3, 192), 3000),
+    "resnet": (lambda: _resnet(16, 4, 16), 400),
+    "gpt": (lambda: (Timed(_gpt2(96, 4)), _tokens(8, 32)), 400),
+    "lora": (
+        lambda: (Timed(_with_lora(_gpt2(32, 24), ["c_attn", "c_fc", "c_proj"])), _tokens(4, 16)),
+        400,
+    ),
+    "distilgpt2": (_distilgpt2, 100),
+    # Sizes that no tuning has seen.
+    "wide-mlp": (lambda: _mlp(1024, 3, 64), 400),
+    "deep-resnet": (lambda: _resnet(8, 20, 8), 400),
+}
