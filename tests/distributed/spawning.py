@@ -7,14 +7,14 @@ from lightning.pytorch.loggers import CSVLogger
 from torch.multiprocessing import ProcessRaisedException
 
 import lightning_nndebug as nnd
-from tests.distributed.fitting import Net
+from tests.distributed.fitting import Net, local_state
 from tests.support import blobs, loader, make_trainer
 
 
 class Planted(Net):
     def __init__(self, fault=None):
         super().__init__()
-        self.fault = fault
+        self.fault, self.states = fault, []
 
     def forward(self, x):
         return super().forward(x).softmax(1) if self.fault == "crash" else super().forward(x)
@@ -23,8 +23,15 @@ class Planted(Net):
         is_hit = self.global_rank == 1 and batch_idx >= 6
         if is_hit and self.fault == "crash":
             raise KeyError("the user's own")
-        is_nan = self.fault == "lasting" or (self.fault == "once" and batch_idx == 6)
-        return self.loss(*batch) * (nan if is_hit and is_nan else 1)
+        factor = {"lasting": nan, "once": {6: nan, 15: 1e4}.get(batch_idx, 1)}.get(self.fault, 1)
+        return self.loss(*batch) * (factor if is_hit else 1)
+
+    def on_train_batch_end(self, *args):
+        self.states.append(local_state(self.trainer))
+
+    def on_train_end(self):
+        unchanged = [i for i in range(1, len(self.states)) if self.states[i] == self.states[i - 1]]
+        assert unchanged == ([6, 15] if self.fault == "once" else [])
 
 
 def fit(callbacks, strategy, fault, **options):
@@ -38,11 +45,12 @@ def fit(callbacks, strategy, fault, **options):
 
 
 def alarms(trainer):
-    return [[f.rule, f.evidence.get("ranks")] for f in nnd.findings(trainer) if f.is_alarm]
+    return {f.rule: f.evidence.get("ranks") for f in nnd.findings(trainer) if f.is_alarm}
 
 
 def main():
-    suite = nnd.default_callbacks(preflight=False)  # One list and one folder for all the fits.
+    # One list and one folder for all the fits.
+    suite = [*nnd.default_callbacks(preflight=False), nnd.GradSpikeGuard(max_norm=100)]
     fits = {
         "lasting": fit(suite, "ddp_spawn", "lasting"),
         "once": fit(suite, "ddp_spawn", "once", logger=CSVLogger("logs"), log_every_n_steps=1),

@@ -244,14 +244,13 @@ def test_noise_that_is_seeded_by_rank_is_not_taken_for_other_state(on_both_ranks
     assert "generator of its own" in seen.summary.not_checked["rank-loss"]
 
 
-def twice(engine):
-    model = Normalised()
-    train(engine, lambda: model, list)
-    return train(engine, lambda: model, alone)
+class TrainedBefore(Normalised):
+    def on_train_start(self):
+        self.norm.running_mean += self.global_rank
 
 
 def test_statistics_from_an_earlier_fit_are_no_alarm(on_both_ranks):
-    seen, _ = on_both_ranks(twice, "zero1")
+    seen, _ = on_both_ranks(train, "zero1", TrainedBefore, alone)
 
     assert [(f.rule, f.severity) for f in seen.findings] == [("rank-loss", "info")]
 

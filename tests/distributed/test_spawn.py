@@ -5,10 +5,10 @@ import json
 import os
 import subprocess
 import sys
+from math import hypot
 from pathlib import Path
 
 import pytest
-import torch
 from torch.utils.data import DistributedSampler
 
 from tests.distributed.conftest import LOOPBACK
@@ -16,12 +16,13 @@ from tests.distributed.fitting import BATCH, Net
 from tests.support import ROOT, blobs
 
 
-def first_norm():
+def first_norms():
     x, y = blobs(640)
     rows = [list(DistributedSampler(x, 2, rank))[:BATCH] for rank in range(2)]
     model = Net()
     model.loss(x[rows[0] + rows[1]], y[rows[0] + rows[1]]).backward()
-    return torch.cat([p.grad.flatten() for p in model.parameters()]).norm().item()
+    norms = {f"nndebug_grad_norm/{n}": p.grad.norm().item() for n, p in model.named_parameters()}
+    return {**norms, "nndebug/grad_norm_last": hypot(*norms.values())}
 
 
 def test_findings_reach_the_parent_whether_or_not_the_fit_raised(tmp_path):
@@ -39,18 +40,17 @@ def test_findings_reach_the_parent_whether_or_not_the_fit_raised(tmp_path):
 
     assert done.returncode == 0, done.stderr
     report = json.loads(Path("report.json").read_text())
-    assert {name: fit["alarms"] for name, fit in report.items()} == {
-        "lasting": [["non-finite", [1]]],
-        "once": [["non-finite", [1]]],
-        "crash": [["double-softmax", None]],
-        "forked": [["non-finite", [1]]],
-        "healthy": [],
-    }
+    for name in "lasting", "once", "forked":
+        assert report[name]["alarms"]["non-finite"] == [1]
+    assert list(report["crash"]["alarms"]) == ["double-softmax"]
+    assert report["healthy"]["alarms"] == {}
+    assert [name for name, fit in report.items() if fit["error"]] == ["lasting", "crash"]
     assert all(fit["asked_again"] == fit["alarms"] for fit in report.values())
     assert "NonFiniteError" in report["lasting"]["error"]
-    assert report["crash"]["error"]
     assert done.stdout.count(" found in ") == len(report)
     assert not list(Path("temp").glob("nndebug-*"))
     with open("logs/lightning_logs/version_0/metrics.csv") as file:
-        norms = [norm for row in csv.DictReader(file) if (norm := row["nndebug/grad_norm_last"])]
-    assert float(norms[0]) == pytest.approx(first_norm(), rel=1e-5)
+        rows = [row for row in csv.DictReader(file) if row["step"] == "0"]
+    expected = first_norms()
+    logged = {tag: float(row[tag]) for row in rows for tag in expected if row[tag]}
+    assert logged == pytest.approx(expected, rel=1e-5)
