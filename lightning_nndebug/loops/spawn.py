@@ -6,6 +6,7 @@ one that raises, so each process then leaves a file that only its parent will lo
 
 import multiprocessing
 import os
+import signal
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,15 @@ _VERSION = 1
 
 def is_spawned(trainer: Any) -> bool:
     return is_named(trainer.strategy.launcher, "_MultiProcessingLauncher")
+
+
+def ignore_termination() -> None:
+    """In a spawned process that is about to exit with an error.
+
+    Its parent sends SIGTERM once any other has exited. Lightning answers that with a collective,
+    which would raise in the middle of our summary.
+    """
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
 
 
 def _path(parent: int, child: int) -> Path:

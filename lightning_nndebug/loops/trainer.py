@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from lightning_nndebug.check import Check
 from lightning_nndebug.finding import Findings, Summary
 from lightning_nndebug.loops.any_callback import AnyCallback
-from lightning_nndebug.loops.spawn import hand_over, handed_over, is_spawned
+from lightning_nndebug.loops.spawn import hand_over, handed_over, ignore_termination, is_spawned
 from lightning_nndebug.loops.trainer_fit import (
     TrainerFit,
     ends_window,
@@ -81,6 +81,7 @@ class Driver(AnyCallback):
                 loop.run()
                 self._finish()
             except BaseException as error:
+                ignore_termination()
                 self._finish(error)
                 hand_over(trainer, self.findings, failed=True)
                 raise
