@@ -2,8 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+PEERS := ormas-monitor==0.2.3 torch-audit==0.3.0 torchmortem==0.1.1 click
 
-.PHONY: demo test lint
+.PHONY: demo test lint bench scorecard
 
 demo: $(VENV)/.demo
 	$(BIN)/nndebug demo
@@ -16,6 +17,24 @@ lint: $(VENV)/.test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+scorecard: $(VENV)/.test
+	$(BIN)/python -m scorecard --seeds 0 1
+
+# Without the MALLOC settings, page faults from a shrinking heap drown the differences.
+bench: export MALLOC_TRIM_THRESHOLD_ = 4000000000
+bench: export MALLOC_MMAP_THRESHOLD_ = 4000000000
+bench: export OMP_NUM_THREADS = 1
+bench: $(VENV)/peers
+	PYTHONPATH=$(VENV)/peers $(BIN)/python -m benchmarks.overhead
+	$(BIN)/python -m benchmarks.loops
+	env -u MALLOC_TRIM_THRESHOLD_ -u MALLOC_MMAP_THRESHOLD_ $(BIN)/python -m benchmarks.fixed_costs
+	env -u MALLOC_TRIM_THRESHOLD_ -u MALLOC_MMAP_THRESHOLD_ $(BIN)/python benchmarks/diff_speed.py
+
+# In a folder of their own, so that neither the tests nor the package can come to depend on them.
+$(VENV)/peers: $(VENV)/.test
+	$(INSTALL) --upgrade --no-deps --target $@ $(PEERS)
+	touch $@
 
 # torch goes in first because DeepSpeed's build looks for it.
 $(VENV)/.torch: constraints.txt

@@ -27,7 +27,7 @@ class Timed(L.LightningModule):
         return torch.optim.AdamW([p for p in self.parameters() if p.requires_grad], self.lr)
 
 
-def _labelled(batch_size, *shape, batches=200):
+def labelled(batch_size, *shape, batches=200):
     """Learnable but noisy, so that the loss neither stalls nor reaches zero."""
     centres = torch.randn(10, *shape)
     labels = torch.randint(10, (batches, batch_size))
@@ -48,7 +48,7 @@ def _tokens(batch_size, length, vocabulary=256, batches=200):
 def _mlp(width, depth, batch_size):
     hidden = [m for _ in range(depth - 1) for m in (nn.Linear(width, width), nn.ReLU())]
     net = nn.Sequential(nn.Linear(256, width), nn.ReLU(), *hidden, nn.Linear(width, 10))
-    return Timed(net), _labelled(batch_size, 256)
+    return Timed(net), labelled(batch_size, 256)
 
 
 def _resnet(width, blocks, side):
@@ -59,7 +59,7 @@ def _resnet(width, blocks, side):
     net = nn.Sequential(
         *unit(3), *body, nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(4 * width, 10)
     )
-    return Timed(net), _labelled(32, 3, side, side)
+    return Timed(net), labelled(32, 3, side, side)
 
 
 def _gpt2(width, depth):

@@ -48,6 +48,7 @@ class Sampler:
         self.spacings = tuple(self._cadences) or (None,)
         self.owed: dict[int, list[Probe]] = {}
         self._names: tuple[int, Names] | None = None
+        self._listening: dict[str, set[Probe]] = {}
         self.forward_kind = ForwardPass
         self.on_the_side: bool | None = None
 
@@ -56,8 +57,13 @@ class Sampler:
         return cast(P, self._by_type[kind])
 
     def call(self, probes: Iterable[Probe], method: str, *args: Any) -> None:
+        listening = self._listening.get(method)
+        if listening is None:
+            base = getattr(Probe, method)
+            listening = {probe for probe in self.probes if getattr(type(probe), method) is not base}
+            self._listening[method] = listening
         for probe in probes:
-            if probe in self.probes:
+            if probe in listening:
                 try:
                     getattr(probe, method)(*args)
                 except Exception as error:
@@ -65,6 +71,8 @@ class Sampler:
 
     def _drop(self, probe: Probe, error: Exception) -> None:
         self.probes = [other for other in self.probes if other is not probe]
+        for listening in self._listening.values():
+            listening.discard(probe)
         probe.close()
         self._on_error(probe, error)
 
@@ -78,13 +86,14 @@ class Sampler:
         asked = [
             group for n, group in self._cadences.items() if is_due(history.age, history.step, n)
         ]
-        self.shown = [probe for probe in self.probes if any(probe in group for group in asked)]
+        wanted = set().union(*asked)
+        self.shown = [probe for probe in self.probes if probe in wanted]
         self.due = self.probes if history.age < OPENING_STEPS else self.shown
         self._fit.refresh()
         # An optimizer that does not step in this batch owes its sample until it does.
         self.owed = dict.fromkeys(range(len(self._fit.optimizers)), self.due)
         self.call(self.due, "begin_sample", batch)
-        interests = [(p, wish) for p in self.due if p in self.probes and (wish := p.interest())]
+        interests = [(p, wish) for p in self.due if (wish := p.interest()) and p in self.probes]
         if interests:
             self._watch(batch, interests)
 

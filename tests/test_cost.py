@@ -48,9 +48,9 @@ class Counting(L.Callback):
     def counted(self, name):
         original = getattr(torch.Tensor, name)
 
-        def method(tensor):
+        def method(tensor, **options):
             self.operations.counts[name] += 1
-            return original(tensor)
+            return original(tensor, **options)
 
         return method
 

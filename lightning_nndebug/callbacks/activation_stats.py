@@ -20,7 +20,7 @@ from lightning_nndebug.thresholds import Thresholds
 class ActivationStats(DebugCallback):
     """Log the mean, std, min, max and share of zeros of the layers' outputs.
 
-    The statistics of an output with over 4,096 elements come from a fixed sample of that size.
+    The statistics of an output with over 4,096 elements come from a fixed sample of 2,048.
     Masked values of ``-inf`` are left out.
 
     Logs ``nndebug_activation_<statistic>/<layer>``, and histograms in TensorBoard. Reports

@@ -28,7 +28,7 @@ class WeightDeltaCheck(DebugCallback):
     """Prove that the optimizer moves the model.
 
     Whether a tensor has changed is exact, by hashes. The size of a change comes from a fixed
-    sample of up to 2,048 elements per tensor, so there is no second copy of the model.
+    sample of up to 1,024 elements per tensor, so there is no second copy of the model.
 
     Logs ``nndebug/tensors_changed``, ``nndebug/update_ratio``, ``nndebug_update_ratio/<tensor>``
     and ``nndebug_weight_scale/<tensor>``. Reports ``not-in-optimizer``,

@@ -1,48 +1,52 @@
 """Statistics of the layers' outputs, from a bounded sample of each."""
 
 from collections.abc import Callable
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from lightning_nndebug.backends import private
 from lightning_nndebug.facts import Activations
 from lightning_nndebug.fit import Fit
-from lightning_nndebug.measure.batch import first_float, thin
+from lightning_nndebug.measure.batch import first_float, thin, to_host
 from lightning_nndebug.measure.forward import ForwardPass, has_matrix, is_layer
 from lightning_nndebug.measure.probe import Interest, Probe, Sample
 from lightning_nndebug.names import layer_of, spread_evenly
 
-SAMPLED_ELEMENTS = 4096
+EXACT_ELEMENTS = 4096
+SAMPLED_ELEMENTS = 2048
 MOST_LAYERS = 32
 MOST_CHOSEN_LAYERS = 512
 MOST_CALLS = 8
 STATISTICS = ("mean", "std", "min", "max", "zeros")
+_ONES = np.ones(EXACT_ELEMENTS)  # A dot product with these is the fastest sum.
 _PASSIVE = (nn.Identity, nn.Flatten, nn.Unflatten, private.Dropout, private.Loss)
 
 
 def summarise(samples: list[Tensor]) -> tuple[dict[str, np.ndarray], list[np.ndarray]]:
     """The statistics of each sample's finite values, after one transfer for all."""
-    if len({sample.device for sample in samples}) > 1:
-        samples = [sample.cpu() for sample in samples]
-    values = torch.cat(samples).float().cpu().numpy()
-    sizes = np.array([len(sample) for sample in samples])
-    starts = sizes.cumsum() - sizes
+    values = to_host(samples)
+    ends = list(accumulate(map(len, samples)))
+    starts = [0, *ends[:-1]]
+    parts = [values[start:end] for start, end in zip(starts, ends, strict=True)]
     low, high = np.minimum.reduceat(values, starts), np.maximum.reduceat(values, starts)
-    parts = [values[start : start + size] for start, size in zip(starts, sizes, strict=True)]
-    rows = []
-    for position, part in enumerate(parts):
-        # Masks are -inf or the most negative float, and would hide everything else.
-        if not (low[position] > -1e37 and high[position] < np.inf):
-            parts[position] = part = part[(part > -1e37) & (part < np.inf)]
-            low[position], high[position] = (part.min(), part.max()) if len(part) else (np.nan,) * 2
-        wide, count = part.astype(float), len(part) or np.nan
-        mean = wide.sum() / count
-        wide -= mean
-        rows.append((mean, (wide.dot(wide) / count) ** 0.5, np.count_nonzero(part == 0) / count))
-    mean, std, zeros = np.array(rows).T
+    # Masks are -inf or the most negative float, and would hide everything else.
+    for position in np.flatnonzero(~((low > -1e37) & (high < np.inf))):
+        part = parts[position]
+        parts[position] = part = part[(part > -1e37) & (part < np.inf)]
+        low[position], high[position] = (part.min(), part.max()) if len(part) else (np.nan, np.nan)
+    # In float64 the variance of float32 values survives a large mean.
+    wide = [part.astype(float) for part in parts]
+    sums = np.array(
+        [
+            (w.dot(_ONES[: len(w)]), w.dot(w), np.count_nonzero(p == 0), len(w))
+            for w, p in zip(wide, parts, strict=True)
+        ]
+    )
+    mean, square, zeros = sums.T[:3] / sums.T[3]
+    std = np.sqrt(np.maximum(square - mean * mean, 0)) * (low != high)
     return {"mean": mean, "std": std, "min": low, "max": high, "zeros": zeros}, parts
 
 
@@ -85,7 +89,9 @@ class ActivationProbe(Probe):
             if calls > MOST_CALLS:
                 return
             site = f"{name}#{calls}"
-        self._samples[site] = thin(self.fit.backend.local(value), SAMPLED_ELEMENTS).clone()
+        value = self.fit.backend.local(value)
+        most = EXACT_ELEMENTS if value.numel() <= EXACT_ELEMENTS else SAMPLED_ELEMENTS
+        self._samples[site] = thin(value, most).clone()
         if name not in self._matrix_layers:
             weights = [p for p in private.own_parameters(module).values() if p is not None]
             self._matrix_layers[name] = has_matrix(module) and any(

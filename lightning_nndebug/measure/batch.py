@@ -62,21 +62,32 @@ def first_rows(batch: Any, count: int) -> Any:
 
 
 @lru_cache(maxsize=4096)
-def _stride(shape: torch.Size, most: int) -> int:
-    stride = -(-shape.numel() // most)
+def _stride(count: int, most: int) -> int:
+    stride = -(-count // most)
     # A stride that shares a factor with a dimension would visit only some of its indices.
-    while gcd(stride, shape.numel()) != 1:
+    while gcd(stride, count) != 1:
         stride += 1
     return stride
 
 
 def thin(tensor: Tensor, most: int) -> Tensor:
     """At most ``most`` elements, spread over the tensor. A view where the layout allows."""
-    if tensor.numel() <= most:
+    count = tensor.numel()
+    if count <= most:
         return tensor.reshape(-1)
     if not tensor.is_contiguous():
-        tensor = tensor.permute(tensor.dim_order())
-    return tensor.reshape(-1)[:: _stride(tensor.shape, most)]
+        tensor = tensor.permute(tensor.dim_order()).contiguous()
+    stride = _stride(count, most)
+    return tensor.as_strided((-(-count // stride),), (stride,))
+
+
+def to_host(pieces: list[Tensor]) -> np.ndarray:
+    """Flat tensors joined into one array of at least float32, with one transfer."""
+    try:
+        values = torch.cat(pieces)
+    except RuntimeError:  # A model that is split over devices.
+        values = torch.cat([piece.cpu() for piece in pieces])
+    return (values if values.element_size() >= 4 else values.float()).numpy(force=True)
 
 
 def as_bytes(tensor: Tensor) -> np.ndarray:
@@ -96,5 +107,5 @@ def fingerprint(batch: Any) -> str | None:
     found = [tensor for tensor in tensors(batch) if tensor.numel()]
     hasher = xxhash.xxh3_64()
     for tensor in found:
-        hasher.update(as_bytes(thin(tensor.detach(), 2**14).clone()).data)
+        hasher.update(as_bytes(thin(tensor.detach(), 2**11).clone()).data)
     return hasher.hexdigest() if found else None

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 from torch import nn
@@ -15,8 +15,7 @@ if TYPE_CHECKING:
     from lightning_nndebug.measure.forward import ForwardPass
 
 
-@dataclass(frozen=True)
-class Interest:
+class Interest(NamedTuple):
     """What a probe wants to see of a forward pass.
 
     Attributes:

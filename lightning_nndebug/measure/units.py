@@ -10,7 +10,7 @@ from lightning_nndebug.backends import private
 from lightning_nndebug.backends.norms import gather
 from lightning_nndebug.facts import Rectifier, Squashing
 from lightning_nndebug.fit import Fit
-from lightning_nndebug.measure.batch import first_float, thin
+from lightning_nndebug.measure.batch import first_float, thin, to_host
 from lightning_nndebug.measure.forward import ForwardPass
 from lightning_nndebug.measure.probe import Interest, Probe, Sample
 
@@ -135,9 +135,8 @@ class RectifierProbe(_SiteProbe):
         self.history.touch("rectifiers")
         if not peaks:
             return
-        device = next(iter(peaks.values()))[2].device
         # NaN is not equal to zero, so a poisoned batch does not count as silence.
-        silent = (torch.cat([peak.to(device) for *_, peak in peaks.values()]) == 0).cpu().numpy()
+        silent = to_host([peak for *_, peak in peaks.values()]) == 0
         start = 0
         for site, (where, samples, peak) in peaks.items():
             now, start = silent[start : start + len(peak)], start + len(peak)

@@ -1,5 +1,6 @@
 """How far the optimizer moves each tensor, with no second copy of the model."""
 
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -10,13 +11,13 @@ from torch.nn.parameter import is_lazy
 from lightning_nndebug.backends.norms import norms_of
 from lightning_nndebug.facts import Weights
 from lightning_nndebug.fit import Fit
-from lightning_nndebug.measure.batch import digest, thin
+from lightning_nndebug.measure.batch import digest, thin, to_host
 from lightning_nndebug.measure.probe import Probe, Sample
 from lightning_nndebug.measure.wiring import is_matrix
 from lightning_nndebug.record import APPLIED, Step
 
-_SAMPLED_IN_ALL = 2**16
-_SAMPLED_PER_TENSOR = 128, 2048
+_SAMPLED_IN_ALL = 2**15
+_SAMPLED_PER_TENSOR = 128, 1024
 
 
 class _Group:
@@ -61,11 +62,7 @@ class _Group:
             self._views = [thin(w, self._most) if w.numel() else w.new_zeros(1) for w in real]
             are_views = all(w.is_contiguous() for w in self._wholes)
             self._addresses = addresses if are_views else []
-        views = self._views
-        if len({view.device for view in views}) > 1:
-            views = [view.cpu() for view in views]
-        values = torch.cat(views)
-        return (values if values.dtype is torch.float64 else values.float()).cpu().numpy()
+        return to_host(self._views)
 
     def _per_tensor(self, values: np.ndarray, reduce: np.ufunc = np.add) -> np.ndarray:
         return reduce.reduceat(values, self._starts)
@@ -95,9 +92,9 @@ class _Group:
         self.largest_change = max(self.largest_change, float(change.max()))
         self.scale = self._scale()
         self._previous = now
-        self.updates_seen += self.driven
-        self.changed |= moved > 0
-        self.stopped[:] = False
+        self.updates_seen = self.updates_seen + self.driven
+        self.changed = self.changed | (moved > 0)
+        self.stopped = np.zeros(len(moved), bool)
         earlier, self._digests = self._digests, {}
         for position in np.flatnonzero(~differs & self.driven).tolist():
             self._digests[position] = hashed = digest(self._wholes[position])
@@ -161,8 +158,10 @@ class WeightProbe(Probe):
         groups = [group for groups in self._groups.values() for group in groups]
         if not groups:
             return None
+        parts = zip(*map(attrgetter(*_COLUMNS), groups), strict=True)
         columns: dict[str, Any] = {
-            field: np.concatenate([getattr(group, field) for group in groups]) for field in _COLUMNS
+            field: np.concatenate(arrays) if len(arrays) > 1 else arrays[0]
+            for field, arrays in zip(_COLUMNS, parts, strict=True)
         }
         weights = Weights(
             step=self.history.step,

@@ -1,0 +1,149 @@
+"""What does not depend on the step count: import, pre-flight, end of fit, memory, and growth."""
+
+import contextlib
+import io
+import multiprocessing
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import lightning as L
+import psutil
+import torch
+from torch import nn
+
+import lightning_nndebug as nnd
+from benchmarks.overhead import as_loader, make_trainer
+from benchmarks.workloads import WORKLOADS, Timed, labelled
+from scorecard.fitting import quiet_lightning
+
+MIB = 2**20
+
+
+class Stopwatch(L.Callback):
+    """Goes first in the list, so that its marks come before our work in each hook."""
+
+    def __init__(self):
+        self.starts, self.memory = [], {}
+
+    def on_train_batch_start(self, trainer, *args):
+        self.starts.append(time.process_time())
+        if trainer.global_step % 10_000 == 9_999:
+            self.memory[trainer.global_step + 1] = psutil.Process().memory_info().rss / MIB
+
+    def on_train_end(self, *args):
+        self.ending = time.process_time()
+
+
+def run(build, steps, suite=None, folder=None):
+    """One fit. Returns its stopwatch, with the end of the fit and the peak memory added."""
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    model, batches = build()
+    watch = Stopwatch()
+    callbacks = [watch, *([] if suite is None else nnd.default_callbacks(**suite))]
+    with (
+        quiet_lightning(),
+        tempfile.TemporaryDirectory() as scratch,
+        contextlib.redirect_stdout(io.StringIO()),
+    ):
+        make_trainer(callbacks, folder or scratch, max_steps=steps).fit(model, as_loader(batches))
+        watch.ending = time.process_time() - watch.ending
+    watch.peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    return watch
+
+
+def fresh(*args):
+    """``run`` in a process of its own, so that first imports count and peaks do not add up."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        return pool.submit(run, *args).result()
+
+
+class Workload(str):
+    def __call__(self):
+        return WORKLOADS[self][0]()
+
+
+class Stack(int):
+    """A model with this many small layers."""
+
+    def __call__(self):
+        layers = [m for _ in range(self) for m in (nn.Linear(16, 16), nn.LayerNorm(16), nn.ReLU())]
+        return Timed(nn.Sequential(*layers, nn.Linear(16, 10))), labelled(8, 16)
+
+
+def hundred_million():
+    layers = [m for _ in range(24) for m in (nn.Linear(2048, 2048), nn.LayerNorm(2048), nn.ReLU())]
+    return Timed(nn.Sequential(*layers, nn.Linear(2048, 10)), 1e-4), labelled(8, 2048)
+
+
+def best_of_five(*command):
+    def once():
+        start = time.perf_counter()
+        printed = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+        return time.perf_counter() - start, printed
+
+    return [once() for _ in range(5)]
+
+
+def main():
+    def row(what, result):
+        print(f"| {what} | {result} |", flush=True)
+
+    print("| What | Result |\n|---|---|")
+    code = (
+        "import time, lightning; start = time.perf_counter(); import lightning_nndebug as nnd;"
+        "nnd.default_callbacks(); print(time.perf_counter() - start)"
+    )
+    seconds = min(float(printed) for _, printed in best_of_five(sys.executable, "-c", code))
+    row("Import and `default_callbacks()`, after Lightning", f"{seconds * 1e3:.0f} ms")
+    seconds, _ = min(best_of_five(sys.executable, "-m", "lightning_nndebug", "--help"))
+    row("`nndebug --help`", f"{seconds:.2f} s")
+
+    for name in ("mlp", "resnet", "gpt", "lora"):
+        bare, watched = (
+            fresh(Workload(name), 101, suite) for suite in (None, {"preflight": False})
+        )
+        full = fresh(Workload(name), 2, {})
+        step = (bare.starts[100] - bare.starts[50]) / 50
+        preflight = (full.starts[1] - full.starts[0]) - (watched.starts[1] - watched.starts[0])
+        opening = (watched.starts[100] - watched.starts[0]) - (bare.starts[100] - bare.starts[0])
+        row(
+            f"{name}: pre-flight; added to the first 100 steps; end of fit",
+            f"{preflight:.2f} s, or {preflight / step:.0f} steps; {opening / step:.0f} steps; {watched.ending:.2f} s",
+        )
+
+    bare, watched = (fresh(hundred_million, 12, suite) for suite in (None, {"preflight": False}))
+    row("Added peak memory, 100M parameters (385 MiB)", f"{watched.peak - bare.peak:.0f} MiB")
+
+    def added(layers):
+        fits = (
+            fresh(Stack(layers), 101),
+            fresh(Stack(layers), 101, {"every_n_steps": 1, "preflight": False}),
+        )
+        return fits[1].starts[100] - fits[1].starts[0] - fits[0].starts[100] + fits[0].starts[0]
+
+    row("Added time for 300 layers over that for 30", f"{added(300) / added(30):.1f} times")
+
+    with tempfile.TemporaryDirectory() as folder:
+        long = fresh(Stack(1), 100_000, {}, folder)
+        record = next(Path(folder).rglob("record-*.jsonl"))
+        ratio = (long.starts[-1] - long.starts[1]) / (long.starts[10_000] - long.starts[1])
+        row("Time for 100,000 steps over that for 10,000", f"{ratio:.1f} times")
+        row(
+            "Host memory at step 10,000 and 100,000",
+            f"{long.memory[10_000]:.0f} and {long.memory[100_000]:.0f} MiB",
+        )
+        row("Record of those 100,000 steps", f"{record.stat().st_size / MIB:.1f} MiB")
+        seconds, _ = min(
+            best_of_five(sys.executable, "-m", "lightning_nndebug", "compare", record, record)
+        )
+        row("`nndebug compare` on two of them", f"{seconds:.2f} s")
+
+
+if __name__ == "__main__":
+    main()
