@@ -114,7 +114,8 @@ def main():
         opening = (watched.starts[100] - watched.starts[0]) - (bare.starts[100] - bare.starts[0])
         row(
             f"{name}: pre-flight; added to the first 100 steps; end of fit",
-            f"{preflight:.2f} s, or {preflight / step:.0f} steps; {opening / step:.0f} steps; {watched.ending:.2f} s",
+            f"{preflight:.2f} s, or {preflight / step:.0f} steps; "
+            f"{opening / step:.0f} steps; {watched.ending:.2f} s",
         )
 
     bare, watched = (fresh(hundred_million, 12, suite) for suite in (None, {"preflight": False}))

@@ -23,3 +23,19 @@ class PreflightError(NNDebugError):
     def __init__(self, message: str, result: object = None) -> None:
         super().__init__(message)
         self.result = result
+
+
+class Unavailable(Exception):
+    """Something cannot be checked. The message says why."""
+
+
+def describe(error: BaseException) -> str:
+    """An exception as a short phrase."""
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line[:200]}".removesuffix(": ")
+
+
+def why_not(error: Exception) -> str:
+    """Why a side run gave no answer."""
+    is_ours = isinstance(error, Unavailable)
+    return str(error) if is_ours else f"the copy of the model raised {describe(error)}"

@@ -121,7 +121,7 @@ class Activations:
 
     Attributes:
         sites: Layer names, with ``#2`` and so on for later calls of the same module.
-        has_matrix: Whether the layer has a weight matrix that is not all zeros.
+        has_matrix: Whether the layer has several outputs and a weight matrix that is not zero.
     """
 
     step: int
@@ -217,7 +217,8 @@ class Objective:
         classes: The number of classes, for a classification loss.
         terms: How many elements the loss adds up; 1 for a mean.
         first_output_std: Spread of the first batch's predictions; for logits, over the classes.
-        reconstructs: Whether the target is the input.
+        reconstructs: Whether the target is made from the input, as in an autoencoder.
+        is_negated: Whether the training loss is minus a loss function.
     """
 
     criterion: str | None = None
@@ -226,6 +227,7 @@ class Objective:
     terms: int = 1
     first_output_std: float | None = None
     reconstructs: bool = False
+    is_negated: bool = False
     squashed: SquashedInput | None = None
     broadcast: Broadcast | None = None
 
@@ -237,7 +239,8 @@ class Input:
     Attributes:
         largest_column: Root mean square of the feature for which it is largest.
         spread: The furthest that any value lay from its feature's mean over the batch.
-        sample_norm: Typical length of one sample, after taking off that mean.
+        sample_norm: Typical length of one sample.
+        is_renormalised: Whether a new normalisation layer follows, and the columns are alike.
     """
 
     where: str
@@ -247,6 +250,7 @@ class Input:
     largest_column: float
     spread: float
     sample_norm: float
+    is_renormalised: bool
 
 
 @dataclass
@@ -256,7 +260,7 @@ class Targets:
     Attributes:
         first_value: The first target element.
         same_share: Share of the target elements that equal it.
-        is_sorted: Whether another value took over after ten or more constant batches.
+        is_sorted: Whether another value took over after batches that held only one.
         leaking_column: The layer, input column and correlation that come closest to the target.
     """
 
@@ -297,7 +301,7 @@ class Schedule:
         horizon: The number of scheduler steps that it was configured to span, if it has one.
         calls: How often it has been stepped.
         planned_calls: How often it will be, if the length of the run is known.
-        forecast: The rate at each of those calls, from a copy of the scheduler.
+        forecast: The rate at the first of those calls, from a copy of the scheduler.
         monitored: The values of the metric that a plateau scheduler was given.
     """
 

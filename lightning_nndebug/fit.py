@@ -10,7 +10,8 @@ from torch.optim import Optimizer
 
 from lightning_nndebug.backends.base import Backend
 from lightning_nndebug.backends.private import own_children, own_parameters
-from lightning_nndebug.backends.sandbox import Sandbox, Unavailable
+from lightning_nndebug.backends.sandbox import Sandbox
+from lightning_nndebug.errors import Unavailable
 from lightning_nndebug.names import clean_name
 from lightning_nndebug.record import History, Plan, Track
 

@@ -6,9 +6,8 @@ from math import inf
 from typing import Any
 
 from lightning_nndebug.backends.distributed import Distributed, OutOfStep
-from lightning_nndebug.backends.sandbox import describe
 from lightning_nndebug.check import Check
-from lightning_nndebug.errors import NNDebugError
+from lightning_nndebug.errors import NNDebugError, describe
 from lightning_nndebug.finding import SEVERITIES, Finding
 from lightning_nndebug.fit import Fit
 from lightning_nndebug.measure.probe import Probe

@@ -4,9 +4,9 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from lightning_nndebug.backends.sandbox import describe
 from lightning_nndebug.cadence import Thinning
 from lightning_nndebug.diagnosis import Diagnosis, fold
+from lightning_nndebug.errors import describe
 from lightning_nndebug.finding import Finding, Summary
 from lightning_nndebug.measure.probe import Probe
 from lightning_nndebug.output.sink import Sink

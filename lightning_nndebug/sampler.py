@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar, cast
 
 from lightning_nndebug.backends import private
-from lightning_nndebug.backends.sandbox import isolated, why_not
+from lightning_nndebug.backends.sandbox import isolated
 from lightning_nndebug.cadence import OPENING_STEPS, is_due
 from lightning_nndebug.check import Check
+from lightning_nndebug.errors import why_not
 from lightning_nndebug.fit import Fit
 from lightning_nndebug.measure.batch import map_tensors
 from lightning_nndebug.measure.forward import ForwardPass, Names

@@ -236,12 +236,70 @@ def test_a_model_that_cannot_be_copied_is_not_checked():
         assert "cannot be copied" in result.not_checked["cannot-overfit"]
 
 
-def test_a_step_that_reaches_the_real_model_through_a_closure_leaves_it_alone():
-    states = []
-    for callbacks in ([], [nnd.OverfitBatchSanity()]):
-        model = Classifier()
-        model.forward = lambda x, net=model.net: net(x)
-        states.append(training_state(fit(model, None, callbacks, max_steps=3)))
+def with_feature_hook():
+    class Model(Classifier):
+        def __init__(self):
+            super().__init__()
+            self.features = []
+            self.net[0].register_forward_hook(lambda module, args, out: self.features.append(out))
+
+        def training_step(self, batch, batch_idx):
+            loss = super().training_step(batch, batch_idx)
+            penalty = sum(features.square().mean() for features in self.features)
+            self.features.clear()
+            return loss + 1e-3 * penalty
+
+    return Model()
+
+
+def with_outside_generator():
+    generator = np.random.default_rng(0)
+
+    class Model(Classifier):
+        def forward(self, x):
+            return self.net(x + 0.1 * generator.normal())
+
+    return Model()
+
+
+def with_counting_schedule():
+    calls = 0
+
+    def factor(step):
+        nonlocal calls
+        calls += 1
+        return 0.99**calls
+
+    class Model(Classifier):
+        def configure_optimizers(self):
+            optimizer = super().configure_optimizers()
+            schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
+            return [optimizer], [{"scheduler": schedule, "interval": "step"}]
+
+    return Model()
+
+
+def with_layers_outside():
+    net = mlp()
+
+    class Model(Classifier):
+        def forward(self, x):
+            return net(x)
+
+    return Model(net)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [with_feature_hook, with_outside_generator, with_counting_schedule, with_layers_outside],
+)
+def test_what_a_closure_shares_with_the_copy_is_left_alone(build):
+    suite = nnd.default_callbacks()
+
+    states = [
+        training_state(fit(build(), None, callbacks, max_steps=5)) for callbacks in ([], suite)
+    ]
 
     assert_identical(*states)
-    assert "closure" in callbacks[0].result.not_checked["cannot-overfit"]
+    result = suite[-1].result
+    assert "closure" in result.reason if build is with_layers_outside else result.passed

@@ -10,7 +10,8 @@ from torch.optim import Optimizer
 
 from lightning_nndebug.backends import private
 from lightning_nndebug.backends.norms import exact_norm, gather, is_plain, make_plain, plain_norms
-from lightning_nndebug.backends.sandbox import Sandbox, Unavailable
+from lightning_nndebug.backends.sandbox import Sandbox
+from lightning_nndebug.errors import Unavailable
 
 T = TypeVar("T")
 

@@ -1,15 +1,12 @@
 """A copy of the model that trains on the side and leaves no trace in the real run."""
 
-import copy
 import random
 import warnings
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
-import psutil
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
@@ -17,15 +14,13 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from torch.utils.data import DataLoader, Dataset
 
 from lightning_nndebug.backends import private
+from lightning_nndebug.backends.copying import copy_model
+from lightning_nndebug.backends.generators import generators_in_reach, rewinder
+from lightning_nndebug.errors import Unavailable
 
 _THROUGH_CLOSURE = "the training step reaches the real model through a closure"
-
-
-class Unavailable(Exception):
-    """Something cannot be checked. The message says why."""
 
 
 @contextmanager
@@ -76,99 +71,6 @@ class _ReadOnly(TorchDispatchMode):
         return dense and value.untyped_storage().data_ptr() in self._addresses  # type: ignore[attr-defined]
 
 
-def require_room(model: nn.Module) -> None:
-    """Raise unless a copy, its gradients and two optimizer moments fit in memory."""
-    needed: dict[torch.device, int] = {}
-    for p in model.parameters():
-        if not is_lazy(p):
-            size = p.numel() * p.element_size() * (4 if p.requires_grad else 1)
-            needed[p.device] = needed.get(p.device, 0) + size
-    for device, size in needed.items():
-        # A device that runs out raises an error we can catch. The host gets the process killed.
-        if device.type == "cpu" and size > 0.8 * (free := psutil.virtual_memory().available):
-            raise Unavailable(
-                f"no room for a copy of the model: {size / 2**30:.1f} GiB needed, "
-                f"{free / 2**30:.1f} GiB free"
-            )
-
-
-def _memo(model: nn.Module, shared_types: tuple[type, ...], share_weights: bool) -> dict[int, Any]:
-    memo: dict[int, Any] = {}
-    for module in model.modules():
-        for attribute in (*vars(module).values(), *private.own_buffers(module).values()):
-            held = attribute.values() if isinstance(attribute, dict) else attribute
-            for value in held if isinstance(attribute, list | tuple | dict) else [attribute]:
-                if isinstance(value, Tensor) and value.grad_fn is not None:
-                    memo[id(value)] = value.detach().clone()  # deepcopy refuses these.
-                elif isinstance(value, shared_types):
-                    memo[id(value)] = value
-        # In mid-step our own hooks are in place, and would take the whole monitor along.
-        for hook in module._forward_hooks.values():
-            if getattr(hook, "__module__", "").startswith("lightning_nndebug.measure."):
-                memo[id(hook)] = lambda *args: None
-    if share_weights:
-        for p in model.parameters():
-            if not is_lazy(p):
-                memo[id(p)] = nn.Parameter(p.detach(), p.requires_grad)
-    return memo
-
-
-def _copy_scripted(module: nn.Module, memo: dict[int, Any]) -> None:
-    """TorchScript clones its weights past the memo, and with gradients that reach the original."""
-    if not isinstance(module, torch.jit.ScriptModule):
-        for child in module.children():
-            _copy_scripted(child, memo)
-    elif id(module) not in memo:
-        with torch.no_grad():
-            memo[id(module)] = clone = copy.deepcopy(module)
-        for real, cloned in zip(module.parameters(), clone.parameters(), strict=True):
-            memo[id(real)] = cloned.requires_grad_(real.requires_grad)
-
-
-def _drop_compiled_code(model: nn.Module) -> None:
-    # A compiled method is a closure over the original, which would receive the gradients.
-    for module in model.modules():
-        for name, value in list(vars(module).items()):
-            if private.is_compiled_function(value) and hasattr(type(module), name):
-                if name == "forward" and hasattr(module, "_orig_mod"):
-                    vars(module)["forward"] = module._orig_mod
-                else:
-                    del vars(module)[name]
-
-
-def _copy_own_attributes(optimizer: Optimizer, clone: Optimizer, memo: dict[int, Any]) -> None:
-    """A copied optimizer has only its groups and state. LBFGS, for one, needs more."""
-    for name, value in vars(optimizer).items():
-        # Hooks and a scheduler's wrapper around ``step`` act on the original.
-        if name not in vars(clone) and "hook" not in name and not callable(value):
-            with suppress(TypeError):  # A lock or a process group.
-                vars(clone)[name] = copy.deepcopy(value, memo)
-
-
-def copy_model(
-    model: nn.Module,
-    optimizers: Sequence[Optimizer] = (),
-    share_weights: bool = False,
-    shared_types: tuple[type, ...] = (),
-) -> tuple[nn.Module, list[Optimizer]]:
-    """Copied together, so that the optimizers hold exactly the copies of what they held."""
-    if not share_weights:
-        require_room(model)
-    memo = _memo(model, (Dataset, DataLoader, *shared_types), share_weights)
-    if share_weights:
-        memo.update({id(optimizer.state): defaultdict(dict) for optimizer in optimizers})
-    try:
-        _copy_scripted(model, memo)
-        clone, optimizer_clones = copy.deepcopy((model, list(optimizers)), memo)
-    except Exception as error:
-        raise Unavailable(f"the model cannot be copied: {describe(error)}") from error
-    _drop_compiled_code(clone)
-    if not share_weights:
-        for optimizer, optimizer_clone in zip(optimizers, optimizer_clones, strict=True):
-            _copy_own_attributes(optimizer, optimizer_clone, memo)
-    return clone, optimizer_clones
-
-
 class Sandbox:
     """A copy of a model and its optimizers. Build and use it inside ``isolated``.
 
@@ -177,6 +79,7 @@ class Sandbox:
         autocast: Makes the context in which the forward pass runs.
         share_weights: Read the real weights where they lie. Such a copy cannot update.
         shared_types: Types of attributes that the copy refers to and does not copy.
+        in_reach: Objects outside the model that the step may draw random numbers from.
 
     Attributes:
         batch_index: The batch's index in its epoch, for a step that takes one.
@@ -197,6 +100,7 @@ class Sandbox:
         scaler: Any = None,
         share_weights: bool = False,
         shared_types: tuple[type, ...] = (),
+        in_reach: Sequence[Any] = (),
     ) -> None:
         self.model, self.optimizers = copy_model(model, optimizers, share_weights, shared_types)
         self.autocast = autocast
@@ -209,6 +113,7 @@ class Sandbox:
         self.before_update: Callable[[Optimizer], object] = lambda optimizer: None
         self.after_update: Callable[[Optimizer], None] = lambda optimizer: None
         self._step = step
+        self._generators = generators_in_reach(model, [step, *in_reach])
         self._originals = [p for p in model.parameters() if not is_lazy(p)]
         self._real_modules = {id(m) for m in model.modules() if private.own_buffers(m)}
         self._share_weights = share_weights
@@ -220,6 +125,8 @@ class Sandbox:
         """Run one training step as far as asked, and return the losses that it produced."""
         self._losses, self._backward, self._update = [], backward or update, update
         with ExitStack() as stack:
+            for rewind in filter(None, map(rewinder, self._generators)):
+                stack.callback(rewind)
             if self._share_weights:
                 stack.enter_context(_ReadOnly(self._originals))
             if self._real_modules:
@@ -292,15 +199,3 @@ class Sandbox:
             self.scaler.step(optimizer)
             self.scaler.update()
         self.after_update(optimizer)
-
-
-def describe(error: BaseException) -> str:
-    """An exception as a short phrase."""
-    first_line = str(error).strip().partition("\n")[0]
-    return f"{type(error).__name__}: {first_line[:200]}".removesuffix(": ")
-
-
-def why_not(error: Exception) -> str:
-    """Why a side run gave no answer."""
-    is_ours = isinstance(error, Unavailable)
-    return str(error) if is_ours else f"the copy of the model raised {describe(error)}"

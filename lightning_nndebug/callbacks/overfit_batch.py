@@ -3,9 +3,8 @@
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, Literal
 
-from lightning_nndebug.backends.sandbox import Unavailable
 from lightning_nndebug.callbacks.base import DebugCallback
-from lightning_nndebug.errors import NNDebugError, PreflightError
+from lightning_nndebug.errors import NNDebugError, PreflightError, Unavailable
 from lightning_nndebug.loops.first_batch import on_first_batch
 from lightning_nndebug.output.console import ConsoleSink
 from lightning_nndebug.preflight.run import PreflightResult, run_preflight

@@ -13,8 +13,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from lightning_nndebug.backends.sandbox import Unavailable, describe
-from lightning_nndebug.errors import InputError
+from lightning_nndebug.errors import InputError, Unavailable, describe
 from lightning_nndebug.forensics.encoding import Encoder, decode
 from lightning_nndebug.measure.window import WindowBatch
 

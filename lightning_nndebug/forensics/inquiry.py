@@ -7,7 +7,8 @@ from contextlib import suppress
 from math import inf, isfinite
 from typing import NamedTuple
 
-from lightning_nndebug.backends.sandbox import Unavailable, describe, isolated, why_not
+from lightning_nndebug.backends.sandbox import isolated
+from lightning_nndebug.errors import Unavailable, describe, why_not
 from lightning_nndebug.facts import BadStep
 from lightning_nndebug.fit import Fit
 from lightning_nndebug.forensics import scene

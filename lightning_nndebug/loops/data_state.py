@@ -1,10 +1,8 @@
 """Puts loaders, samplers, data sets and datamodules back as they were."""
 
-import random
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -12,21 +10,12 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, Sampler
 
+from lightning_nndebug.backends.generators import rewinder
+
 # The data itself is never walked: a data set may hold millions of objects.
 _MOST_OBJECTS = 10_000
 _LONGEST_CONTAINER = 100
 _OPAQUE = (type, ModuleType, FunctionType, torch.Tensor)
-
-
-def _rewinder(value: Any) -> Callable[[], object] | None:
-    """What sets a random generator back to its present state. None for anything else."""
-    if isinstance(value, torch.Generator | np.random.RandomState):
-        return partial(value.set_state, value.get_state())  # type: ignore[arg-type]
-    if isinstance(value, np.random.Generator):
-        return partial(setattr, value.bit_generator, "state", value.bit_generator.state)
-    if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
-        return partial(value.setstate, value.getstate())
-    return None
 
 
 def _refill(container: Any, saved: Any) -> None:
@@ -62,7 +51,7 @@ def data_restored(data: Any, datamodule_type: type, skipped: type) -> Iterator[N
             if id(value) in seen or isinstance(value, (*_OPAQUE, skipped)):
                 continue
             seen.add(id(value))
-            if rewind := _rewinder(value):
+            if rewind := rewinder(value):
                 stack.callback(rewind)
             elif isinstance(value, list | tuple | dict):
                 if len(value) <= _LONGEST_CONTAINER:

@@ -13,8 +13,9 @@ import torch
 from torch.nn.parameter import is_lazy
 from torch.utils.data import DataLoader, Dataset
 
-from lightning_nndebug.backends.sandbox import Unavailable, copy_model, isolated
-from lightning_nndebug.errors import NNDebugError
+from lightning_nndebug.backends.copying import copy_model
+from lightning_nndebug.backends.sandbox import isolated
+from lightning_nndebug.errors import NNDebugError, Unavailable
 from lightning_nndebug.loops.data_state import data_restored
 from lightning_nndebug.loops.trainer import AnyCallback
 from lightning_nndebug.loops.trainer_fit import TrainerFit

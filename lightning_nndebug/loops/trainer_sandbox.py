@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_nndebug.backends.sandbox import Sandbox, Unavailable
+from lightning_nndebug.backends.sandbox import Sandbox
+from lightning_nndebug.errors import Unavailable
 
 _READABLE = frozenset(
     {
@@ -100,6 +101,7 @@ class TrainerSandbox(Sandbox):
             scaler and torch.amp.GradScaler(module.device.type, init_scale=2.0**8),
             share_weights,
             shared_types(package),
+            [trainer.datamodule],
         )
         variadic = any(p.kind is p.VAR_POSITIONAL for p in parameters.values())
         self._takes_index = variadic or len(parameters) > 2

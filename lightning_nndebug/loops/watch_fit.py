@@ -11,8 +11,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from lightning_nndebug.backends import private
-from lightning_nndebug.backends.sandbox import Sandbox, Unavailable
+from lightning_nndebug.backends.sandbox import Sandbox
 from lightning_nndebug.backends.select import backend_for, is_named
+from lightning_nndebug.errors import Unavailable
 from lightning_nndebug.fit import Fit
 from lightning_nndebug.measure.forward import ForwardPass
 from lightning_nndebug.record import Plan

@@ -108,7 +108,9 @@ class ActivationProbe(Probe):
         with np.errstate(all="ignore"):
             statistics, parts = summarise(list(samples.values()))
         self._values = dict(zip(samples, parts, strict=True))
-        matrices = np.array([self._matrix_layers[layer_of(site)] for site in samples])
+        matrices = np.array(
+            [self._matrix_layers[layer_of(s)] and len(v) > 1 for s, v in samples.items()]
+        )
         history = self.history
         history.activations = Activations(history.step, list(samples), matrices, **statistics)
         history.first_activations = history.first_activations or history.activations

@@ -105,6 +105,21 @@ def read_criterion(
     )
 
 
+def read_gather(args: Any, kwargs: dict[str, Any], picked: Tensor) -> Criterion | None:
+    """A cross-entropy written by hand: one log-probability gathered per label."""
+    given = {**dict(zip(("input", "dim", "index"), args, strict=False)), **kwargs}
+    scores, axis, labels = given["input"].detach(), given["dim"], given["index"]
+    if (
+        labels.shape[axis] != 1
+        or scores.ndim < 2
+        or labels.numel() * scores.shape[axis] != scores.numel()
+    ):
+        return None
+    return Criterion(
+        "nll_loss", scores.movedim(axis, 1), labels.squeeze(axis), -picked.detach().mean()
+    )
+
+
 def explaining(
     criteria: list[Criterion], difference: Criterion | None, loss: float
 ) -> Criterion | None:

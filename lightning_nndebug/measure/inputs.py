@@ -17,7 +17,7 @@ _MOST_CLASSES = 100
 _ROWS_FOR_A_LEAK = 48
 
 
-def describe_input(entry: Entry) -> Input | None:
+def describe_input(entry: Entry, has_new_norm: bool = False) -> Input | None:
     values = torch.atleast_2d(entry.values)
     values = values[: max(2, _MOST_ELEMENTS // values[0].numel())].float()
     if not values.isfinite().all():
@@ -33,7 +33,8 @@ def describe_input(entry: Entry) -> Input | None:
         rms=column_squares.mean().sqrt().item(),
         largest_column=column_squares.max().sqrt().item(),
         spread=centred.abs().max().item(),
-        sample_norm=centred.flatten(1).norm(dim=1).mean().item(),
+        sample_norm=values.flatten(1).norm(dim=1).mean().item(),
+        is_renormalised=has_new_norm and bool(column_squares.max() < 25 * column_squares.median()),
     )
 
 
@@ -69,7 +70,11 @@ class InputProbe(Probe):
         self.history.unmeasured["inputs"] = "no tensor of the batch was seen to enter a layer"
         criteria = supervised(forward)
         for where, entry in list(entries.items())[-8:]:
-            seen = None if entry.normalises else describe_input(entry)
+            seen = (
+                None
+                if entry.normalises
+                else describe_input(entry, self._is_new(entry.normalised_by))
+            )
             if seen is not None:
                 self._merge(seen)
             answers = _answers(criteria[0]) if criteria else None
@@ -78,6 +83,14 @@ class InputProbe(Probe):
             tabular = 3 <= values.shape[1] <= _MOST_COLUMNS
             if answers is not None and tabular and len(values) == len(answers):
                 self._correlate(where, values[:256].double().cpu(), answers[:256].double().cpu())
+
+    def _is_new(self, name: str | None) -> bool:
+        """Pretrained statistics belong to the scale on which they were taken."""
+        module = self.fit.modules.get(name) if name else None
+        if module is None or not module.training:
+            return False
+        seen = getattr(module, "num_batches_tracked", None)
+        return seen is None or int(seen) <= self.history.step + 1 + (self.fit.accumulation or 1)
 
     def _merge(self, seen: Input) -> None:
         known = self.history.inputs.setdefault(seen.where, seen)

@@ -2,13 +2,20 @@
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+from weakref import ref
 
-from torch import Tensor, broadcast_shapes, nn
+from torch import Size, Tensor, broadcast_shapes, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_nndebug.facts import Broadcast, SquashedInput
 from lightning_nndebug.measure.batch import tensors
-from lightning_nndebug.measure.criteria import CRITERIA, DIFFERENCE, Criterion, read_criterion
+from lightning_nndebug.measure.criteria import (
+    CRITERIA,
+    DIFFERENCE,
+    Criterion,
+    read_criterion,
+    read_gather,
+)
 from lightning_nndebug.measure.source import calling_line
 
 _NORMALISING = {"batch_norm", "layer_norm", "group_norm", "instance_norm", "rms_norm"}
@@ -29,10 +36,12 @@ _ARITHMETIC = {*_SUBTRACTING, "mul", "__mul__", "__rmul__", "div", "true_divide"
 _EXPECTS_NO_PROBABILITIES = {
     "cross_entropy",
     "log_softmax",
+    "logsumexp",
     "nll_loss",
     "kl_div",
     "binary_cross_entropy_with_logits",
 }
+_JOINING = {"cat", "stack"}
 _SHAPE_ONLY = {"to", "type_as", "view_as", "reshape_as", "expand_as"}
 
 
@@ -42,7 +51,7 @@ class Origin(NamedTuple):
     Attributes:
         leaves: Positions of the batch's tensors that went into it.
         weighted: Whether a parameter went into it.
-        squash: The softmax or sigmoid that made it, and the module in which that ran.
+        squash: The softmax, log_softmax or sigmoid that made it, and the module in which that ran.
         widened: Whether it was just given a further axis, as for a pairwise difference.
     """
 
@@ -62,13 +71,14 @@ _UNTRACED = Origin(frozenset({-1}), weighted=True)
 
 @dataclass
 class Entry:
-    """Data as a first layer received it."""
+    """Data as a first layer received it, and the module that normalises that layer's output."""
 
     where: str
     values: Tensor
     leaves: frozenset[int]
     channels_first: bool
     normalises: bool
+    normalised_by: str | None = None
 
 
 def operands(args: Any, kwargs: Any) -> list[Tensor]:
@@ -92,6 +102,7 @@ class Lineage:
         entries: The floating-point data that met a weight.
         criteria: The loss functions that were called.
         difference: The last subtraction of data from a prediction, as in a hand-written loss.
+        lookups: The origin and shape of each tensor of tokens that was embedded.
         uses_batch: Whether anything from the batch met anything weighted.
     """
 
@@ -102,7 +113,9 @@ class Lineage:
         self.difference: Criterion | None = None
         self.squashed: SquashedInput | None = None
         self.broadcast: Broadcast | None = None
+        self.lookups: set[tuple[frozenset[int], Size]] = set()
         self.uses_batch = False
+        self._first_output: ref[Tensor] | None = None
         self._origins = WeakIdKeyDictionary()
         for position, leaf in enumerate(self.leaves):
             self._origins[leaf] = Origin(frozenset({position}))
@@ -138,7 +151,9 @@ class Lineage:
         squash = None
         if name in ("softmax", "sigmoid", "sigmoid_"):
             squash = name.rstrip("_"), where
-        elif name in _REARRANGING:
+        elif name == "log_softmax":
+            squash = name, where
+        elif name in _REARRANGING and (name not in _JOINING or all(o.squash for o in origins)):
             squash = origins[0].squash
         widened = name in ("unsqueeze", "__getitem__") and results[0].ndim > inputs[0].ndim
         for tensor in results:
@@ -160,11 +175,24 @@ class Lineage:
                 if origin.is_data and tensor.is_floating_point() and tensor.numel():
                     flags = name in _CHANNELS_FIRST, name in _NORMALISING
                     self.entries.append(Entry(where or "", tensor.detach(), origin.leaves, *flags))
+                    self._first_output = ref(result)
                     break
+        if name in _NORMALISING and self._first_output and self._first_output() is inputs[0]:
+            self.entries[-1].normalised_by = where
+        if name == "embedding" and origins[0].is_data:
+            self.lookups.add((origins[0].leaves, inputs[0].shape))
         if not result.requires_grad:
             return
-        if name in _EXPECTS_NO_PROBABILITIES and self.squashed is None:
+        # Unreduced, nll_loss also serves to pick out the probability of the label.
+        is_lookup = name == "nll_loss" and result.ndim > 0
+        if self.squashed is None and not is_lookup:
             self._note_squash(name, inputs[0], origins[0], where)
+        squash = origins[0].squash
+        if name == "gather" and squash and squash[0] == "log_softmax" and origins[-1].is_data:
+            picked = read_gather(args, kwargs, result)
+            if picked is not None:
+                picked.input_leaves, picked.target_leaves = origins[0].leaves, origins[-1].leaves
+                self.criteria.append(picked)
         if name in CRITERIA and len(inputs) > 1:
             if not inputs[0].requires_grad:  # The arguments were swapped, which MSE allows.
                 inputs, origins = inputs[1::-1], origins[1::-1]
@@ -173,17 +201,24 @@ class Lineage:
             criterion.target_leaves = origins[1].leaves if origins[1].is_data else frozenset()
             self.criteria.append(criterion)
             if criterion.is_elementwise:
-                self._note_broadcast(criterion.prediction, criterion.target)
+                self._note_broadcast(criterion.prediction, criterion.target, is_criterion=True)
         elif name in _ARITHMETIC and len(inputs) == 2:
             self._note_arithmetic(name, inputs, origins)
 
     def _note_squash(self, name: str, given: Tensor, origin: Origin, where: str | None) -> None:
-        if origin.squash is not None:
-            self.squashed = SquashedInput(origin.squash[1], origin.squash[0], name, calling_line())
-        elif name == "cross_entropy" and given.ndim > 1 and given.shape[1] > 1 and len(given) > 1:
-            rows = given.detach()[:64].float()  # A softmax written by hand shows in the values.
-            if rows.min() >= 0 and (rows.sum(1) - 1).abs().max() < 1e-3:
-                self.squashed = SquashedInput(where, "softmax", name, calling_line())
+        kind, place = origin.squash or (None, where)
+        if name not in _EXPECTS_NO_PROBABILITIES:
+            kind = kind if kind == name == "sigmoid" else None
+        elif kind == "log_softmax":  # Applying it twice changes nothing.
+            kind = None
+        elif kind is None and given.ndim > 1 and given.shape[1] > 1 and len(given) > 1:
+            rows = given.detach()[:64].float()  # What was written by hand shows in the values.
+            if name == "cross_entropy" and rows.min() >= 0 and (rows.sum(1) - 1).abs().max() < 1e-3:
+                kind = "softmax"
+            elif name == "nll_loss" and rows.max() > 1e-2:
+                kind = "layer"
+        if kind is not None:
+            self.squashed = SquashedInput(place, kind, name, calling_line())
 
     def _note_arithmetic(self, name: str, inputs: list[Tensor], origins: list[Origin]) -> None:
         if not inputs[0].requires_grad:
@@ -201,8 +236,13 @@ class Lineage:
             self.difference.input_leaves = origins[0].leaves
             self.difference.target_leaves = origins[1].leaves
 
-    def _note_broadcast(self, prediction: Tensor, target: Tensor) -> None:
+    def _note_broadcast(
+        self, prediction: Tensor, target: Tensor, is_criterion: bool = False
+    ) -> None:
         shapes = tuple(prediction.shape), tuple(target.shape)
         result = broadcast_shapes(*shapes)
-        if self.broadcast is None and prediction.numel() == target.numel() < result.numel():
+        # A target that was itself broadcast, as in reward + value, is square already.
+        is_square = shapes[1] == (prediction.numel(),) * 2 and is_criterion
+        counts_agree = prediction.numel() == target.numel() or is_square
+        if self.broadcast is None and counts_agree and prediction.numel() < result.numel():
             self.broadcast = Broadcast(*shapes, tuple(result), calling_line())

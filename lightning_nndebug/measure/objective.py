@@ -1,5 +1,6 @@
 """The loss and its targets in the opening steps."""
 
+from collections import Counter
 from dataclasses import replace
 from math import log
 from typing import Any
@@ -20,11 +21,11 @@ _POOLED_BATCHES = 100
 _WATCH_CONSTANT_STEPS = 2000
 
 
-def main_criterion(forward: ForwardPass) -> Criterion | None:
+def main_criterion(forward: ForwardPass, sign: int = 1) -> Criterion | None:
     """The loss function that the training loss consists of, if there is one."""
     if len(forward.losses) != 1:
         return None
-    loss = forward.losses[0].item() * forward.loss_factor
+    loss = forward.losses[0].item() * forward.loss_factor * sign
     return explaining(forward.lineage.criteria, forward.lineage.difference, loss)
 
 
@@ -44,6 +45,7 @@ class ObjectiveProbe(Probe):
         super().__init__(fit)
         self._pool: list[Tensor] = []
         self._same = 0
+        self._pure_batches: Counter[float] = Counter()
         self._began_constant = False
         self._squares = 0.0
         self._source: tuple[int, Criterion] | None = None
@@ -85,6 +87,7 @@ class ObjectiveProbe(Probe):
         if criterion is not None and objective.broadcast is None:
             self._describe(criterion, lineage)
         elif self.history.age == 0:
+            objective.is_negated = main_criterion(forward, sign=-1) is not None
             self._assume_uniform_guess(forward)
         criteria = [c for c in supervised(forward) if not self._ranks_candidates(c)]
         if criteria:
@@ -98,8 +101,9 @@ class ObjectiveProbe(Probe):
             objective.first_output_std = outputs.std(over, correction=0).mean().item()
         self._pool_targets(criterion)
         self._estimate_baseline(criterion)
-        objective.reconstructs = bool(criterion.target_leaves & criterion.input_leaves) and any(
-            entry.values.numel() == target.numel() for entry in lineage.entries[:1]
+        objective.reconstructs = target.is_floating_point() and any(
+            lineage.leaves[position].numel() == target.numel()
+            for position in criterion.target_leaves & criterion.input_leaves
         )
         self._source = None
         for position in criterion.target_leaves:
@@ -154,6 +158,10 @@ class ObjectiveProbe(Probe):
         same = int((values == targets.first_value).sum())
         self._began_constant |= targets.batches > 10 and targets.same_share == 1
         targets.is_sorted |= self._began_constant and len(values) >= 8 and same < len(values) / 2
+        if len(values) >= 8 and (values == values[0]).all():
+            self._pure_batches[values[0].item()] += 1
+        pure = self._pure_batches
+        targets.is_sorted |= len(pure) > 1 and pure.total() > max(0.6 * targets.batches, 5)
         self._same += same
         self._squares += values.square().sum().item()
         targets.same_share = self._same / targets.elements

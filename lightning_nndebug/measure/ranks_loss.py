@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from lightning_nndebug.backends.distributed import Distributed
-from lightning_nndebug.backends.sandbox import Unavailable, describe, isolated, reseed, why_not
+from lightning_nndebug.backends.sandbox import isolated, reseed
 from lightning_nndebug.cadence import OPENING_STEPS
+from lightning_nndebug.errors import Unavailable, describe, why_not
 from lightning_nndebug.fit import Fit
 from lightning_nndebug.measure.batch import map_tensors, tensors
 from lightning_nndebug.measure.ranks import RankProbe

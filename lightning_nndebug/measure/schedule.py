@@ -1,6 +1,8 @@
 """What the learning-rate schedulers are set to do, and what they have done."""
 
 import copy
+import dis
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -11,8 +13,10 @@ from lightning_nndebug.facts import Schedule
 from lightning_nndebug.fit import Fit
 from lightning_nndebug.measure.probe import Probe
 
-_LONGEST_FORECAST = 5000
+_LONGEST_FORECAST = 2000
 _KEPT_METRICS = 200
+_STORES = {"STORE_ATTR", "STORE_DEREF", "STORE_GLOBAL", "STORE_SUBSCR"}
+_STATEFUL_NAMES = frozenset({"global_step", "current_epoch", "next", "append", "pop", "update"})
 
 
 def base_rate(group: dict[str, Any]) -> float:
@@ -20,9 +24,21 @@ def base_rate(group: dict[str, Any]) -> float:
     return max(float(group.get(key) or 0.0) for key in ("lr", "initial_lr", "max_lr"))
 
 
-def _is_torch_own(scheduler: Any) -> bool:
-    parts = getattr(scheduler, "_schedulers", ())
-    return type(scheduler).__module__ == lr_scheduler.__name__ and all(map(_is_torch_own, parts))
+def _is_pure(function: Any) -> bool:
+    """Whether a user's function seems to depend on its argument alone, and to change nothing."""
+    function = getattr(function, "func", function)
+    code = getattr(function, "__code__", None) or type(function).__call__.__code__
+    stores = {instruction.opname for instruction in dis.get_instructions(code)} & _STORES
+    return not stores and _STATEFUL_NAMES.isdisjoint(code.co_names)
+
+
+def _can_forecast(scheduler: Any) -> bool:
+    """A copy shares the user's functions with the original."""
+    return (
+        type(scheduler).__module__ == lr_scheduler.__name__
+        and all(map(_is_pure, getattr(scheduler, "lr_lambdas", ())))
+        and all(map(_can_forecast, getattr(scheduler, "_schedulers", ())))
+    )
 
 
 def forecast(scheduler: Any, calls: int) -> list[float]:
@@ -84,12 +100,11 @@ class ScheduleProbe(Probe):
         per_call = {"step": 1, "epoch": plan.steps_per_epoch}.get(interval)
         if plan.steps and per_call and not self.history.resumed:
             schedule.planned_calls = -(-plan.steps // (per_call * frequency))
-            if _is_torch_own(scheduler) and schedule.planned_calls <= _LONGEST_FORECAST:
-                try:
-                    with isolated(self.fit.device):
-                        schedule.forecast = forecast(scheduler, schedule.planned_calls)
-                except Exception:  # The user's own function failed; the real run will show why.
-                    schedule.forecast = []
+            # If the user's own function fails, the real run will show why.
+            with suppress(Exception), isolated(self.fit.device):
+                if _can_forecast(scheduler):
+                    calls = min(schedule.planned_calls, _LONGEST_FORECAST)
+                    schedule.forecast = forecast(scheduler, calls)
         return schedule
 
     def end_epoch(self) -> None:

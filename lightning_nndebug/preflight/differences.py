@@ -7,7 +7,7 @@ from math import isfinite
 import torch
 from torch import Tensor
 
-from lightning_nndebug.backends.sandbox import Unavailable
+from lightning_nndebug.errors import Unavailable
 from lightning_nndebug.measure.batch import thin
 
 PASSES_UNDER, FAILS_OVER = 1e-5, 1e-3

@@ -11,8 +11,9 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from lightning_nndebug.backends.norms import exact_norm
-from lightning_nndebug.backends.sandbox import Sandbox, Unavailable, describe, reseed
+from lightning_nndebug.backends.sandbox import Sandbox, reseed
 from lightning_nndebug.diagnosis import fold
+from lightning_nndebug.errors import Unavailable, describe
 from lightning_nndebug.fit import Fit
 from lightning_nndebug.loops.first_batch import on_first_batch
 from lightning_nndebug.measure.activations import STATISTICS, summarise

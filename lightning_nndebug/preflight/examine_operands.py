@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from lightning_nndebug.backends import private
-from lightning_nndebug.backends.sandbox import describe
+from lightning_nndebug.errors import describe
 from lightning_nndebug.measure.criteria import CRITERIA, Criterion
 from lightning_nndebug.measure.forward import ForwardPass
 from lightning_nndebug.measure.lineage import operands

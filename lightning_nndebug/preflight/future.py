@@ -11,6 +11,7 @@ from math import prod
 import torch
 from torch import Tensor
 
+from lightning_nndebug.errors import Unavailable
 from lightning_nndebug.facts import Leak
 from lightning_nndebug.measure.batch import map_tensors, tensors
 from lightning_nndebug.measure.criteria import Criterion
@@ -47,7 +48,7 @@ def _alignments(criterion: Criterion, leaves: list[Tensor]) -> Iterator[_Alignme
             for shift in (1, 0):
                 span = min(kept, length - shift)
                 wanted, mask = (t.narrow(axis, 0, span) for t in (arranged, counted))
-                source = leaf.narrow(axis, shift, span)
+                source = leaf.narrow(axis, shift, span).to(target)
                 # Padding and constant data match at any shift, so the values must also vary.
                 varies = (source != source.roll(1, axis))[mask].float().mean() > 0.1
                 if varies and (wanted == source)[mask].float().mean() > 0.99:
@@ -57,8 +58,9 @@ def _alignments(criterion: Criterion, leaves: list[Tensor]) -> Iterator[_Alignme
 
 def _replace(leaf: Tensor, axis: int, position: int) -> None:
     """Put other valid values at one position: those from just before it."""
-    original = leaf.select(axis, position).clone()
-    first, second = (leaf.select(axis, position - distance) for distance in (1, 2))
+    # Unsigned tokens have few operators of their own.
+    wide = leaf.clone() if leaf.is_floating_point() else leaf.to(torch.long, copy=True)
+    original, first, second = (wide.select(axis, position - distance) for distance in range(3))
     leaf.select(axis, position).copy_(torch.where(first != original, first, second))
 
 
@@ -76,7 +78,10 @@ def _responding(criterion: Criterion, other: Criterion, aligned: _Alignment) -> 
 
 def find_future_leak(experiment: Experiment) -> Leak | None:
     leaves = tensors(experiment.batch)
-    for number, criterion in enumerate(supervised(experiment.forward)):
+    criteria = supervised(experiment.forward)
+    if not criteria:
+        raise Unavailable("no target from the batch was seen in the loss")
+    for number, criterion in enumerate(criteria):
         for aligned in _alignments(criterion, leaves):
             # Unshifted, only tokens can be a next-step task: the rest are autoencoders.
             if aligned.shift == 0 and (not criterion.has_labels or aligned.axis > 1):
@@ -102,6 +107,18 @@ def _test(
     if responding is None or not responding[position]:
         return None
     experiment.require_repeatable()
+    lookups = experiment.forward.lineage.lookups
+    if (
+        len(
+            {
+                shape
+                for sources, shape in lookups
+                if aligned.leaf in sources and len(shape) == leaf.ndim and 1 not in shape
+            }
+        )
+        > 1
+    ):
+        raise Unavailable("the tokens are embedded twice, as in a sequence autoencoder")
     if aligned.shift == 0:
         is_causal = (
             position > 0 and not responding[:position].any() and responding[position + 1 :].any()

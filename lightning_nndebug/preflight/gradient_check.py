@@ -18,7 +18,8 @@ from torch.nn.parameter import is_lazy
 
 from lightning_nndebug.backends import private
 from lightning_nndebug.backends.float64 import in_float64, widen
-from lightning_nndebug.backends.sandbox import reseed, why_not
+from lightning_nndebug.backends.sandbox import reseed
+from lightning_nndebug.errors import why_not
 from lightning_nndebug.fit import Fit
 from lightning_nndebug.loops.first_batch import on_first_batch
 from lightning_nndebug.measure.batch import map_tensors, tensors

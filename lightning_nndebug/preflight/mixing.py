@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_nndebug.backends.sandbox import Unavailable
+from lightning_nndebug.errors import Unavailable
 from lightning_nndebug.facts import Leak
 from lightning_nndebug.measure.batch import map_tensors, row_count, tensors
 from lightning_nndebug.measure.forward import ForwardPass
@@ -45,12 +45,26 @@ def _watched(forward: ForwardPass, outputs: list[Output]) -> list[Tensor]:
     ]
 
 
+def _is_reordered(forward: ForwardPass) -> bool:
+    """Whether the loss gets the batch's targets in another order, as after sorting by length."""
+    for criterion in supervised(forward):
+        target = criterion.target.flatten()
+        for position in criterion.target_leaves:
+            leaf = forward.lineage.leaves[position].flatten().to(target)
+            is_one_per_sample = len(leaf) == len(target) == row_count(forward.lineage.leaves)
+            if is_one_per_sample and not leaf.equal(target) and leaf.msort().equal(target.msort()):
+                return True
+    return False
+
+
 def _mixes(experiment: Experiment, variants: list[Any]) -> bool:
     passes = [(experiment.forward, experiment.outputs), *map(experiment.run, variants)]
     # Mixup and per-batch standardisation relate the samples before the model sees them.
     entries = [[entry.values for entry in forward.lineage.entries] for forward, _ in passes]
     if any(_overlap(*values) for values in zip(*entries, strict=False)):
         return False
+    if any(_is_reordered(forward) for forward, _ in passes):
+        raise Unavailable("the step puts the samples into another order")
     watched = [_watched(*one) for one in passes]
     return any(_overlap(*values) for values in zip(*watched, strict=False))
 

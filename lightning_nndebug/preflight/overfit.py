@@ -12,7 +12,8 @@ from torch import nn
 from torchmetrics.functional.classification import multiclass_accuracy
 
 from lightning_nndebug.backends import private
-from lightning_nndebug.backends.sandbox import Sandbox, Unavailable, reseed
+from lightning_nndebug.backends.sandbox import Sandbox, reseed
+from lightning_nndebug.errors import Unavailable
 from lightning_nndebug.facts import Overfit
 from lightning_nndebug.finding import Finding
 from lightning_nndebug.fit import Fit
@@ -114,7 +115,8 @@ class OverfitTest:
                     key=lambda attempt: attempt.best,
                 )
         # A rate that had to be raised before it went wrong was not too high to begin with.
-        too_high = own.own_steps is None and not all(b <= a for a, b in pairwise(own.losses))
+        unraised = own.losses[: own.own_steps]
+        too_high = not all(loss <= own.losses[0] + 0.1 * abs(own.losses[0]) for loss in unraised)
         result = self._judge(
             best, too_high and best is not own and self._is_learning(best) and best.fall > 0.5
         )
@@ -192,7 +194,7 @@ class OverfitTest:
         # A loss that starts near the target says nothing by being under it.
         if self._reaches_zero and 5 * target < attempt.losses[0] < 100 * target:
             return attempt.best < target
-        return attempt.fall >= 0.9
+        return attempt.fall >= 0.9 and attempt.losses[0] > 0
 
     def _is_learning(self, attempt: _Attempt) -> bool:
         if self._baseline:
@@ -223,7 +225,9 @@ class OverfitTest:
             result.needed_lower_rate = True
             result.reason += ", but only at a lower rate than the run's"
         elif self._is_memorised(attempt) or (
-            self._is_learning(attempt) and (attempt.fall > 0.5 or attempt.accuracy == 1)
+            self._is_learning(attempt)
+            and (attempt.fall > 0.5 or attempt.accuracy == 1)
+            and attempt.losses[0] > 0
         ):
             result.verdict = "pass"
         elif (at_guessing or (attempt.fall == 0 and attempt.best != 0)) and len(

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from lightning_nndebug.backends import private
-from lightning_nndebug.backends.sandbox import Unavailable
+from lightning_nndebug.errors import Unavailable
 from lightning_nndebug.fit import Fit
 from lightning_nndebug.measure.batch import map_tensors
 from lightning_nndebug.measure.forward import ForwardPass

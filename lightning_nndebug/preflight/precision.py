@@ -6,7 +6,7 @@ from typing import Any, Literal
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from lightning_nndebug.backends.sandbox import Unavailable, describe
+from lightning_nndebug.errors import Unavailable, describe
 from lightning_nndebug.loops.first_batch import on_first_batch
 from lightning_nndebug.loops.trainer_fit import TrainerFit
 from lightning_nndebug.names import spread_evenly

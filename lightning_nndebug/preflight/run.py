@@ -6,8 +6,9 @@ from functools import cache
 from html import escape
 from typing import Any, Literal, TypeVar
 
-from lightning_nndebug.backends.sandbox import isolated, why_not
+from lightning_nndebug.backends.sandbox import isolated
 from lightning_nndebug.diagnosis import fold
+from lightning_nndebug.errors import why_not
 from lightning_nndebug.facts import Overfit
 from lightning_nndebug.finding import Findings
 from lightning_nndebug.fit import Fit

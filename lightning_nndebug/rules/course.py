@@ -93,7 +93,7 @@ def loss_diverges(history: History, limits: Thresholds) -> Finding | None:
 
     Evidence:
         Its median over the last forty steps is three times where it began, or it had fallen to
-        under half of that and is back at the loss of guessing.
+        under half of that and is back at the loss of guessing. Or it is minus a loss function.
 
     Fix:
         Lower the rate, clip the gradient, and check the sign of each term of the loss.
@@ -104,6 +104,12 @@ def loss_diverges(history: History, limits: Thresholds) -> Finding | None:
     run = progress(history)
     if run is None or len(run.track.curve) < 2:
         return None
+    if history.objective.is_negated and run.now < 3 * run.start:
+        return Finding(
+            message=f"The training loss is minus a loss function, and falls without limit: {run}.",
+            fix="Remove the minus sign. The optimizer minimises.",
+            evidence=dict(run.evidence),
+        )
     now = min(point.loss for point in run.track.curve[-2:])
     best = min(point.loss for point in run.track.curve)
     early = max(run.start, run.baseline or run.start)

@@ -1,13 +1,14 @@
 """Rules on inputs, targets and batches."""
 
-from statistics import fmean
+from statistics import fmean, pstdev
 
 from lightning_nndebug.finding import Finding
-from lightning_nndebug.record import History
-from lightning_nndebug.rules.progress import progress, stalled, verdict_step
+from lightning_nndebug.record import History, last
+from lightning_nndebug.rules.progress import Progress, progress, stalled, verdict_step
 from lightning_nndebug.rules.rule import rule
 from lightning_nndebug.thresholds import Thresholds
 
+_FEWEST_SAMPLES = 1000
 _FROM_BAD_SCALE = (
     *("activation-scale", "saturated-units", "dead-units", "exploding-gradient"),
     *("vanishing-gradient", "lr-too-high", "gradient-spike", "no-gradient"),
@@ -28,11 +29,15 @@ def input_scale(history: History, limits: Thresholds) -> Finding | None:
 
     False alarms:
         A pretrained model that was trained on this very scale. Inputs that go through a
-        normalisation layer first are not judged.
+        normalisation layer first are not judged, nor is the overall scale if a new one follows the
+        first layer.
     """
     inputs = [history.inputs[name] for name in history.heeded(history.inputs)]
     for seen in inputs:
-        if seen.rms > limits.max_input_scale or seen.largest_column > 4 * limits.max_input_scale:
+        is_large = (
+            seen.rms > limits.max_input_scale or seen.largest_column > 4 * limits.max_input_scale
+        )
+        if is_large and not seen.is_renormalised:
             pixels = seen.low >= 0 and 200 < seen.high <= 255
             return Finding(
                 where=seen.where or None,
@@ -108,8 +113,8 @@ def constant_target(history: History, limits: Thresholds) -> Finding | None:
         )
     if targets.is_sorted:
         return Finding(
-            message=f"The first ten batches and more held only the target {targets.first_value:g}, "
-            "and then others took over: the data is sorted by class.",
+            message=f"Batch after batch held only the target {targets.first_value:g}, and then "
+            "another took over: the data is sorted by class.",
             fix="Pass shuffle=True to the training loader.",
             evidence={"value": targets.first_value},
         )
@@ -198,6 +203,13 @@ def repeated_batch(history: History, limits: Thresholds) -> Finding | None:
     )
 
 
+def _is_edging_down(run: Progress) -> bool:
+    """Whether the latest losses are under the baseline by more than their own noise allows."""
+    losses = [step.loss for step in last(run.track.typical, 50)]
+    margin = 3 * pstdev(losses) / len(losses) ** 0.5
+    return fmean(losses) + margin < 0.97 * (run.baseline or 0.0)
+
+
 @rule(
     "labels-unrelated",
     "data",
@@ -225,10 +237,12 @@ def labels_unrelated(history: History, limits: Thresholds) -> Finding | None:
     run = progress(history)
     if run is None or not run.baseline or run.track.count < verdict_step(history, 150, 0.3, 2000):
         return None
-    if history.objective.reconstructs:
+    samples = run.track.count * (history.plan.batch_size or _FEWEST_SAMPLES)
+    if history.objective.reconstructs or samples < _FEWEST_SAMPLES:
         return None
     level = fmean(step.loss for step in run.track.typical)
     guessing = 0.95 * run.baseline < min(level, 1.03 * run.now) and level < 1.5 * run.baseline
+    guessing = guessing and not _is_edging_down(run)
     losses = [loss for _, loss in history.validation_losses]
     # A validation loss on another scale says nothing about this baseline.
     comparable = bool(losses) and 0.5 * run.baseline < losses[0] < 2 * run.baseline

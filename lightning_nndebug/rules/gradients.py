@@ -47,6 +47,17 @@ def _rms(history: History, name: str, norm: float) -> float:
     return norm / sqrt(max(history.wiring.parameters[name].size, 1))
 
 
+def fading(history: History) -> float:
+    """By what factor the early layers' share of the gradient has shrunk since the first step."""
+    factors = [
+        _early_over_late(_matrices(history, history.first_gradients[index]))
+        / max(_early_over_late(_matrices(history, sample)) for sample in list(samples)[-2:])
+        for index, samples in history.gradients.items()
+        if history.wiring is not None
+    ]
+    return max(factors, default=1.0)
+
+
 def _early_over_late(norms: dict[str, float]) -> float:
     values = list(norms.values())
     quarter = max(1, len(values) // 4)

@@ -13,7 +13,7 @@ def double_softmax(history: History, limits: Thresholds) -> Finding | None:
     Evidence:
         The output of a softmax or sigmoid reaches ``cross_entropy``, ``log_softmax``,
         ``nll_loss``, ``kl_div`` or ``binary_cross_entropy_with_logits`` with only reshaping
-        in between.
+        in between; or ``nll_loss`` gets raw logits.
 
     Fix:
         Remove the last activation from the model, and apply it at inference only.
@@ -24,6 +24,15 @@ def double_softmax(history: History, limits: Thresholds) -> Finding | None:
     seen = history.objective.squashed
     if seen is None:
         return None
+    if seen.squash == "layer":
+        return Finding(
+            severity="error",
+            where=seen.where,
+            message=f"nll_loss ({seen.line}) gets positive values, which no log-probability is. "
+            "The loss will fall without limit.",
+            fix="Use cross_entropy, or apply log_softmax first.",
+            evidence=vars(seen).copy(),
+        )
     wants_logs = seen.criterion in ("nll_loss", "kl_div")
     expects = "expects log-probabilities" if wants_logs else "squashes its input again"
     return Finding(

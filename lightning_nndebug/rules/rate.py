@@ -9,6 +9,7 @@ from lightning_nndebug.facts import Overfit
 from lightning_nndebug.finding import Finding
 from lightning_nndebug.record import History, last
 from lightning_nndebug.rules.activations import dead_rectifiers
+from lightning_nndebug.rules.gradients import fading
 from lightning_nndebug.rules.progress import Progress, progress, verdict_step
 from lightning_nndebug.rules.rule import rule
 from lightning_nndebug.thresholds import Thresholds
@@ -61,7 +62,7 @@ def _harm(history: History, run: Progress, limits: Thresholds, ratio: float) -> 
         return f"the loss has climbed from {min(levels):.3g} back to {levels[-1]:.3g}"
     killed = dead_rectifiers(history, limits)
     # The larger the updates, the fewer deaths it takes to blame them.
-    deaths = 0.25 if ratio > 2.5 * limits.max_update_ratio else 0.6
+    deaths = 0.25 if ratio > 2.5 * limits.max_update_ratio and run.fall < 0.9 else 0.6
     if any(r.dead_share > r.first_silent_share + deaths for r in killed):
         return f"{max(r.dead_share for r in killed):.0%} of a layer's ReLU units have died"
     for seen in history.squashings.values():
@@ -82,12 +83,13 @@ def lr_too_high(history: History, limits: Thresholds) -> Finding | None:
     """The updates are so large that they undo what was learned.
 
     Evidence:
-        One update changes the typical weight matrix by a large share of its initial size, and
-        the loss blows up or stays at guessing, or the units die. Or the loss stays at guessing
-        and the pre-flight could memorise its batch only at a lower rate.
+        One update changes the typical weight matrix by a large share of its initial size, and the
+        loss blows up or stays at guessing, or the units die. Or the loss stays at guessing while
+        the early layers lose their gradient, or while the pre-flight could memorise its batch only
+        at a lower rate.
 
     Fix:
-        Divide the rate by ten, and add a warm-up.
+        Divide the rate by ten or a hundred, and add a warm-up.
 
     False alarms:
         Weights that start very small make any update look large, so harm is required as well.
@@ -100,12 +102,17 @@ def lr_too_high(history: History, limits: Thresholds) -> Finding | None:
     trial = _preflight_at(history, rate)
     if harm is None and run.is_stalled and trial and trial.needed_lower_rate:
         harm = f"{run}, and the pre-flight could memorise one batch only at a lower rate"
+    # A pretrained transformer collapses at updates that a fresh network would shrug off.
+    is_sizeable = ratio > limits.max_update_ratio / 20
+    if harm is None and is_sizeable and run.is_stalled and fading(history) > limits.max_depth_ratio:
+        harm = f"the gradient no longer reaches the early layers: {run}"
     if harm is None:
         return None
+    lower = rate / (10 if limits.max_update_ratio < ratio < 1 else 100)
     return Finding(
         message=f"At a rate of {rate:.3g}, one update changes a typical weight matrix by up to "
         f"{ratio:.0%} of its initial size, and {harm}.",
-        fix=f"Try a rate of {rate / (10 if ratio < 1 else 100):.1g}, with a warm-up.",
+        fix=f"Try a rate of {lower:.1g}, with a warm-up.",
         evidence={"rate": rate, "update_ratio": ratio, **run.evidence},
     )
 

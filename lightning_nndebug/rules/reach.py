@@ -14,11 +14,19 @@ _STEPS_FOR_ZERO = 8
 _SAMPLES_FOR_UNUSED = 21
 
 
+def _has_woken(history: History, finding: Finding) -> bool:
+    """Whether the parameters have a gradient by now, as after a frozen first phase."""
+    norms = {n: v for samples in history.gradients.values() for n, v in samples[-1].norms.items()}
+    return all(norms.get(name) for name in finding.evidence.get("parameters", [None]))
+
+
 @rule(
     "no-gradient",
     "gradients",
     ("gradients", "wiring"),
     reads=("graph",),
+    provisional=True,
+    disproved=_has_woken,
     explains=("weights-frozen", "vanishing-gradient"),
 )
 def no_gradient(history: History, limits: Thresholds) -> Finding | None:
@@ -34,9 +42,10 @@ def no_gradient(history: History, limits: Thresholds) -> Finding | None:
         layer with ``requires_grad_(False)`` if that is the intent.
 
     False alarms:
-        A stop-gradient on purpose, on a module that is in train mode and in the optimizer. Small
-        unused layers, such as BERT's pooler, are information. Idle experts, target networks and
-        layers behind a zero initialisation are recognised.
+        A stop-gradient on purpose, on a module that is in train mode and in the optimizer; the
+        finding is withdrawn if gradients arrive later. Small unused layers, such as BERT's pooler,
+        are information. Idle experts, target networks and layers behind a zero initialisation are
+        recognised.
     """
     assert history.wiring is not None
     parameters, graph, arrivals = history.wiring.parameters, history.graph, history.arrivals

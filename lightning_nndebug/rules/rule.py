@@ -26,6 +26,7 @@ class Rule:
         explains: The rules that fold under it, besides every derived finding.
         harms: Whether it upsets training at large, so that derived findings fold under it.
         provisional: Whether later evidence may withdraw it.
+        disproved: What it takes for that, besides the rule no longer firing.
         escalates: Whether a warning may later become an error.
     """
 
@@ -38,6 +39,7 @@ class Rule:
     explains: tuple[str, ...] = ()
     harms: bool = True
     provisional: bool = False
+    disproved: Callable[[History, Finding], bool] = lambda history, finding: True
     escalates: bool = False
 
     @property

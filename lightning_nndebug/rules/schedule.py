@@ -10,10 +10,14 @@ from lightning_nndebug.rules.progress import progress, trend
 from lightning_nndebug.rules.rule import rule
 from lightning_nndebug.thresholds import Thresholds
 
-_LOWER_IS_BETTER = re.compile(r"loss|err|mse|mae|nll|ppl|perplexity|wer|cer")
-_HIGHER_IS_BETTER = re.compile(
-    r"acc|f1|auc|auroc|iou|dice|precision|recall|map|r2|psnr|bleu|reward"
-)
+_LOWER_IS_BETTER = {
+    *("loss", "err", "error", "mse", "rmse", "mae", "mape", "smape"),
+    *("nll", "ppl", "perplexity", "wer", "cer"),
+}
+_HIGHER_IS_BETTER = {
+    *("acc", "accuracy", "f1", "auc", "auroc", "iou", "miou", "dice", "precision", "recall"),
+    *("map", "r2", "psnr", "ssim", "bleu", "reward"),
+}
 _PER_STEP = 'Return the scheduler as {"scheduler": ..., "interval": "step"}.'
 _PER_EPOCH = 'Step it with "interval": "epoch", or count its milestones in steps.'
 
@@ -86,8 +90,11 @@ def _misfit(history: History, schedule: Schedule) -> tuple[str, str] | None:
                 f"has T_max={horizon} but is stepped {calls} times, so the rate swings",
                 _PER_EPOCH,
             )
-    if len(schedule.forecast) > 1 or (schedule.forecast and (steps or 0) >= 50):
-        return _curve(schedule, schedule.forecast, 1.0)
+    rates = schedule.forecast
+    if len(rates) == calls and (len(rates) > 1 or (steps or 0) >= 50):
+        return _curve(schedule, rates, 1.0)
+    if len(rates) > 1 and max(rates[len(rates) // 2 :]) < 1e-3 * max(rates):
+        return f"takes the rate to nothing in {len(rates) // 2} of its {calls} steps", _PER_EPOCH
     track = history.tracks[schedule.optimizer]
     if history.resumed or not track.first or track.count < 20:
         return None
@@ -112,7 +119,7 @@ def _curve(
         return None
     peak, base = max(peak, *rates), schedule.base_rate
     rising = all(a <= b for a, b in pairwise(rates)) and (
-        rates[-1] > rates[0] or len(rates) == 1 or not peak
+        len(rates) == 1 or rates[-1] > rates[-2] or not peak
     )
     if rising and seen > 0.5 and peak < 0.5 * base * seen:
         fix = (
@@ -136,10 +143,12 @@ def _curve(
 
 
 def _plateau(history: History, schedule: Schedule) -> tuple[str, str] | None:
-    name = (schedule.monitor or "").lower()
-    lower, higher = bool(_LOWER_IS_BETTER.search(name)), bool(_HIGHER_IS_BETTER.search(name))
+    words = set(re.findall("[a-z0-9]+", (schedule.monitor or "").lower()))
+    # A dice loss is a loss.
+    lower = bool(words & _LOWER_IS_BETTER)
+    higher = bool(words & _HIGHER_IS_BETTER) and "loss" not in words
     wanted = None
-    if lower != higher and "neg" not in name:
+    if lower != higher and not words & {"neg", "negative"}:
         wanted = "min" if lower else "max"
     elif len(schedule.monitored) >= 4 and (run := progress(history)) and run.fall > 0.2:
         # While the model improves, the metric moves the way that is better.

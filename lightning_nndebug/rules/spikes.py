@@ -75,8 +75,8 @@ def gradient_spike(history: History, limits: Thresholds) -> Finding | None:
         such steps and saves them.
 
     False alarms:
-        A rare but valid batch. A spike that the guard skipped, or that clipping cut down, is
-        information only, unless such steps are frequent.
+        A rare but valid batch. A spike that the guard skipped, that clipping cut down, or that is
+        marginal and has an ordinary loss, is information only, unless skips are frequent.
     """
     found = [
         finding
@@ -93,8 +93,9 @@ def _applied(history: History, track: Track, limits: Thresholds) -> Finding | No
         return None
     step, usual = found
     clipped = history.plan.clip_norm is not None and step.norm < 10 * limits.spike_ratio * usual
+    is_hard_batch = step.norm < 2 * limits.spike_ratio * usual and step.loss < track.first[0].loss
     return Finding(
-        severity="info" if clipped else "warning",
+        severity="info" if clipped or is_hard_batch else "warning",
         message=f"At step {step.step} the gradient norm was {step.norm:.3g}, "
         f"{step.norm / usual:.0f} times its usual level, and the loss {step.loss:.3g}.",
         fix="Look in that batch for outliers or missing-value codes. Add GradSpikeGuard() "
@@ -128,9 +129,16 @@ def _spikes(history: History, track: Track, limits: Thresholds) -> Iterator[tupl
         usual = max(usual_norm(around, track), median(before[-_AFTERMATH:] or [0.0]))
         aftermath = after[:_AFTERMATH] or [0.0]
         # A large first gradient that dies down is the start of training, not a spike.
-        stands_alone = bool(before) or step.norm > 100 * max(aftermath)
+        stands_alone = bool(before) or (
+            step.norm > 100 * max(aftermath) and _loss_jumped(recent, position)
+        )
         if stands_alone and 0 < ratio * usual < step.norm > ratio / 2 * median(aftermath):
             yield step, usual
+
+
+def _loss_jumped(steps: list[Step], position: int) -> bool:
+    """An outlier in the very first batch shows in the loss too; a sharp initialisation does not."""
+    return any(abs(steps[position].loss) > 3 * abs(step.loss) for step in steps[position + 1 :][:3])
 
 
 def _skipped(history: History, track: Track, limits: Thresholds) -> Finding | None:

@@ -9,8 +9,7 @@ from typing import Any
 
 import torch
 
-from lightning_nndebug.backends.sandbox import why_not
-from lightning_nndebug.errors import InputError
+from lightning_nndebug.errors import InputError, why_not
 from lightning_nndebug.forensics import scene
 from lightning_nndebug.forensics.capture import Capture
 from lightning_nndebug.forensics.culprit import Culprit, update_culprit

@@ -12,8 +12,7 @@ from typing import Any
 import yaml
 from torch import nn
 
-from lightning_nndebug.backends.sandbox import describe
-from lightning_nndebug.errors import InputError
+from lightning_nndebug.errors import InputError, describe
 from lightning_nndebug.loops.trainer_sandbox import lightning_package
 
 
