@@ -84,7 +84,7 @@ def _distilgpt2():
 
 # Name: the builder, and the steps that are timed.
 WORKLOADS = {
-    "mlp": (lambda: _mlp(256, 3, 192), 3000),
+    "mlp": (lambda: _mlp(256, 3, 96), 3000),
     "resnet": (lambda: _resnet(16, 4, 16), 400),
     "gpt": (lambda: (Timed(_gpt2(96, 4)), _tokens(8, 32)), 400),
     "lora": (

@@ -44,6 +44,11 @@ class Check:
         self.every_n_steps = every_n_steps
         self.ignore = validate_ignore(ignore)
 
+    @property
+    def may_veto_finite_steps(self) -> bool:
+        """For a guard: while false, ``veto`` need not see an ordinary step that is finite."""
+        return True
+
     def probes(self, fit: Fit) -> list[Probe]:
         """The measurements that its rules need."""
         return []

@@ -24,6 +24,7 @@ class Fit:
         parameters: Every parameter by the user's own name; a tied one once.
         optimized: Per optimizer, the parameters that it updates.
         layout: Goes up whenever one of those three changes.
+        walked_at: The age of the fit at which they were last compared with the model.
         accumulation: The batches in a full window, or None if only the user knows.
         loss_factor: What the loss was divided by before it was handed to backward.
         several_passes: Whether one batch may run forward again after a backward.
@@ -59,6 +60,7 @@ class Fit:
 
     def refresh(self) -> None:
         """Notice replaced layers and new parameter groups."""
+        self.walked_at = self.history.age
         optimized = [self.backend.optimized(optimizer) for optimizer in self.optimizers]
         if self._identify(optimized) == self._identities:
             return

@@ -72,8 +72,9 @@ class Monitor:
         self._reviewers = _overriding(checks, "review")
         self.window = Window(fit) if self._guards else None
         self.summary: Summary | None = None
-        # On a CPU nothing is gained by waiting with the transfer.
-        self._postpones = not self._guards and fit.device.type != "cpu"
+        self._postpones = False
+        # Without a guard a device need not be waited for. On a CPU, looking costs nothing.
+        self._looks_first = bool(self._guards) or fit.device.type == "cpu"
         self._begun = self._in_step = self._window_is_open = False
         self._sampled = self._skipped = self._unusual = self._bad_on_all_ranks = False
         self._next_sample = 0
@@ -163,11 +164,9 @@ class Monitor:
         if probes is not None:
             self.fit.backend.compare_norms(self.fit.optimized[index])
         reading = self.meter.measure(index) if earlier is None else self.meter.redate(earlier)
-        if self._postpones:
-            if probes is None:
-                self.meter.postpone(reading)
-                return False
-            self.meter.drain()
+        if probes is None and self._postpones and self.meter.postpone(reading, self._looks_first):
+            return False
+        self.meter.drain()
         self.meter.resolve(reading, gradients_at_hand=earlier is None)
         if probes is not None:
             self.meter.refine(reading)
@@ -227,11 +226,13 @@ class Monitor:
     def _end_notable_step(self) -> None:
         history, sampler, reporter = self.history, self.sampler, self.reporter
         sampled, unusual, self._sampled, self._unusual = self._sampled, self._unusual, False, False
+        self.meter.drain()
         if sampled:
             sampler.end()
             self._publisher.note_sample()
             del self.meter.losses[:-_MOST_LOSSES]  # They pile up if no optimizer ever steps.
         history.age += 1
+        self._postpones = not any(guard.may_veto_finite_steps for guard in self._guards)
         self._next_sample = history.age + next_due(history.age, history.step + 1, sampler.spacings)
 
         def judge_and_react() -> None:
@@ -249,6 +250,7 @@ class Monitor:
 
     def _judge(self) -> None:
         self.meter.drain()
+        self.sampler.call(self.sampler.probes, "settle")
         if any(track.count for track in self.history.tracks):
             self.history.touch("steps")
         self.history.changed.add("steps")
@@ -288,6 +290,7 @@ class Monitor:
 
     def end_validation(self, logged: dict[str, float]) -> None:
         self._ended_at = 0.0
+        self.meter.drain()
         self.sampler.call(self.sampler.probes, "end_validation", logged)
         self.reporter.judge()
         self._review()

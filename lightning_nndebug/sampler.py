@@ -90,7 +90,9 @@ class Sampler:
         wanted = set().union(*asked)
         self.shown = [probe for probe in self.probes if probe in wanted]
         self.due = self.probes if history.age < OPENING_STEPS else self.shown
-        self._fit.refresh()
+        # Walking a deep model costs more than sampling it.
+        if history.age < OPENING_STEPS or history.age >= self._fit.walked_at + OPENING_STEPS:
+            self._fit.refresh()
         # An optimizer that does not step in this batch owes its sample until it does.
         self.owed = dict.fromkeys(range(len(self._fit.optimizers)), self.due)
         self.call(self.due, "begin_sample", batch)
@@ -142,6 +144,7 @@ class Sampler:
 
     def show(self, step: int, probes: list[Probe]) -> Sample:
         sample = Sample(step)
+        self.call(probes, "settle")
         self.call(probes, "show", sample)
         return sample
 

@@ -60,7 +60,7 @@ def listing(*entries):
 def settings(checks):
     return {
         type(check): {
-            name: getattr(check, name) for name in inspect.signature(type(check)).parameters
+            name: getattr(check, name) for name in inspect.signature(check.__init__).parameters
         }
         for check in checks
     }

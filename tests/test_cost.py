@@ -60,7 +60,7 @@ class Counting(L.Callback):
                 len(module_hooks._global_forward_hooks)
                 + len(_get_current_function_mode_stack())
                 + sum(len(m._forward_hooks) + len(m._forward_pre_hooks) for m in module.modules())
-                + sum(len(p._backward_hooks or ()) for p in module.parameters())
+                + sum(p._backward_hooks is not None for p in module.parameters())
             )
 
 

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -18,6 +19,7 @@ from lightning_nndebug.finding import Summary
 from lightning_nndebug.measure.probe import Sample
 from lightning_nndebug.output.record_reader import read_run
 from lightning_nndebug.output.run_record import RecordSink
+from lightning_nndebug.publisher import Publisher
 from lightning_nndebug.record import History, Step, Track
 from lightning_nndebug.reporter import Reporter
 from tests.support import ROOT, Classifier, fit
@@ -179,11 +181,13 @@ def test_a_long_run_stays_within_the_stated_size():
     history.tracks.append(track := Track())
     reporter = Reporter(history, [RecordSink(Path("nndebug"), {})])
     reporter.emit("begin", history)
+    sampler = SimpleNamespace(shown=[None], probes=[], show=lambda step, probes: Sample(step))
+    publisher = Publisher(SimpleNamespace(history=history), sampler, reporter)
     for step in range(steps):
         history.step = history.age = step
         track.add(Step(step, 1 / 3, 1 / 7, 1e-3 / 3))
-        if step % 50 == 49 and reporter.is_time_to_record():
-            reporter.emit("record", Sample(step))
+        if step % 50 == 49:
+            publisher.note_sample()
     reporter.emit("finish", Summary(steps, steps - 1, [], [], {}, []))
 
     run = read_run(".")

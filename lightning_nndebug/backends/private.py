@@ -154,3 +154,15 @@ def without_process_group() -> Iterator[None]:
         yield
     finally:
         world.default_pg = group
+
+
+@contextmanager
+def gradient_hook(parameter: Tensor, hook: Callable[[Any], None]) -> Iterator[None]:
+    """Removing a hook leaves its empty table behind, which backward then visits for good."""
+    had_table = parameter._backward_hooks is not None
+    try:
+        with parameter.register_hook(hook):
+            yield
+    finally:
+        if not had_table and not parameter._backward_hooks:
+            parameter._backward_hooks = None

@@ -78,6 +78,10 @@ class NonFiniteGuard(Guard, DebugCallback):
     def _patience(self) -> int:
         return 1 if self.action == "raise" else self.thresholds.max_consecutive_skips
 
+    @property
+    def may_veto_finite_steps(self) -> bool:
+        return any(self._updates_to_try.values())
+
     def veto(self, monitor: "Monitor", reading: Reading) -> str | None:
         step = reading.step
         if isfinite(step.norm):

@@ -61,6 +61,7 @@ class ActivationProbe(Probe):
         self._watched: set[str] | None = None
         self._layout = -1
         self._samples: dict[str, Tensor] = {}
+        self._unsummarised: tuple[int, dict[str, Tensor]] = 0, {}
         self._matrix_layers: dict[str, bool] = {}
         self._values: dict[str, np.ndarray] = {}
         self.history.unmeasured["activations"] = (
@@ -105,6 +106,15 @@ class ActivationProbe(Probe):
         if self._watched is None:
             self._watched = self._choose(list(dict.fromkeys(map(layer_of, samples))), forward)
             samples = {s: v for s, v in samples.items() if layer_of(s) in self._watched}
+        self._unsummarised = self.history.step, samples
+        if self.history.first_activations is None:
+            self.settle()
+
+    def settle(self) -> None:
+        """Only the latest sample is ever read, so the others are not reduced."""
+        (step, samples), self._unsummarised = self._unsummarised, (0, {})
+        if not samples:
+            return
         with np.errstate(all="ignore"):
             statistics, parts = summarise(list(samples.values()))
         self._values = dict(zip(samples, parts, strict=True))
@@ -112,7 +122,7 @@ class ActivationProbe(Probe):
             [self._matrix_layers[layer_of(s)] and len(v) > 1 for s, v in samples.items()]
         )
         history = self.history
-        history.activations = Activations(history.step, list(samples), matrices, **statistics)
+        history.activations = Activations(step, list(samples), matrices, **statistics)
         history.first_activations = history.first_activations or history.activations
         history.touch("activations")
 

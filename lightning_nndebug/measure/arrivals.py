@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from lightning_nndebug.backends.private import unobserved
+from lightning_nndebug.backends.private import gradient_hook, unobserved
 from lightning_nndebug.fit import Fit
 from lightning_nndebug.measure.probe import Probe
 from lightning_nndebug.record import APPLIED, Step
@@ -43,8 +43,8 @@ class ArrivalProbe(Probe):
         for name, parameter in self.fit.parameters.items():
             wanted = name not in received or name in witnesses
             if wanted and parameter.requires_grad and not is_lazy(parameter):
-                handle = parameter.register_hook(partial(self._receive, name, parameter))
-                self._hooks.enter_context(handle)
+                hook = partial(self._receive, name, parameter)
+                self._hooks.enter_context(gradient_hook(parameter, hook))
 
     def _receive(self, name: str, parameter: nn.Parameter, gradient: Tensor | None) -> None:
         with unobserved():

@@ -1,6 +1,8 @@
 """A copy of the buffers that a forward pass changes, so that a skipped step can be undone."""
 
 from collections import defaultdict
+from itertools import starmap
+from operator import getitem, is_not
 from typing import Any
 
 import torch
@@ -31,10 +33,7 @@ class BufferSnapshot:
             self._plan(everything)
         elif not self._slots:
             return
-        elif any(
-            table[key] is not original
-            for (table, key), original in zip(self._tables, self._originals, strict=True)
-        ):
+        elif any(map(is_not, starmap(getitem, self._tables), self._originals)):
             self._plan(everything)
         else:
             with torch.no_grad():

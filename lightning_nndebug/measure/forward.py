@@ -106,13 +106,18 @@ class ForwardPass:
                 register_module_forward_hook(self._after_any_module, always_call=True)
             )
         else:
-            for name in {name for names in wanted for name in names or ()}:
-                module = self.names.modules.get(name)
-                if module is not None:
-                    self._exit.enter_context(module.register_forward_hook(self._after_module))
+            self._hook_only({name for names in wanted for name in names or ()})
         if self._mode is not None:
             self._exit.enter_context(self._mode)
         return self
+
+    def _hook_only(self, names: set[str]) -> None:
+        modules = self.names.modules
+        if 2 * len(names) > len(modules):  # Then one hook for all is cheaper than one each.
+            self._exit.enter_context(register_module_forward_hook(self._after_module))
+            return
+        for name in names & modules.keys():
+            self._exit.enter_context(modules[name].register_forward_hook(self._after_module))
 
     def __exit__(self, *exception: object) -> None:
         self.paused = True
@@ -153,7 +158,7 @@ class ForwardPass:
                     probe.on_module(self, "" if name is None else name, module, output)
                 except Exception as error:
                     self._drop(probe, error)
-        if name and is_layer(module) and private.own_parameters(module):
+        if name and private.own_parameters(module) and is_layer(module):
             self.layer = name, module
             self.matrix_calls += has_matrix(module)
 

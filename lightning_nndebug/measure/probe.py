@@ -100,6 +100,9 @@ class Probe:
     def end_sample(self) -> None:
         """After the window's last batch."""
 
+    def settle(self) -> None:
+        """Before the rules run or a sample is shown: do the sums that were put off."""
+
     def show(self, sample: Sample) -> None:
         """Add the latest measurements to what is logged and recorded."""
 

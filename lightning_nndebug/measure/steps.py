@@ -10,7 +10,8 @@ from lightning_nndebug.backends.base import GradientReader
 from lightning_nndebug.fit import Fit
 from lightning_nndebug.record import APPLIED, EMPTY, OVERFLOW, Step
 
-# Without a guard, a device's norms wait here so that ordinary steps need no host sync.
+# Ordinary steps wait to be booked together. After a training step the processor's caches are
+# cold, which makes the same code several times slower than in a loop.
 _MOST_WAITING = 50
 
 
@@ -29,15 +30,23 @@ class Reading:
         loss_is_bad: Whether a loss was seen and is not finite.
     """
 
-    __slots__ = ("index", "loss_is_bad", "present", "raw", "step", "values")
+    __slots__ = ("_numbers", "_vector", "index", "loss_is_bad", "present", "raw", "step", "values")
 
-    def __init__(self, index: int, present: list[int], raw: tuple) -> None:
+    def __init__(self, index: int, present: list[int], vector: Tensor | None, raw: tuple) -> None:
+        self._vector = vector
+        self._numbers: list[float] | None = None
         self.index = index
         self.present = present
         self.raw = raw
         self.step: Step
         self.values: list[float]
         self.loss_is_bad: bool
+
+    def transfer(self) -> list[float]:
+        """The norms, then the losses, then any loss scale. Waits for the device the first time."""
+        if self._numbers is None:
+            self._numbers = [] if self._vector is None else self._vector.tolist()
+        return self._numbers
 
 
 class StepMeter:
@@ -66,8 +75,8 @@ class StepMeter:
         if backend.scaler is not None and (scale := backend.loss_scale()) is not None:
             extras, scaled = [*losses, scale], backend.gradients_are_scaled(optimizer)
         present, vector = self._readers[index].read(extras)
-        raw = vector, len(losses), scaled, backend.engine_scale, _rate(groups), fit.history.step
-        return Reading(index, present, raw)
+        raw = len(losses), scaled, backend.engine_scale, _rate(groups), fit.history.step
+        return Reading(index, present, vector, raw)
 
     def redate(self, reading: Reading) -> Reading:
         """Give a reading that was taken before its step that step's rate and number."""
@@ -85,11 +94,13 @@ class StepMeter:
 
     def resolve(self, reading: Reading, gradients_at_hand: bool = True) -> None:
         """Bring the reading to the host."""
-        vector, batches, scaled, engine_scale, rate, number = reading.raw
-        values = [] if vector is None else vector.tolist()
-        count = len(reading.present)
-        losses, rest = values[count : count + batches], values[count + batches :]
-        del values[count:]
+        batches, scaled, engine_scale, rate, number = reading.raw
+        numbers, count = reading.transfer(), len(reading.present)
+        values, losses, rest = (
+            numbers[:count],
+            numbers[count : count + batches],
+            numbers[count + batches :],
+        )
         norm = hypot(*values)
         if gradients_at_hand and (norm == inf or norm == 0):
             values = self._readers[reading.index].exact(reading.present, values)
@@ -115,7 +126,7 @@ class StepMeter:
 
     def refine(self, reading: Reading) -> None:
         """Tell the tensors whose norm is zero from those that underflowed. All ranks call this."""
-        if 0 in reading.values and not reading.raw[2]:
+        if 0 in reading.values and not reading.raw[1]:
             reading.values = self._readers[reading.index].exact(reading.present, reading.values)
 
     def by_name(self, reading: Reading) -> dict[str, float | None]:
@@ -128,10 +139,16 @@ class StepMeter:
             if id(parameter) in names and (parameter.requires_grad or position in found)
         }
 
-    def postpone(self, reading: Reading) -> None:
+    def postpone(self, reading: Reading, looks_first: bool) -> bool:
+        """Leave the bookkeeping for later, unless a look shows that the step needs attention."""
+        if looks_first:
+            values = reading.transfer()
+            if not (isfinite(sum(values)) and any(values[: len(reading.present)])):
+                return False
         self._waiting.append(reading)
         if len(self._waiting) >= _MOST_WAITING:
             self.drain()
+        return True
 
     def drain(self) -> None:
         waiting, self._waiting = self._waiting, []

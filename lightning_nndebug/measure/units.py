@@ -11,12 +11,13 @@ from lightning_nndebug.backends.norms import gather
 from lightning_nndebug.facts import Rectifier, Squashing
 from lightning_nndebug.fit import Fit
 from lightning_nndebug.measure.batch import first_float, thin, to_host
-from lightning_nndebug.measure.forward import ForwardPass
+from lightning_nndebug.measure.forward import ForwardPass, has_matrix, is_layer
 from lightning_nndebug.measure.probe import Interest, Probe, Sample
 
 # A unit counts as dead after this many silent samples, or all so far if there were half as many.
 SILENT_SAMPLES = 256
 _MOST_SITES = 256
+_SMALL_MODEL = 32
 _CHANNELS_FIRST = (
     *(nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
     *(private.BatchNorm, nn.GroupNorm, nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d),
@@ -171,6 +172,17 @@ class SaturationProbe(_SiteProbe):
         super().__init__(fit)
         self._shares: dict[str, tuple[str, str, int, Tensor]] = {}
 
+    def on_function(
+        self, forward: ForwardPass, name: str, args: Any, kwargs: Any, result: Any
+    ) -> None:
+        running = forward.names.modules.get(forward.where or "")
+        # Inside a hand-written GELU or SiLU, saturation is how the function works.
+        is_inner = (
+            forward.where and running is not None and is_layer(running) and not has_matrix(running)
+        )
+        if name == "softmax" or not is_inner:
+            super().on_function(forward, name, args, kwargs, result)
+
     def measure(
         self, forward: ForwardPass, site: str, where: str, kind: str, value: Tensor
     ) -> bool:
@@ -188,8 +200,8 @@ class SaturationProbe(_SiteProbe):
             return False
         if site in self.history.squashings or len(self.history.squashings) < _MOST_SITES:
             self._shares[site] = where, kind, forward.matrix_calls, at_bound.float().mean()
-        # Gates and hand-written GELUs call these everywhere; not worth a function mode for good.
-        return kind != "softmax" and len(self._calls) <= 16
+        # A function mode slows every operation, which only a small model can afford for this.
+        return kind != "softmax" and len(self.fit.modules) <= _SMALL_MODEL
 
     def end_forward(self, forward: ForwardPass) -> None:
         super().end_forward(forward)

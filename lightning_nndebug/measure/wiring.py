@@ -72,12 +72,14 @@ class WiringProbe(Probe):
 
     def __init__(self, fit: Fit) -> None:
         super().__init__(fit)
-        self._signature: Any = None
+        self._signature: tuple[Any, ...] = (None,)
         self._unregistered: list[str] = []
         self._left_out: list[str] = []
 
     def begin_sample(self, batch: Any) -> None:
         fit = self.fit
+        if fit.walked_at != self.history.age and self._signature[0] == fit.layout:
+            return
         signature = (
             fit.layout,
             [parameter.requires_grad for parameter in fit.parameters.values()],

@@ -12,7 +12,7 @@ from lightning_nndebug.names import spread_evenly
 from lightning_nndebug.output.sink import Sink
 
 MOST_SERIES = 32
-_DENSE_STEPS = 200
+_DENSE_STEPS = 100
 _LONGEST_PAUSE_SECONDS = 2.0
 
 

@@ -86,9 +86,11 @@ def replay(
     module = _without_data_hooks(build_model(model, config, stored.hyperparameters))
     _supply_optimizer(module, stored)
     notes = [f"The capture lacks {part}." for part in stored.left_out]
-    accelerator = getattr(torch.accelerator.current_accelerator(), "type", None)
     device = stored.settings["device"]
-    if device != "cpu" and not (device == accelerator and torch.accelerator.is_available()):
+    if device != "cpu" and not (
+        torch.accelerator.is_available()
+        and device == getattr(torch.accelerator.current_accelerator(), "type", None)
+    ):
         notes.append(f"Captured on {device} and replayed on the CPU, so random draws differ.")
         device = "cpu"
     if stored.settings["world_size"] > 1:
