@@ -26,7 +26,7 @@ def select(groups: Sequence[str], only: Sequence[str]) -> list[Case]:
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m scorecard", description=__doc__)
     many = {"nargs": "+", "action": "extend"}
-    parser.add_argument("--group", **many, choices=GROUPS, help="default: base and extra")
+    parser.add_argument("--group", **many, choices=GROUPS, help="default: all but held-out")
     parser.add_argument("--seeds", **many, type=int, metavar="SEED", help="default: 0")
     parser.add_argument("--only", **many, metavar="NAME", help="case names, rules, or 'healthy'")
     parser.add_argument("--verbose", action="store_true", help="print each finding's message")
@@ -36,7 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(argv)
 
     try:
-        cases = select(args.group or ["base", "extra"], args.only or [])
+        cases = select(args.group or ["base", "extra", "further"], args.only or [])
     except InputError as error:
         print(f"scorecard: {error}", file=sys.stderr)
         return 2

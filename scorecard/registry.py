@@ -9,7 +9,7 @@ import lightning as L
 import torch
 from torch.utils.data import DataLoader
 
-GROUPS = ("base", "extra", "held-out")
+GROUPS = ("base", "extra", "further", "held-out")
 
 
 @dataclass

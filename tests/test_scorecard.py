@@ -79,3 +79,10 @@ def test_harm_mode_confirms_a_fault_a_leak_and_a_healthy_run(capsys):
 def test_an_unknown_case_is_named(capsys):
     assert main(["--only", "no_such_case"]) == 2
     assert "no case or rule no_such_case" in capsys.readouterr().err
+
+
+def test_the_default_groups_leave_out_only_the_held_out_cases(capsys):
+    one_per_group = {case.group: case.name for case in CASES.values()}
+
+    assert main(["--only", *one_per_group.values()]) == 2
+    assert f"rule {one_per_group['held-out']} in base, extra, further" in capsys.readouterr().err

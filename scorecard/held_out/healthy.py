@@ -1,339 +1,280 @@
-"""Healthy runs that look suspicious."""
+"""Healthy runs that resemble faulty ones."""
 
-import copy
-from collections import namedtuple
 from functools import partial
 
 import torch
 import torch.nn.functional as F
+from lightning.pytorch.callbacks import GradientAccumulationScheduler
 from torch import nn
-from torch.optim import SGD, lr_scheduler
-from torch.utils.data import (
-    DataLoader,
-    StackDataset,
-    WeightedRandomSampler,
-)
+from torch.nn.utils.parametrizations import spectral_norm, weight_norm
+from torch.nn.utils.rnn import pack_padded_sequence
+from torch.optim import SGD, AdamW, lr_scheduler
+from torch.utils.checkpoint import checkpoint
 
-from scorecard.architectures import (
-    Residual,
-    TemporalConvNet,
-    UNet,
-    layers_of,
-)
-from scorecard.data import (
-    VOCAB,
-    bandit,
-    chain,
-    digits,
-    loaders,
-    ring,
-    standardise,
-    surface,
-)
+from scorecard.architectures import RecurrentClassifier
+from scorecard.data import VOCAB, digits, loaders, standardise, surface, topics, waves
 from scorecard.losses import classify, regress
-from scorecard.modules import (
-    Classifier,
-    FineTuner,
-    ManualTask,
-    Task,
-    each_step,
-)
-from scorecard.networks import (
-    convnet,
-    mlp,
-)
+from scorecard.modules import Classifier, Task, each_step
+from scorecard.networks import convnet, encoder_layer, mlp
 from scorecard.registry import case, make_run
 
-Transition = namedtuple("Transition", "state action reward")
-
 
 @case()
-def quantised_autoencoder_with_moving_codebook():
-    """The codebook is a buffer moved by averages, and gradients skip the lookup."""
+def packed_sequences_of_many_lengths():
+    """Sequences are packed, and so reordered, inside the model; the padding row never learns."""
 
-    class Net(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.encoder, self.decoder = mlp(64, 48, 16), mlp(16, 48, 64)
-            self.register_buffer("codes", 0.2 * torch.randn(16, 2))
-
-        def forward(self, x):
-            z = self.encoder(x).view(-1, 2)
-            nearest = torch.cdist(z.detach(), self.codes).argmin(1)
-            code = self.codes[nearest]
-            if self.training:
-                self.codes.index_add_(0, nearest, (z.detach() - code) / len(z))
-            out = self.decoder((z + (code - z).detach()).view(len(x), -1))
-            return F.mse_loss(out, x) + 0.25 * F.mse_loss(z, code)
-
-    return make_run(Task(Net(), lambda net, batch: net(*batch)), loaders(digits()[0]))
-
-
-@case()
-def mean_teacher():
-    """A frozen copy follows the student by moving averages and supplies a second target."""
-
-    class Model(Task):
-        def __init__(self):
-            super().__init__(mlp(64, 48, 10), classify, lr=5e-3)
-            self.teacher = copy.deepcopy(self.net).requires_grad_(False).eval()
-
-        def training_step(self, batch, batch_idx):
-            x, _ = batch
-            student = self.net(x + 0.2 * torch.randn_like(x)).softmax(1)
-            agreement = F.mse_loss(student, self.teacher(x).softmax(1))
-            return super().training_step(batch, batch_idx) + agreement
-
-        def on_train_batch_end(self, outputs, batch, batch_idx):
-            for slow, fast in zip(self.teacher.parameters(), self.net.parameters(), strict=True):
-                slow.lerp_(fast.detach(), 0.05)
-
-    return make_run(Model(), loaders(*digits()))
-
-
-@case()
-def policy_gradient_with_a_baseline():
-    """The surrogate loss hovers about zero and rewards are centred over the batch."""
-
-    def surrogate(net, batch):
-        policy = torch.distributions.Categorical(logits=net(batch.state))
-        advantage = (batch.reward - batch.reward.mean()) / batch.reward.std()
-        weight = 4 * policy.log_prob(batch.action).exp()
-        return -(weight * advantage).mean() - 0.1 * policy.entropy().mean()
-
-    def collate(samples):
-        return Transition(*(torch.stack(column) for column in zip(*samples, strict=True)))
-
-    data = loaders(*bandit(), batch_size=64, collate=collate)
-    return make_run(Task(mlp(6, 32, 4, act=nn.Tanh), surrogate), data)
-
-
-@case()
-def graphs_packed_into_one_node_list():
-    """The first axis holds the nodes of many graphs, which rightly exchange messages."""
-
-    class Net(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.message, self.readout = mlp(8, 24, 24), mlp(24, 24, 1)
-
-        def forward(self, nodes, edges, graph):
-            source, sink = edges
-            sent = F.relu(self.message(torch.cat([nodes[source], nodes[sink]], 1)))
-            pooled = sent.new_zeros(int(graph.max()) + 1, 24).index_add(0, graph[sink], sent)
-            return self.readout(pooled / 5)
-
-    def collate(samples):
-        nodes, y = (torch.stack(column) for column in zip(*samples, strict=True))
-        index = torch.arange(5 * len(y)).view(-1, 5)
-        edges = torch.stack([index.flatten(), index.roll(1, 1).flatten()])
-        return nodes.flatten(0, 1), edges, index.flatten() // 5, y
-
-    nodes = torch.randn(1800, 5, 4)
-    y = standardise((nodes - nodes.roll(1, 1))[..., 0].abs().mean(1))
-    return make_run(Task(Net(), regress, lr=5e-3), loaders(nodes, y, collate=collate))
-
-
-@case()
-def tagger_that_reads_both_ways():
-    """Each tag depends on both neighbours, and a bidirectional GRU may see them."""
-
-    class Net(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.embed = nn.Embedding(VOCAB, 16)
-            self.rnn = nn.GRU(16, 16, batch_first=True, bidirectional=True)
-            self.head = nn.Linear(32, 3)
-
+    class Net(RecurrentClassifier):
         def forward(self, tokens):
-            return self.head(self.rnn(self.embed(tokens))[0])
+            lengths = (tokens != 0).sum(1)
+            packed = pack_padded_sequence(self.embed(tokens), lengths, True, enforce_sorted=False)
+            return self.head(self.rnn(packed)[1][0][-1])
 
-    tokens = torch.randint(VOCAB, (2000, 8))
-    tags = F.pad(tokens % 2, (1, -1)) + F.pad(tokens % 2, (-1, 1))
-    return make_run(Task(Net(), classify, lr=5e-3), loaders(tokens, tags), 120)
-
-
-@case()
-def small_t5():
-    """An encoder-decoder with shared embeddings and dropout, which shifts its own labels."""
-    from transformers import T5Config, T5ForConditionalGeneration
-
-    config = T5Config(
-        vocab_size=VOCAB,
-        d_model=32,
-        d_kv=16,
-        d_ff=48,
-        num_layers=1,
-        num_heads=2,
-        decoder_start_token_id=0,
-    )
-    source = torch.randint(2, 14, (2000, 4))
-    data = loaders(input_ids=source, labels=source.sort(1).values + 14, batch_size=16)
-    return make_run(FineTuner(T5ForConditionalGeneration(config), lr=5e-3), data, 100)
+    x, y = topics()
+    x[torch.arange(10) >= torch.randint(4, 11, (len(x), 1))] = 0
+    return make_run(Classifier(Net(), lr=5e-3), loaders(x, y), 100)
 
 
 @case()
-def physics_informed_fit():
-    """The loss differentiates the network, on one fixed grid that is all the data there is."""
+def cox_partial_likelihood():
+    """Each patient is compared with all in the batch who outlive them; the bias cancels."""
+
+    def cox(net, batch):
+        x, time, event = batch
+        risk = net(x)[:, 0][time.argsort(descending=True)]
+        observed = event[time.argsort(descending=True)]
+        return ((risk.logcumsumexp(0) - risk) * observed).sum() / observed.sum()
+
+    x = torch.randn(2000, 8)
+    time = torch.empty(2000).exponential_() * torch.exp(-3 * x[:, 0] - 2 * x[:, 1])
+    event = (torch.rand(2000) < 0.7).float()
+    return make_run(Task(mlp(8, 32, 1, act=nn.SELU), cox), loaders(x, time, event), 150)
+
+
+@case()
+def affine_coupling_flow():
+    """A normalising flow has no targets, and each coupling starts as the identity."""
+    couplings = nn.ModuleList(mlp(1, 24, 2, act=nn.Tanh) for _ in range(4))
+    for coupling in couplings:
+        nn.init.zeros_(coupling[-1].weight)
+        nn.init.zeros_(coupling[-1].bias)
+
+    def nll(net, batch):
+        (a, b), log_det = batch[0].chunk(2, 1), 0
+        for coupling in net:
+            log_scale, shift = coupling(a).chunk(2, 1)
+            a, b, log_det = b * log_scale.exp() + shift, a, log_det + log_scale
+        return ((a**2 + b**2) / 2 - log_det).mean()
+
+    x = torch.randn(2000, 1)
+    points = standardise(torch.cat([x, x.abs() + 0.2 * torch.randn_like(x)], 1))
+    return make_run(Task(couplings, nll), loaders(points, batch_size=64), 130)
+
+
+@case()
+def ctc_over_image_columns():
+    """Time-major log-probabilities go to a CTC loss, and most frames rightly predict blank."""
+
+    def ctc(net, batch):
+        x, y = batch
+        frames = net(x).permute(2, 0, 1).log_softmax(2)
+        lengths = torch.ones_like(y)
+        return F.ctc_loss(frames, y[:, None] + 1, lengths * len(frames), lengths)
+
+    net = nn.Sequential(nn.Conv1d(8, 32, 5, padding=2), nn.GELU(), nn.Conv1d(32, 11, 3))
+    return make_run(Task(net, ctc, lr=5e-3), loaders(*digits(8, 8)), 150)
+
+
+@case()
+def gradient_reversal_for_two_domains():
+    """The features are pushed against a domain head, whose loss rightly stays at chance."""
 
     def loss(net, batch):
-        with torch.enable_grad():
-            t = batch["t"].clone().requires_grad_()
-            u = net(t)
-            (slope,) = torch.autograd.grad(u.sum(), t, create_graph=True)
-        return (slope + 2 * u).square().mean() + (net(t.new_zeros(1, 1)) - 1).square().mean()
+        x, y, domain = batch
+        h = net["features"](x)
+        reversed_h = 1.3 * h.detach() - 0.3 * h
+        confusion = F.cross_entropy(net["domain"](reversed_h), domain)
+        return F.cross_entropy(net["label"](h), y) + confusion
 
-    def error(net, batch):
-        return F.mse_loss(net(batch["t"]), (-2 * batch["t"]).exp())
-
-    grids = torch.linspace(0, 2, 64)[:, None], 2 * torch.rand(64, 1)
-    data = [DataLoader([{"t": t}], batch_size=None) for t in grids]
-    model = Task(mlp(1, 24, 24, 1, act=nn.Tanh), loss, lr=5e-3, val_loss=error)
-    return make_run(model, data, check_val_every_n_epoch=25)
+    x, y = digits()
+    domain = torch.randint(2, y.shape)
+    net = nn.ModuleDict(
+        {"features": mlp(64, 48, 24), "label": mlp(24, 10), "domain": mlp(24, 16, 2)}
+    )
+    return make_run(Task(net, loss), loaders(x + 0.2 * domain[:, None], y, domain), 150)
 
 
 @case()
-def mixture_density_network():
-    """A softmax gives mixture weights inside a log-sum-exp, and targets broadcast over modes."""
+def angular_margin_head():
+    """The head is given the labels, to add a margin, and scales its cosines by 16."""
+
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embed = mlp(64, 48, 16, act=nn.PReLU)
+            self.centres = nn.Parameter(torch.randn(10, 16))
+
+        def forward(self, x, y):
+            cosine = F.normalize(self.embed(x)) @ F.normalize(self.centres).T
+            return 16 * (cosine - 0.2 * F.one_hot(y, 10))
+
+    task = Task(Net(), lambda net, batch: F.cross_entropy(net(*batch), batch[1]))
+    return make_run(task, loaders(*digits()), 150)
+
+
+@case()
+def soft_prompt_for_a_frozen_encoder():
+    """Only four prompt vectors and a head learn, at a high rate, through a frozen block."""
+
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embed = nn.Embedding(VOCAB, 32).requires_grad_(False)
+            self.block = encoder_layer(batch_first=True).requires_grad_(False)
+            self.prompt, self.head = nn.Parameter(torch.randn(1, 4, 32)), nn.Linear(32, 4)
+
+        def forward(self, tokens):
+            h = torch.cat([self.prompt.expand(len(tokens), -1, -1), self.embed(tokens)], 1)
+            return self.head(self.block(h).mean(1))
+
+    return make_run(Classifier(Net(), AdamW, 3e-2), loaders(*topics()), 100)
+
+
+@case()
+def squeeze_and_excite_with_spectral_norm():
+    """Weights are reparametrised, a sigmoid gates the channels, and one filter is per channel."""
+
+    class Gate(nn.Sequential):
+        def forward(self, h):
+            return h * super().forward(h.mean(2)).sigmoid()[..., None]
+
+    net = nn.Sequential(
+        weight_norm(nn.Conv1d(1, 16, 7)),
+        nn.Hardswish(),
+        nn.Conv1d(16, 16, 3, groups=16),
+        nn.GroupNorm(4, 16),
+        nn.Hardswish(),
+        Gate(mlp(16, 4, 16, act=nn.SiLU)),
+        nn.AdaptiveMaxPool1d(1),
+        nn.Flatten(),
+        spectral_norm(nn.Linear(16, 4)),
+    )
+    return make_run(Classifier(net, lr=5e-3), loaders(*waves()), 100)
+
+
+@case()
+def adversarial_training():
+    """Each step first differentiates by the input, then trains on the perturbed batch."""
+
+    def loss(net, batch):
+        x, y = batch[0].clone().requires_grad_(), batch[1]
+        (slope,) = torch.autograd.grad(classify(net, (x, y)), x)
+        return classify(net, (x.detach() + 0.1 * slope.sign(), y))
+
+    task = Task(mlp(64, 64, 10), loss, partial(SGD, momentum=0.9), 0.05, val_loss=classify)
+    return make_run(task, loaders(*digits()), 150)
+
+
+@case()
+def batch_size_grows_by_accumulation():
+    """The accumulation window goes from one batch to four, so the gradient norm drops."""
+    growing = GradientAccumulationScheduler({0: 1, 1: 2, 2: 4})
+    model = Classifier(convnet(), partial(SGD, momentum=0.9, nesterov=True), 0.03)
+    return make_run(model, loaders(*digits(1, 8, 8)), 90, callbacks=[growing])
+
+
+@case()
+def pairwise_ranking_of_items():
+    """Two small tables learn from triples of ids, with no label, and the loss starts flat."""
+    taste, traits = torch.randn(40, 3), torch.randn(50, 3)
+    user, pair = torch.randint(40, (5000,)), torch.randint(50, (5000, 2))
+    pair = pair.gather(1, (taste[user, None] * traits[pair]).sum(2).argsort(1))
+    net = nn.ModuleDict({"user": nn.Embedding(40, 8), "item": nn.Embedding(50, 8)})
+    for table in net.values():
+        nn.init.normal_(table.weight, std=0.01)
+
+    def loss(net, batch):
+        gap = net["item"](batch["liked"]) - net["item"](batch["passed"])
+        return -F.logsigmoid((net["user"](batch["user"]) * gap).sum(1)).mean()
+
+    data = loaders(user=user, passed=pair[:, 0], liked=pair[:, 1], batch_size=64)
+    return make_run(Task(net, loss, lr=1e-2), data)
+
+
+@case()
+def binary_weights_with_straight_through():
+    """The forward pass sees only the weights' signs, and a hard tanh clips many units."""
+
+    class Binary(nn.Linear):
+        def forward(self, x):
+            return F.linear(x, self.weight + (self.weight.sign() - self.weight).detach())
+
+    net = nn.Sequential(Binary(64, 64, bias=False), nn.BatchNorm1d(64), nn.Hardtanh(), mlp(64, 10))
+    return make_run(Classifier(net), loaders(*digits()), 150)
+
+
+@case()
+def tasks_weighted_by_learned_variances():
+    """Two losses are weighted by scalars that start at zero and belong to no layer."""
+
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body, self.log_variance = mlp(64, 48, 11, act=nn.ELU), nn.Parameter(torch.zeros(2))
+
+        def forward(self, x, y, ink):
+            out = self.body(x)
+            parts = torch.stack([F.cross_entropy(out[:, :10], y), F.l1_loss(out[:, 10], ink)])
+            return (parts * (-self.log_variance).exp() + self.log_variance).sum()
+
+    x, y = digits()
+    task = Task(Net(), lambda net, batch: net(*batch))
+    return make_run(task, loaders(x, y, standardise(x.abs().sum(1))))
+
+
+@case()
+def series_normalised_per_window():
+    """Levels in the hundreds are removed inside the model and added back to its forecast."""
+
+    class Net(nn.Sequential):
+        def forward(self, window):
+            mean, std = window.mean(1, keepdim=True), window.std(1, keepdim=True)
+            return super().forward((window - mean) / std) * std + mean
+
+    series = 5 * waves(noise=0.2)[0][:, 0] + 100 + 400 * torch.rand(1600, 1)
+    return make_run(Task(Net(mlp(20, 48, 4)), regress), loaders(series[:, :20], series[:, 20:]))
+
+
+@case()
+def auxiliary_head_used_only_in_training():
+    """A middle layer feeds a second classifier that validation never calls; blocks recompute."""
+    net = nn.ModuleDict({"stem": mlp(64, 32, 32), "top": mlp(32, 32, 10), "aux": mlp(32, 10)})
 
     def loss(net, batch):
         x, y = batch
-        logits, mean, spread = net(x).chunk(3, 1)
-        normal = torch.distributions.Normal(mean, F.softplus(spread) + 0.05)
-        return -(logits.softmax(1).log() + normal.log_prob(y)).logsumexp(1).mean()
+        h = checkpoint(net["stem"], x, use_reentrant=False)
+        main = F.cross_entropy(net["top"](h), y)
+        return main + 0.3 * F.cross_entropy(net["aux"](h), y) if net.training else main
 
-    points = ring()
-    net = mlp(1, 32, 9, act=nn.Tanh)
-    net[2].bias.data[3:6] = torch.tensor([-1.0, 0.0, 1.0])
-    data = loaders(points[:, :1], points[:, 1:], batch_size=64)
-    return make_run(Task(net, loss, lr=1e-2), data, 250)
+    return make_run(Task(net, loss), loaders(*digits()), 150, gradient_clip_val=5.0)
 
 
 @case()
-def residual_denoiser():
-    """The target is nearly the input, the branch starts at zero, and the loss is small."""
-    net = Residual(UNet(width=10))
-    nn.init.zeros_(net[0].head.weight)
-    nn.init.zeros_(net[0].head.bias)
-    clean = (digits(1, 8, 8)[0] > 0.2).float() - 0.5
-    data = loaders(clean + 0.1 * torch.randn_like(clean), clean, batch_size=16)
-    return make_run(Task(net, regress), data)
-
-
-@case()
-def counts_with_a_poisson_loss():
-    """Inputs are raw integer ids and counts, logged inside the model, and targets are skewed."""
+def ordinal_thresholds_with_a_cyclic_rate():
+    """One score (N, 1) meets four cut points, and the rate runs up and down a triangle."""
 
     class Net(nn.Module):
         def __init__(self):
             super().__init__()
-            self.store = nn.Embedding(2000, 4)
-            self.body = mlp(5, 24, 1)
+            self.score, self.cuts = mlp(8, 32, 1), nn.Parameter(torch.zeros(4))
 
-        def forward(self, store, visits):
-            return self.body(torch.cat([self.store(store), visits.log1p()[:, None] - 5], 1))
+        def forward(self, x):
+            return self.score(x) - self.cuts
 
     def loss(net, batch):
-        rate = net(batch["store"], batch["visits"]).squeeze(1)
-        return F.poisson_nll_loss(rate, batch["sales"], full=True)
+        above = (batch[1][:, None] > torch.arange(4)).float()
+        return F.binary_cross_entropy_with_logits(net(batch[0]), above)
 
-    store, visits = 100 * torch.randint(20, (2400,)), (5 + torch.randn(2400)).exp().round()
-    sales = torch.poisson(visits**0.7 * (0.03 + store / 20_000))
-    return make_run(Task(Net(), loss, lr=5e-3), loaders(store=store, visits=visits, sales=sales))
-
-
-@case()
-def classes_balanced_by_resampling():
-    """Rare classes are drawn with replacement, so samples recur though batches do not."""
-    x, y = digits(1, 8, 8)
-    val = loaders(x, y)[1]
-    kept = (torch.arange(len(y)) < 1500) & ((y < 5) | (torch.rand(len(y)) < 0.3))
-    x, y = x[kept], y[kept]
-    sampler = WeightedRandomSampler(1 / y.bincount()[y], len(y))
-    data = DataLoader(StackDataset(x, y), 32, sampler=sampler), val
-    return make_run(Classifier(convnet()), data, 120)
-
-
-@case()
-def pruned_weights_stay_at_zero():
-    """A mask holds most weights at zero, where their gradient is zero too."""
-    from torch.nn.utils import parametrize
-
-    class Mask(nn.Module):
-        def __init__(self, weight):
-            super().__init__()
-            self.register_buffer("kept", torch.rand_like(weight) < 0.3)
-
-        def forward(self, weight):
-            return weight * self.kept
-
-    net = mlp(64, 96, 10)
-    for layer in layers_of(net):
-        parametrize.register_parametrization(layer, "weight", Mask(layer.weight))
-    return make_run(Classifier(net, lr=1e-2), loaders(*digits()))
-
-
-@case()
-def sharpness_aware_steps():
-    """Each step runs backward twice, and moves the weights uphill and back in between."""
-
-    class Model(ManualTask):
-        def training_step(self, batch, batch_idx):
-            optimizer = self.optimizers()
-            loss = super().training_step(batch, batch_idx)
-            self.manual_backward(loss)
-            norm = torch.stack([p.grad.norm() for p in self.parameters()]).norm()
-            uphill = {p: 0.05 * p.grad / norm for p in self.parameters()}
-            for parameter, move in uphill.items():
-                parameter.data += move
-            optimizer.zero_grad()
-            self.manual_backward(self.loss(self.net, batch))
-            for parameter, move in uphill.items():
-                parameter.data -= move
-            optimizer.step()
-            optimizer.zero_grad()
-            return loss
-
-    model = Model(mlp(64, 48, 10), classify, partial(SGD, momentum=0.9), lr=0.05)
-    return make_run(model, loaders(*digits()), 150)
-
-
-@case()
-def inverse_square_root_schedule():
-    """The optimizer's rate is 1.0, which the schedule turns into a small one; bf16 autocast."""
-    noam = each_step(
-        lr_scheduler.LambdaLR, lambda i: 0.06 * min((i + 1) / 30**1.5, (i + 1) ** -0.5)
-    )
-    tokens = chain(length=9)
-    model = Task(TemporalConvNet(), classify, lr=1.0, schedule=noam)
-    data = loaders(tokens[:, :-1], tokens[:, 1:], batch_size=16)
-    return make_run(model, data, precision="bf16-mixed")
-
-
-@case()
-def tasks_take_turns():
-    """Batches alternate between two heads with losses of different sizes; the idle one rests."""
-
-    class Model(Task):
-        def training_step(self, batch, batch_idx):
-            x, y = batch
-            h = self.net[:2](x)
-            if batch_idx % 2:
-                return F.mse_loss(self.ink(h).squeeze(1), 4 * x.mean(1))
-            return F.cross_entropy(self.net[2](h), y)
-
-    model = Model(mlp(64, 48, 10), classify, lr=5e-3)
-    model.ink = nn.Linear(48, 1)
-    return make_run(model, loaders(*digits()), 280)
-
-
-@case()
-def step_decay_with_early_stopping():
-    """The rate drops tenfold twice, and the fit stops when validation levels off."""
-    from lightning.pytorch.callbacks import EarlyStopping
-
-    decay = partial(lr_scheduler.MultiStepLR, milestones=[4, 6])
-    net = nn.Sequential(nn.Linear(8, 64), nn.LayerNorm(64), nn.ReLU(), *mlp(64, 32, 1))
-    model = Task(net, regress, partial(SGD, momentum=0.9, nesterov=True), 0.02, schedule=decay)
-    stop = EarlyStopping("val_loss", min_delta=0.005, patience=2)
-    return make_run(model, loaders(*surface(noise=0.3), batch_size=48), 400, callbacks=[stop])
+    x, y = surface()
+    grade = torch.bucketize(y, torch.tensor([-0.9, -0.3, 0.3, 0.9]))
+    cyclic = each_step(lr_scheduler.CyclicLR, 1e-3, 0.3, step_size_up=40)
+    return make_run(Task(Net(), loss, SGD, 1e-3, cyclic), loaders(x, grade), 240)

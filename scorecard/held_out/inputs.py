@@ -1,123 +1,86 @@
-"""Runs with a fault in the data."""
+"""Mistakes in the data."""
 
-from dataclasses import dataclass
+from functools import partial
 
 import torch
-import torch.nn.functional as F
 from torch import nn
-from torch.utils.data import (
-    DataLoader,
-    IterableDataset,
-    StackDataset,
-)
+from torch.optim import SGD
 
-from scorecard.architectures import (
-    RecurrentClassifier,
-)
-from scorecard.data import (
-    as_dataclass,
-    chain,
-    loaders,
-    surface,
-    topics,
-    waves,
-)
-from scorecard.losses import classify
-from scorecard.modules import (
-    FineTuner,
-    LanguageModel,
-    Task,
-)
-from scorecard.networks import (
-    CausalTransformer,
-    mlp,
-    tiny_bert,
-)
+from scorecard.architectures import Residual, VisionTransformer, wave_convnet
+from scorecard.data import bandit, digits, loaders, standardise, surface, waves
+from scorecard.losses import action_value, regress
+from scorecard.modules import Classifier, Task
+from scorecard.networks import convnet, mlp
 from scorecard.registry import case, make_run
 
 
-@dataclass
-class Recording:
-    signal: torch.Tensor
-    label: torch.Tensor
-
-
-@case("input-scale", also_fair=("saturated-units", "activation-scale"))
-def audio_in_integer_units(mended=False):
-    """16-bit samples are cast to float without being divided, and go into a GRU."""
-
-    class Net(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.rnn = nn.GRU(4, 24, batch_first=True)
-            self.head = nn.Linear(24, 4)
-
-        def forward(self, signal):
-            return self.head(self.rnn(signal.view(len(signal), -1, 4))[1][0])
-
-    def loss(net, batch):
-        return F.cross_entropy(net(batch.signal), batch.label)
-
-    x, y = waves()
-    data = loaders(x if mended else (8000 * x).round(), y, collate=as_dataclass(Recording))
-    return make_run(Task(Net(), loss, lr=1e-2), data, 150)
+@case("input-scale", also_fair=("activation-scale",))
+def byte_statistics_applied_to_unit_images(mended):
+    """Images in 0..1 are normalised with a mean and deviation meant for 0..255."""
+    x, y = digits(1, 8, 8)
+    mean, std = (0.3, 0.38) if mended else (77.0, 97.0)
+    return make_run(Classifier(VisionTransformer()), loaders(((x + 0.6) / 2 - mean) / std, y), 120)
 
 
 @case("constant-target")
-def threshold_meant_for_raw_scores(mended=False):
-    """Scores are standardised and then cut at their raw median, so no sample is positive."""
-
-    def loss(net, batch):
-        x, y = batch
-        return F.binary_cross_entropy_with_logits(net(x).squeeze(1), y)
-
-    x, score = surface()
-    right, wrong = loaders(x, (score > 0).float()), loaders(x, (score > 140).float())
-    model = Task(mlp(8, 32, 1, act=nn.GELU), loss, lr=1e-2)
-    return make_run(model, right if mended else wrong, test=right[1])
+def argmax_of_a_label_column(mended):
+    """Labels are taken for one-hot rows, and the argmax of a single column is always zero."""
+    x, y = waves()
+    labels = y if mended else y[:, None].argmax(1)
+    return make_run(Classifier(wave_convnet()), loaders(x, labels), 120, test=loaders(x, y)[1])
 
 
 @case("target-leak")
-def label_token_left_in_the_text(mended=False):
-    """Each text still ends in the tag from which its label was read."""
-    x, y = topics(signal=0.25)
-    x = x.clamp(min=4)
-    if not mended:
-        x[:, -1] = y
-    return make_run(Task(RecurrentClassifier(nn.GRU), classify, lr=5e-3), loaders(x, y), 150)
+def feature_derived_from_the_price(mended):
+    """One engineered column is the price in another currency, and the price is the target."""
+    x, price = surface()
+    extra = torch.randn_like(price) if mended else 0.85 * price + 0.2
+    table = torch.cat([x[:, :3], extra[:, None], x[:, 3:]], 1)
+    net = nn.Sequential(nn.Linear(9, 32), Residual(mlp(32, 32, 32, act=nn.GELU)), nn.Linear(32, 1))
+    return make_run(Task(net, regress), loaders(table, price), 150)
 
 
 @case("repeated-batch", also_fair=("overfitting",))
-def iterator_rebuilt_for_every_batch(mended=False):
-    """A wrapper that cycles over a loader calls next(iter(...)), and so never leaves the start."""
+def debugging_batch_left_in_the_data_hook(mended):
+    """A hook that replays the first batch, added to test memorisation, was never removed."""
 
-    class Cycle(IterableDataset):
-        def __iter__(self):
-            while True:
-                yield from inner if mended else [next(iter(inner))]
+    class Model(Classifier):
+        kept = None
 
-    tokens = chain(length=8)
-    inner = DataLoader(StackDataset(input_ids=tokens[:1600]), 16)
-    data = DataLoader(Cycle(), batch_size=None), loaders(input_ids=tokens)[1]
-    return make_run(LanguageModel(CausalTransformer()), data, 150, val_check_interval=50)
+        def on_before_batch_transfer(self, batch, dataloader_idx):
+            if mended or not self.trainer.training:
+                return batch
+            self.kept = self.kept or batch
+            return self.kept
+
+    return make_run(Model(convnet()), loaders(*digits(1, 8, 8)), 120)
 
 
 @case("labels-unrelated")
-def collate_sorts_only_the_texts(mended=False):
-    """Texts are sorted by length for packing, and their labels keep the old order."""
+def class_ids_assigned_per_shard(mended):
+    """Each small shard numbers the classes in an order of its own."""
+    x, y = waves(3200)
+    per_shard = torch.cat([torch.randperm(4)[shard] for shard in y.split(8)])
+    data = loaders(x, y if mended else per_shard)
+    return make_run(Classifier(wave_convnet()), data, 250, test=loaders(x, y)[1])
 
-    def collate(samples):
-        tokens, labels = (torch.stack(column) for column in zip(*samples, strict=True))
-        order = (tokens > 0).sum(1).argsort(descending=True)
-        return {"input_ids": tokens[order], "labels": labels[order] if mended else labels}
 
-    x, y = topics(5000, length=12)
-    x = x * (torch.arange(12) < torch.randint(6, 13, (5000, 1)))
-    return make_run(FineTuner(tiny_bert()), loaders(x, y, collate=collate), 150)
+@case("gradient-spike")
+def a_few_targets_in_other_units(mended):
+    """Three rewards were logged in thousandths, and their batches throw the weights off."""
+    state, action, reward = bandit()
+    if not mended:
+        reward[(reward[:2000].abs() > 0.5).nonzero()[:3, 0]] *= 1000
+    net = mlp(6, 32, 4, act=nn.Tanh)
+    task = Task(net, action_value, partial(SGD, momentum=0.9), 0.02)
+    return make_run(task, loaders(state, action, reward, batch_size=16), 250)
 
 
 @case("overfitting")
-def transformer_on_a_tiny_corpus(mended=False):
-    """A language model learns 64 sequences by heart."""
-    data = loaders(input_ids=chain(length=10), batch_size=16, n_train=None if mended else 64)
-    return make_run(LanguageModel(CausalTransformer()), data, 160, check_val_every_n_epoch=2)
+def forecaster_trained_on_a_short_history(mended):
+    """A convolutional regressor with a wide head learns the noise in 96 windows."""
+    x, y = waves(2400)
+    target = standardise(standardise(y.float()) + torch.randn(len(y)))
+    net = nn.Sequential(nn.Conv1d(1, 8, 3), nn.GELU(), nn.Flatten(), mlp(176, 96, 1))
+    data = loaders(x, target, n_train=None if mended else 96)
+    return make_run(Task(net, regress, lr=4e-3), data, 240)

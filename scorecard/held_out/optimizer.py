@@ -1,148 +1,92 @@
-"""Runs with a fault in the optimizer or its schedule."""
+"""Mistakes in the optimizer and its schedule."""
 
+import math
 from functools import partial
 
-import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.optim import SGD, Adam, AdamW, RMSprop, lr_scheduler
+from torch.optim import Adagrad, AdamW, RMSprop, lr_scheduler
 
 from scorecard.architectures import (
-    Denoiser,
-    RecurrentLanguageModel,
-    Seq2Seq,
+    RecurrentClassifier,
     UNet,
     VisionTransformer,
-    pretrained,
+    wave_convnet,
 )
 from scorecard.data import (
-    chain,
+    VOCAB,
     digits,
     loaders,
-    ring,
     strokes,
-    time_major,
     topics,
     waves,
 )
-from scorecard.losses import classify, denoise, segment
-from scorecard.modules import (
-    Classifier,
-    FineTuner,
-    ManualTask,
-    Task,
-)
-from scorecard.networks import (
-    mlp,
-    tiny_bert,
-)
+from scorecard.losses import classify, segment
+from scorecard.modules import Classifier, Task, each_step
 from scorecard.registry import case, make_run
 
 
-@case("not-in-optimizer", "net.decoder")
-def groups_chosen_by_stale_names(mended=False):
-    """Parameter groups are picked by name, and one layer has since been renamed."""
+@case("not-in-optimizer", "net.0")
+def generator_used_up_by_counting(mended):
+    """The body's parameter generator is used up by a count before the optimizer reads it."""
 
-    class Model(Task):
+    class Model(Classifier):
         def configure_optimizers(self):
-            def named(*prefixes):
-                return [p for n, p in self.net.named_parameters() if n.startswith(prefixes)]
+            body = self.net[0].parameters()
+            body = list(body) if mended else body
+            self.body_size = sum(p.numel() for p in body)
+            return AdamW([{"params": body}, {"params": self.net[1].parameters()}], lr=self.lr)
 
-            recurrent = named("encoder", "decoder" if mended else "generator")
-            return Adam([{"params": recurrent}, {"params": named("embed", "head")}], self.lr)
-
-    source = torch.randint(1, 12, (2000, 3))
-    target = source.roll(1, 1)
-    data = loaders(source, F.pad(target, (1, -1)), target)
-    return make_run(Model(Seq2Seq(), classify, lr=1e-2), data, 150)
+    net = nn.Sequential(wave_convnet()[:-1], nn.Linear(12, 4))
+    return make_run(Model(net), loaders(*waves()), 120)
 
 
-@case("unregistered-parameter", "net.convs")
-def kernels_of_several_widths_in_a_tuple(mended=False):
-    """A 1-D network keeps its convolutions, one per kernel width, in a tuple."""
+@case("weights-frozen")
+def clipping_switched_off_with_zero(mended):
+    """A limit of 0 was meant to switch clipping off, and scales every gradient to nothing."""
 
-    class Net(nn.Module):
-        def __init__(self):
-            super().__init__()
-            convs = tuple(nn.Conv1d(1, 3, width) for width in (3, 5, 7))
-            self.convs = nn.ModuleList(convs) if mended else convs
-            self.head = nn.Linear(9, 4)
+    class Model(Classifier):
+        def configure_gradient_clipping(self, optimizer, *args, **kwargs):
+            nn.utils.clip_grad_norm_(self.parameters(), float("inf") if mended else 0.0)
 
-        def forward(self, x):
-            return self.head(torch.cat([F.relu(conv(x)).mean(2) for conv in self.convs], 1))
-
-    return make_run(Classifier(Net(), lr=2e-2), loaders(*waves()), 150)
-
-
-@case("weights-frozen", also_fair=("lr-too-low", "lr-schedule"))
-def warmup_by_integer_division(mended=False):
-    """A hand-written warm-up divides with //, so the rate is zero on every step."""
-
-    class Model(Task):
-        def optimizer_step(self, epoch, batch_idx, optimizer, closure):
-            done = min(self.global_step + 1, 20)
-            for group in optimizer.param_groups:
-                group["lr"] = self.lr * done / 20 if mended else self.lr * done // 20
-            optimizer.step(closure)
-
-    image, mask = strokes()
-    data = loaders(image=image, mask=mask, batch_size=16)
-    return make_run(Model(UNet(), segment, lr=1e-2), data, 120)
+    return make_run(Model(RecurrentClassifier(nn.GRU), lr=1e-2), loaders(*topics()), 100)
 
 
 @case("updates-rounded-away", "net", also_fair=("lr-too-low",))
-def bf16_checkpoint_tuned_with_sgd(mended=False):
-    """A pretrained network is tuned in pure bfloat16 by SGD steps too small to register."""
-    x, y = digits()
-    net = pretrained(mlp(64, 48, 10), classify, x, y)
-    model = Classifier(net, SGD, lr=5e-4)
+def bf16_token_table_under_adagrad(mended):
+    """Adagrad's shrinking steps fall below the spacing of a unit-normal table in bfloat16."""
+    net = nn.EmbeddingBag(VOCAB, 4, mode="sum")
+
+    def loss(net, batch):
+        return F.cross_entropy(net(batch[0]).float(), batch[1])
+
+    task = Task(net, loss, partial(Adagrad, initial_accumulator_value=0.1), 0.012)
     precision = "32-true" if mended else "bf16-true"
-    return make_run(model, loaders(x + 0.6 * torch.randn(64), y), 400, precision=precision)
-
-
-@case("gradients-not-zeroed")
-def gradients_cleared_once_per_epoch(mended=False):
-    """zero_grad sits in the epoch loop, not in the batch loop."""
-
-    class Model(ManualTask):
-        def on_train_epoch_start(self):
-            self.zero_grad()
-
-        def training_step(self, batch, batch_idx):
-            if mended:
-                self.zero_grad()
-            self.manual_backward(super().training_step(batch, batch_idx))
-            self.optimizers().step()
-
-    data = loaders(chain(), batch_size=16, collate=time_major)
-    return make_run(Model(RecurrentLanguageModel(), classify, RMSprop, lr=2e-2), data, 200)
+    return make_run(task, loaders(*topics()), 600, precision=precision)
 
 
 @case("lr-too-high")
-def weight_decay_and_rate_swapped(mended=False):
-    """AdamW is given the weight decay as its rate, and the rate as its weight decay."""
-    lr, decay = (5e-3, 0.5) if mended else (0.5, 5e-3)
-    model = Task(Denoiser(), denoise, partial(AdamW, weight_decay=decay), lr=lr)
-    return make_run(model, loaders(ring(), batch_size=64))
+def transformer_rate_without_its_schedule(mended):
+    """A base rate of 0.5, meant to be scaled by a schedule that was left out, goes to RMSprop."""
+    model = Classifier(VisionTransformer(), RMSprop, 2e-3 if mended else 0.5)
+    return make_run(model, loaders(*digits(1, 8, 8)), 120)
 
 
 @case("lr-too-low")
-def fine_tuning_rate_from_scratch(mended=False):
-    """A freshly initialised BERT is trained at a rate meant for the end of a fine-tune."""
-    x, y = topics()
-    model = FineTuner(tiny_bert(), lr=2e-3 if mended else 2e-6)
-    return make_run(model, loaders(input_ids=x, labels=y, batch_size=16), 120)
+def power_of_ten_with_the_wrong_base(mended):
+    """A search returns the exponent -2.5, and the rate is computed as 10e-3 ** 2.5."""
+    image, mask = strokes()
+    task = Task(UNet(), segment, AdamW, 10**-2.5 if mended else 10e-3**2.5)
+    return make_run(task, loaders(image=image, mask=mask, batch_size=16), 200)
 
 
 @case("lr-schedule", also_fair=("lr-too-low",))
-def exponential_decay_stepped_by_hand_too(mended=False):
-    """A decay that Lightning steps each epoch is also stepped by hand after every batch."""
+def lambda_returns_the_rate_itself(mended):
+    """LambdaLR multiplies by what its function returns, and the function returns a whole rate."""
+    lr = 5e-3
 
-    class Model(Task):
-        def on_train_batch_end(self, outputs, batch, batch_idx):
-            if not mended:
-                self.lr_schedulers().step()
+    def cosine(step):
+        return (1 if mended else lr) * (1 + math.cos(math.pi * step / 150)) / 2
 
-    decay = partial(lr_scheduler.ExponentialLR, gamma=0.9)
-    model = Model(VisionTransformer(), classify, lr=5e-3, schedule=decay)
-    return make_run(model, loaders(*digits(1, 8, 8)), 150)
+    task = Task(wave_convnet(), classify, AdamW, lr, each_step(lr_scheduler.LambdaLR, cosine))
+    return make_run(task, loaders(*waves()), 150)
