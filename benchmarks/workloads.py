@@ -84,15 +84,15 @@ def _distilgpt2():
 
 # Name: the builder, and the steps that are timed.
 WORKLOADS = {
-    "mlp": (lambda: _mlp(256, 3, 96), 3000),
-    "resnet": (lambda: _resnet(16, 4, 16), 400),
-    "gpt": (lambda: (Timed(_gpt2(96, 4)), _tokens(8, 32)), 400),
+    "mlp": (lambda: _mlp(256, 3, 96), 2000),
+    "resnet": (lambda: _resnet(16, 4, 16), 300),
+    "gpt": (lambda: (Timed(_gpt2(96, 4)), _tokens(8, 32)), 300),
     "lora": (
         lambda: (Timed(_with_lora(_gpt2(32, 24), ["c_attn", "c_fc", "c_proj"])), _tokens(4, 16)),
-        400,
+        300,
     ),
     "distilgpt2": (_distilgpt2, 100),
     # Sizes that no tuning has seen.
-    "wide-mlp": (lambda: _mlp(1024, 3, 64), 400),
-    "deep-resnet": (lambda: _resnet(8, 20, 8), 400),
+    "wide-mlp": (lambda: _mlp(1024, 3, 64), 300),
+    "deep-resnet": (lambda: _resnet(8, 20, 8), 300),
 }

@@ -1,7 +1,7 @@
 """What the probes found out, as plain data. The rules read nothing else."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -108,10 +108,11 @@ class Weights:
 
 @dataclass
 class Uniform:
-    """A matrix whose rows were all equal at the start, and whether a few updates left them so."""
+    """A matrix whose units were all equal at the start, and whether a few updates left them so."""
 
     value: float
     is_nonzero: bool
+    is_table: bool
     persists: bool | None = None
 
 
@@ -253,6 +254,15 @@ class Input:
     is_renormalised: bool
 
 
+class Column(NamedTuple):
+    """One column of a first layer's flattened input, and its correlation with the target."""
+
+    where: str
+    position: int
+    correlation: float
+    in_sequence: bool
+
+
 @dataclass
 class Targets:
     """The targets that the loss received.
@@ -261,7 +271,7 @@ class Targets:
         first_value: The first target element.
         same_share: Share of the target elements that equal it.
         is_sorted: Whether another value took over after batches that held only one.
-        leaking_column: The layer, input column and correlation that come closest to the target.
+        leaking_column: The input column that comes closest to the target.
     """
 
     batches: int = 0
@@ -270,7 +280,7 @@ class Targets:
     same_share: float = 0.0
     is_sorted: bool = False
     rms: float = 0.0
-    leaking_column: tuple[str, int, float] | None = None
+    leaking_column: Column | None = None
 
 
 @dataclass

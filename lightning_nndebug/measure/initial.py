@@ -14,6 +14,7 @@ from lightning_nndebug.names import owner
 _RECHECK_STEP = 5
 # Gains, biases per position and gates start uniform on purpose; rows of these layers are units.
 _HAS_UNITS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.RNNBase, nn.MultiheadAttention)
+_TABLES = (nn.Embedding, nn.EmbeddingBag)  # Their units are the columns.
 
 
 def _rows_are_equal(matrix: Tensor) -> bool:
@@ -29,6 +30,13 @@ class InitialWeightsProbe(Probe):
 
     topics = ("initial_weights",)
 
+    def _is(self, name: str, kinds: tuple[type, ...]) -> bool:
+        return isinstance(self.fit.modules.get(owner(name)), kinds)
+
+    def _units_are_equal(self, name: str) -> bool:
+        matrix = self.fit.backend.local(self.fit.parameters[name])
+        return _rows_are_equal(matrix.t() if self._is(name, _TABLES) else matrix)
+
     def begin_sample(self, batch: Any) -> None:
         history, backend = self.history, self.fit.backend
         if history.age == 0:
@@ -39,10 +47,11 @@ class InitialWeightsProbe(Probe):
             }
             matrices = {name: value for name, value in trainable.items() if value.ndim > 1}
             history.uniform = {
-                name: Uniform(matrix.flatten()[0].item(), bool(matrix[0].any()))
+                name: Uniform(
+                    matrix.flatten()[0].item(), bool(matrix[0].any()), self._is(name, _TABLES)
+                )
                 for name, matrix in matrices.items()
-                if isinstance(self.fit.modules.get(owner(name)), _HAS_UNITS)
-                and _rows_are_equal(matrix)
+                if self._is(name, _HAS_UNITS + _TABLES) and self._units_are_equal(name)
             }
             alike = defaultdict(list)
             for name, matrix in matrices.items():
@@ -55,5 +64,5 @@ class InitialWeightsProbe(Probe):
             for name, uniform in history.uniform.items():
                 settled = uniform.persists is not None or name not in self.fit.parameters
                 if not settled and sum(step.rate != 0 for step in track.first) >= _RECHECK_STEP:
-                    uniform.persists = _rows_are_equal(backend.local(self.fit.parameters[name]))
+                    uniform.persists = self._units_are_equal(name)
                     history.touch("initial_weights")

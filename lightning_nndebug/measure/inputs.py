@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from lightning_nndebug.facts import Input
+from lightning_nndebug.facts import Column, Input
 from lightning_nndebug.fit import Fit
 from lightning_nndebug.measure.criteria import Criterion
 from lightning_nndebug.measure.forward import ForwardPass
@@ -82,7 +82,12 @@ class InputProbe(Probe):
             # A fit of one or two features may well be exact.
             tabular = 3 <= values.shape[1] <= _MOST_COLUMNS
             if answers is not None and tabular and len(values) == len(answers):
-                self._correlate(where, values[:256].double().cpu(), answers[:256].double().cpu())
+                self._correlate(
+                    where,
+                    values[:256].double().cpu(),
+                    answers[:256].double().cpu(),
+                    entry.values.ndim > 2,
+                )
 
     def _is_new(self, name: str | None) -> bool:
         """Pretrained statistics belong to the scale on which they were taken."""
@@ -101,7 +106,7 @@ class InputProbe(Probe):
         known.rms = min(known.rms, seen.rms)
         known.largest_column = min(known.largest_column, seen.largest_column)
 
-    def _correlate(self, where: str, values: Tensor, answers: Tensor) -> None:
+    def _correlate(self, where: str, values: Tensor, answers: Tensor, in_sequence: bool) -> None:
         pairs = self._pairs.setdefault(where, [])
         if pairs and (pairs[0][0].shape[1], pairs[0][1].shape[1]) != (
             values.shape[1],
@@ -128,10 +133,8 @@ class InputProbe(Probe):
             best = 1 + int(by_answer[1:].argmax())
             by_answer[best] = indicators.min()
         known = self.history.targets.leaking_column
-        if known is None or known[0] == where or by_answer[best] > known[2]:
-            self.history.targets.leaking_column = (
-                where,
-                int(column_of[best]),
-                float(by_answer[best]),
+        if known is None or known.where == where or by_answer[best] > known.correlation:
+            self.history.targets.leaking_column = Column(
+                where, int(column_of[best]), float(by_answer[best]), in_sequence
             )
         self.history.touch("inputs")

@@ -46,7 +46,7 @@ class ObjectiveProbe(Probe):
         self._pool: list[Tensor] = []
         self._same = 0
         self._pure_batches: Counter[float] = Counter()
-        self._began_constant = False
+        self._began_constant = self._is_mixed = False
         self._squares = 0.0
         self._source: tuple[int, Criterion] | None = None
         self._batches = 0
@@ -84,7 +84,15 @@ class ObjectiveProbe(Probe):
         self.history.unmeasured["targets"] = "no target from the batch was seen in the loss"
         self.history.unmeasured["baseline"] = "the loss of guessing is not known for this loss"
         criterion = main_criterion(forward)
-        if criterion is not None and objective.broadcast is None:
+        if criterion is not None and objective.criterion is not None:
+            self._is_mixed |= (criterion.name, criterion.classes) != (
+                objective.criterion,
+                objective.classes,
+            )
+        if self._is_mixed:  # Tasks that take turns have no one loss of guessing.
+            objective.baseline = self._source = None
+            self.history.measured.discard("baseline")
+        elif criterion is not None and objective.broadcast is None:
             self._describe(criterion, lineage)
         elif self.history.age == 0:
             objective.is_negated = main_criterion(forward, sign=-1) is not None

@@ -77,6 +77,8 @@ class ScheduleProbe(Probe):
                     self._describe(scheduler, interval, frequency, monitor)
                 )
             self.history.touch("schedules")
+        for scheduler, schedule in zip(self._schedulers, self.history.schedules, strict=True):
+            schedule.calls = getattr(scheduler, "last_epoch", None)
 
     def _describe(
         self, scheduler: Any, interval: Any, frequency: int, monitor: str | None

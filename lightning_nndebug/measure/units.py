@@ -133,9 +133,10 @@ class RectifierProbe(_SiteProbe):
     def end_forward(self, forward: ForwardPass) -> None:
         super().end_forward(forward)
         peaks, self._peaks = self._peaks, {}
-        self.history.touch("rectifiers")
         if not peaks:
+            self.history.touch("rectifiers")
             return
+        self.history.unmeasured["rectifiers"] = "too few samples were seen"
         # NaN is not equal to zero, so a poisoned batch does not count as silence.
         silent = to_host([peak for *_, peak in peaks.values()]) == 0
         start = 0
@@ -149,7 +150,11 @@ class RectifierProbe(_SiteProbe):
             known.samples += samples
             counts = self._silent_for[site] = (self._silent_for[site] + samples) * now
             enough = min(max(known.samples, SILENT_SAMPLES // 2), SILENT_SAMPLES)
+            if known.samples >= SILENT_SAMPLES // 8 and counts.min() == known.samples:
+                enough = known.samples  # A whole layer is not silent by chance.
             known.dead_share = int(np.count_nonzero(counts >= enough)) / len(now)
+            if known.samples >= enough:
+                self.history.touch("rectifiers")
 
     def show(self, sample: Sample) -> None:
         known = {

@@ -139,7 +139,7 @@ def loss_oscillates(history: History, limits: Thresholds) -> Finding | None:
         Two tasks or two batches that take turns, on a plateau.
     """
     run = progress(history)
-    if run is None or not run.is_stalled:
+    if run is None or not run.is_stalled or run.fall > 0.25:
         return None
     losses = [step.loss for step in run.track.typical][-50:]
     moves = [after - before for before, after in pairwise(losses)]

@@ -129,7 +129,9 @@ def constant_target(history: History, limits: Thresholds) -> Finding | None:
     )
 
 
-@rule("target-leak", "data", ("targets",), reads=("inputs", "validation_rows"), harms=False)
+@rule(
+    "target-leak", "data", ("targets",), reads=("inputs", "validation_rows", "steps"), harms=False
+)
 def target_leak(history: History, limits: Thresholds) -> Finding | None:
     """The answer is among the inputs, or validation rows are training rows.
 
@@ -141,11 +143,15 @@ def target_leak(history: History, limits: Thresholds) -> Finding | None:
         Drop the column. Split the data before sampling, oversampling or augmenting it.
 
     False alarms:
-        A feature that truly is that good. Copies that were augmented at random are missed.
+        A feature that truly is that good. Copies that were augmented at random, and a label
+        among tokens, are missed.
     """
     leak = history.targets.leaking_column
-    if leak is not None and leak[2] > 0.995 and history.age >= 4:
-        where, column, correlation = leak
+    run = progress(history)
+    is_used = bool(run and run.baseline and run.now < 0.1 * run.baseline)
+    # Recalling an early value of a sequence is a task, and may be a hard one.
+    if leak and leak.correlation > 0.995 and history.age >= 4 and (is_used or not leak.in_sequence):
+        where, column, correlation, _ = leak
         return Finding(
             where=where or None,
             message=f"Input column {column} repeats the target (correlation {correlation:.4f}), "

@@ -141,8 +141,8 @@ def symmetric_init(history: History, limits: Thresholds) -> Finding | None:
     """All units of a hidden layer start with the same weights, so they learn the same thing.
 
     Evidence:
-        The rows of a weight matrix are equal at the start. Rows of zeros count only if five
-        updates later they are still equal.
+        The rows of a weight matrix are equal at the start. Rows of zeros, and the columns of an
+        embedding, count only if five updates later they are still equal.
 
     Fix:
         Use Xavier initialisation for tanh and sigmoid, and Kaiming for the ReLU family.
@@ -159,9 +159,9 @@ def symmetric_init(history: History, limits: Thresholds) -> Finding | None:
         name
         for name, seen in history.uniform.items()
         if name in parameters and parameters[name].is_matrix and parameters[name].in_optimizer
-        if owner(name) in order and owner(name) != last
+        if owner(name) in order and (owner(name) != last or seen.is_table)
         if not (name in history.starved and history.starved[name].is_none)
-        if seen.is_nonzero or seen.persists
+        if (seen.is_nonzero and not seen.is_table) or seen.persists
     ]
     alike = sorted(history.heeded(alike), key=lambda name: order[owner(name)])
     if not alike:

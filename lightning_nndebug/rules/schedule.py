@@ -75,6 +75,11 @@ def _misfit(history: History, schedule: Schedule) -> tuple[str, str] | None:
             "has never been stepped",
             "Under manual optimization, call scheduler.step() yourself.",
         )
+    if calls and schedule.interval == "epoch" and (schedule.calls or 0) > 3 * (history.epochs + 1):
+        return (
+            f"is stepped by Lightning once per epoch, yet has been stepped {schedule.calls} times",
+            "Remove your own call to scheduler.step().",
+        )
     if steps and calls and horizon:
         if schedule.interval == "epoch" and horizon > 4 * calls and 0.5 <= horizon / steps <= 2:
             return (
@@ -92,8 +97,10 @@ def _misfit(history: History, schedule: Schedule) -> tuple[str, str] | None:
             )
     rates = schedule.forecast
     if len(rates) == calls and (len(rates) > 1 or (steps or 0) >= 50):
-        return _curve(schedule, rates, 1.0)
-    if len(rates) > 1 and max(rates[len(rates) // 2 :]) < 1e-3 * max(rates):
+        # The real rates are judged too, since a scheduler may also be stepped by hand.
+        if problem := _curve(schedule, rates, 1.0):
+            return problem
+    elif len(rates) > 1 and max(rates[len(rates) // 2 :]) < 1e-3 * max(rates):
         return f"takes the rate to nothing in {len(rates) // 2} of its {calls} steps", _PER_EPOCH
     track = history.tracks[schedule.optimizer]
     if history.resumed or not track.first or track.count < 20:

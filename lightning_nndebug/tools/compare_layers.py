@@ -90,7 +90,9 @@ class LayerPair:
             if not outside or apart[worst] <= self.tolerance:
                 continue
             rest = apart[outside].max()
-            if rest <= self.tolerance or apart[worst] > max(_STANDS_OUT * rest, _LEAST_OUTLIER):
+            # As factors, since a relative difference cannot pass 1 however far apart the runs are.
+            stands_out = max(1 - apart[worst], 0) < max(1 - rest, 0) ** _STANDS_OUT
+            if rest <= self.tolerance or (stands_out and apart[worst] > _LEAST_OUTLIER):
                 values = f"{a[worst]:.6g} against {b[worst]:.6g}"
                 return self._parting([names[worst]], f"{measure} of {names[worst]} is {values}")
         return None
