@@ -87,9 +87,7 @@ class Diagnosis:
     def accept(self, rule: Rule, finding: Finding | None) -> Finding | None:
         history, known = self._history, self.found.get(rule.id)
         if finding is None or history.ignores(finding.where) or history.ignores(rule.id):
-            if known is None or not (
-                known.is_alarm and rule.provisional and rule.disproved(history, known)
-            ):
+            if known is None or not (known.is_alarm and rule.may_withdraw(history, known)):
                 return None
             message = f"Withdrawn at step {history.step}, since it no longer holds: {known.message}"
             self.found[rule.id] = replace(

@@ -85,7 +85,7 @@ class Conference:
             for finding in self._reporter.diagnosis.found.values()
             if finding.is_alarm and (finding.rule, finding.severity) not in self._shared
             # A verdict that may yet be withdrawn would be, by each rank that lacks its evidence.
-            if is_last or not RULES[finding.rule].provisional
+            if is_last or not RULES[finding.rule].provisional or RULES[finding.rule].disproved
         ]
         names = {type(check).__name__ for check in checks}
         reports = self._backend.all_gather((alarms, names, stop and (type(stop), str(stop))))

@@ -176,7 +176,8 @@ def test_names_stay_text_and_the_tables_fit(columns, monkeypatch):
     assert "<i>" not in result._repr_html_()
 
 
-def test_a_long_name_drops_the_start_that_the_row_above_shows():
+def test_a_long_name_drops_the_start_that_the_row_above_shows(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "100")
     net = nn.Sequential()
     net.add_module(
         "a_rather_long_name_for_a_block", nn.Sequential(nn.Linear(8, 4), nn.Linear(4, 3))

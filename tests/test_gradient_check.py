@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -199,8 +201,8 @@ def test_a_straight_through_function_is_no_failure():
 
 
 def test_noise_that_cannot_be_repeated_gives_no_verdict():
-    generator = torch.Generator()
-    noisy = Apply(lambda x: x + torch.randn(x.shape, generator=generator))
+    calls = itertools.count()
+    noisy = Apply(lambda x: x + next(calls))
 
     result = nnd.check_gradients(around(noisy), loader())
 

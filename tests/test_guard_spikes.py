@@ -123,7 +123,7 @@ def reported_step(norms):
     """Runs the rule as seldom as a fit may."""
     history = History(tracks=[Track()])
     for number, norm in enumerate(norms):
-        history.tracks[0].add(Step(number, 1.0, norm, 1e-3))
+        history.tracks[0].add(Step(number, 1.0 + norm / 10, norm, 1e-3))
         history.finished = number == len(norms) - 1
         if number % 800 == 799 or history.finished:
             finding = gradient_spike.judge(history, nnd.Thresholds())

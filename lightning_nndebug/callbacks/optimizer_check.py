@@ -7,7 +7,7 @@ from lightning_nndebug.measure.objective import ObjectiveProbe
 from lightning_nndebug.measure.probe import Probe
 from lightning_nndebug.measure.schedule import ScheduleProbe
 from lightning_nndebug.measure.weights import WeightProbe
-from lightning_nndebug.rules import rate, schedule, updates
+from lightning_nndebug.rules import rate, schedule, wiring
 
 
 class OptimizerCheck(DebugCallback):
@@ -18,7 +18,7 @@ class OptimizerCheck(DebugCallback):
     """
 
     rules = (
-        updates.gradients_not_zeroed,
+        wiring.gradients_not_zeroed,
         schedule.lr_schedule,
         rate.lr_too_high,
         rate.lr_too_low,

@@ -17,7 +17,7 @@ from lightning_nndebug.measure.probe import Probe
 from lightning_nndebug.measure.schedule import ScheduleProbe
 from lightning_nndebug.measure.weights import WeightProbe
 from lightning_nndebug.measure.wiring import WiringProbe
-from lightning_nndebug.rules import course, updates
+from lightning_nndebug.rules import course, updates, wiring
 from lightning_nndebug.thresholds import Thresholds
 
 if TYPE_CHECKING:
@@ -42,8 +42,8 @@ class WeightDeltaCheck(DebugCallback):
     """
 
     rules = (
-        updates.not_in_optimizer,
-        updates.unregistered_parameter,
+        wiring.not_in_optimizer,
+        wiring.unregistered_parameter,
         updates.weights_frozen,
         updates.updates_rounded_away,
         course.weight_scale,

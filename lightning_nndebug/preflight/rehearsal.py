@@ -16,12 +16,12 @@ from lightning_nndebug.measure.objective import ObjectiveProbe
 from lightning_nndebug.measure.probe import Probe
 from lightning_nndebug.measure.wiring import WiringProbe
 from lightning_nndebug.monitor import Monitor
-from lightning_nndebug.rules import forward, loss, reach, updates
+from lightning_nndebug.rules import forward, loss, reach, wiring
 from lightning_nndebug.thresholds import Thresholds
 
 _LEAST_STEPS = 3
 # A model with one of these still memorises a batch, through its other layers.
-UNTRAINED_PART = (reach.no_gradient, updates.not_in_optimizer, updates.unregistered_parameter)
+UNTRAINED_PART = (reach.no_gradient, wiring.not_in_optimizer, wiring.unregistered_parameter)
 
 
 class _ExactFaults(Check):

@@ -16,6 +16,7 @@ from lightning_nndebug.rules import (
     schedule,
     spikes,
     updates,
+    wiring,
 )
 from lightning_nndebug.rules.rule import Rule
 
@@ -31,10 +32,10 @@ _BY_PRECEDENCE = (
     forward.batch_mixing,
     loss.double_softmax,
     loss.loss_broadcast,
-    updates.unregistered_parameter,
-    updates.not_in_optimizer,
+    wiring.unregistered_parameter,
+    wiring.not_in_optimizer,
     forward.symmetric_init,
-    updates.gradients_not_zeroed,
+    wiring.gradients_not_zeroed,
     schedule.lr_schedule,
     activations.saturated_units,
     activations.dead_units,

@@ -39,8 +39,11 @@ class Rule:
     explains: tuple[str, ...] = ()
     harms: bool = True
     provisional: bool = False
-    disproved: Callable[[History, Finding], bool] = lambda history, finding: True
+    disproved: Callable[[History, Finding], bool] | None = None
     escalates: bool = False
+
+    def may_withdraw(self, history: History, finding: Finding) -> bool:
+        return self.provisional and (self.disproved is None or self.disproved(history, finding))
 
     @property
     def doc(self) -> str:

@@ -1,0 +1,114 @@
+"""Steps, right and wrong, that differ in one operation."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import lightning_nndebug as nnd
+from tests.support import Classifier, blobs, fit, loader, mlp, rules
+
+
+class Custom(Classifier):
+    def __init__(self, loss, net=None):
+        super().__init__(net)
+        self.loss = loss
+
+    def training_step(self, batch, batch_idx):
+        return self.loss(self.net(batch[0]), batch[1])
+
+
+def focal(scores, y):
+    chosen = -F.nll_loss(scores.softmax(1), y, reduction="none")
+    return -((1 - chosen) * chosen.log()).mean()
+
+
+def mixed_head(scores, y):
+    joined = torch.cat([scores[:, :1].sigmoid(), scores[:, 1:]], 1)
+    return F.binary_cross_entropy_with_logits(joined[:, 1], (y == 1).float()) + joined[:, 0].mean()
+
+
+def bootstrapped(scores, y):
+    return F.mse_loss(scores[:, :1], y + 0.9 * scores[:, 1:2].detach())
+
+
+LOSSES = {
+    "focal": (focal, []),
+    "sigmoid-on-other-outputs": (mixed_head, []),
+    "all-pairs": (lambda s, y: (s[:, :1] - y[None]).square().mean(), []),
+    "softmax-into-nll": (lambda s, y: F.nll_loss(s.softmax(1), y), ["double-softmax"]),
+    "logits-into-nll": (F.nll_loss, ["double-softmax"]),
+    "softmax-by-hand": (
+        lambda s, y: F.cross_entropy(s.exp() / s.exp().sum(1, True), y),
+        ["double-softmax"],
+    ),
+    "sigmoid-twice": (
+        lambda s, y: F.binary_cross_entropy(s[:, 0].sigmoid().sigmoid(), (y == 0).float()),
+        ["double-softmax"],
+    ),
+    "square-target": (bootstrapped, ["loss-broadcast"]),
+    "wrong-sign": (lambda s, y: -F.cross_entropy(s, y), ["loss-diverges"]),
+}
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_only_the_wrong_ones_are_named(name):
+    loss, expected = LOSSES[name]
+
+    assert rules(fit(Custom(loss), None, [nnd.LossCheck()], max_steps=60)) == expected
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda s, y: -s.log_softmax(1).gather(1, y[:, None]).mean(),
+        lambda s, y: F.cross_entropy(s, y, reduction="sum"),
+    ],
+)
+def test_unrelated_labels_show_under_any_form_of_cross_entropy(loss):
+    x, y = blobs(4096)
+
+    found = [
+        rules(fit(Custom(loss), loader(x, labels), [nnd.LossCheck()], max_steps=200))
+        for labels in (y, y.roll(1))
+    ]
+
+    assert found == [[], ["labels-unrelated"]]
+
+
+def test_a_scalar_head_at_batch_size_one_has_not_collapsed():
+    x, _ = blobs()
+    model = Custom(
+        lambda s, y: (s[:, 0] - y).abs().sqrt().mean(),
+        nn.Sequential(mlp(norm=False), nn.Linear(3, 1)),
+    )
+    model.lr = 1e-5
+
+    assert (
+        rules(fit(model, loader(x, x[:, 0], batch_size=1), [nnd.ActivationStats()], max_steps=30))
+        == []
+    )
+
+
+def test_samples_that_are_sorted_with_their_labels_are_not_mixed():
+    class Sorting(Classifier):
+        def training_step(self, batch, batch_idx):
+            order = batch[0][:, 0].argsort()
+            return F.cross_entropy(self(batch[0][order]), batch[1][order])
+
+    result = nnd.OverfitBatchSanity().run(Sorting(), loader())
+
+    assert result.findings == []
+    assert "another order" in result.not_checked["batch-mixing"]
+
+
+def test_a_backbone_that_wakes_after_a_first_phase_is_cleared():
+    class Phased(Classifier):
+        def forward(self, x):
+            with torch.set_grad_enabled(self.current_epoch > 0):
+                features = self.net[:4](x)
+            return self.net[4](features)
+
+    early, late = (fit(Phased(), None, nnd.default_callbacks(), max_epochs=n) for n in (1, 4))
+
+    assert (rules(early), rules(late)) == (["no-gradient"], [])
