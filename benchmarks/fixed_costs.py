@@ -1,6 +1,7 @@
 """What does not depend on the step count: import, pre-flight, end of fit, memory, and growth."""
 
 import contextlib
+import gc
 import io
 import multiprocessing
 import resource
@@ -44,6 +45,7 @@ def run(build, steps, suite=None, folder=None):
     torch.set_num_threads(1)
     torch.manual_seed(0)
     model, batches = build()
+    gc.freeze()  # A full collection takes longer than some of what is measured.
     watch = Stopwatch()
     callbacks = [watch, *([] if suite is None else nnd.default_callbacks(**suite))]
     with (
@@ -118,15 +120,21 @@ def main():
             f"{opening / step:.0f} steps; {watched.ending:.2f} s",
         )
 
-    bare, watched = (fresh(hundred_million, 12, suite) for suite in (None, {"preflight": False}))
-    row("Added peak memory, 100M parameters (385 MiB)", f"{watched.peak - bare.peak:.0f} MiB")
+    def added_peak(build):
+        return fresh(build, 12, {"preflight": False}).peak - fresh(build, 12).peak
+
+    # What a tiny model adds is imported code, which no device would hold.
+    row(
+        "Added peak memory: a tiny model; 100M parameters (385 MiB)",
+        f"{added_peak(Stack(1)):.0f} MiB; {added_peak(hundred_million):.0f} MiB",
+    )
 
     def added(layers):
-        fits = (
-            fresh(Stack(layers), 101),
-            fresh(Stack(layers), 101, {"every_n_steps": 1, "preflight": False}),
-        )
-        return fits[1].starts[100] - fits[1].starts[0] - fits[0].starts[100] + fits[0].starts[0]
+        def seconds(suite):
+            starts = [fresh(Stack(layers), 61, suite).starts for _ in range(3)]
+            return min(marks[60] - marks[10] for marks in starts)
+
+        return seconds({"every_n_steps": 1, "preflight": False}) - seconds(None)
 
     row("Added time for 300 layers over that for 30", f"{added(300) / added(30):.1f} times")
 

@@ -8,7 +8,6 @@ from functools import update_wrapper
 from types import CellType, FunctionType, MethodType
 from typing import Any
 
-import psutil
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
@@ -21,6 +20,8 @@ from lightning_nndebug.errors import Unavailable, describe
 
 def require_room(model: nn.Module) -> None:
     """Raise unless a copy, its gradients and two optimizer moments fit in memory."""
+    import psutil  # Keeps our import quick.
+
     needed: dict[torch.device, int] = {}
     for p in model.parameters():
         if not is_lazy(p):

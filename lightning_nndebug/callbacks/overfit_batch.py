@@ -5,15 +5,13 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from lightning_nndebug.callbacks.base import DebugCallback
 from lightning_nndebug.errors import NNDebugError, PreflightError, Unavailable
-from lightning_nndebug.loops.first_batch import on_first_batch
-from lightning_nndebug.output.console import ConsoleSink
-from lightning_nndebug.preflight.run import PreflightResult, run_preflight
 from lightning_nndebug.reporter import Reporter
 from lightning_nndebug.rules import course, forward
 from lightning_nndebug.thresholds import Thresholds, require_choice
 
 if TYPE_CHECKING:
     from lightning_nndebug.monitor import Monitor
+    from lightning_nndebug.preflight.run import PreflightResult
 
 
 class OverfitBatchSanity(DebugCallback):
@@ -53,6 +51,8 @@ class OverfitBatchSanity(DebugCallback):
         self.result: PreflightResult | None = None
 
     def begin(self, monitor: "Monitor", batch: Any) -> None:
+        from lightning_nndebug.preflight.run import run_preflight  # Keeps our import quick.
+
         self.result = None
         if monitor.history.resumed:
             for rule in self.rules:
@@ -66,12 +66,15 @@ class OverfitBatchSanity(DebugCallback):
 
     def run(
         self, model: Any, loader: Any = None, datamodule: Any = None, **trainer_kwargs: Any
-    ) -> PreflightResult:
+    ) -> "PreflightResult":
         """Run the pre-flight by itself. The model, the loader's order and the RNG stay as they are.
 
         Args:
             trainer_kwargs: Settings of the fit to come, such as ``precision`` or ``accelerator``.
         """
+        from lightning_nndebug.loops.first_batch import on_first_batch
+        from lightning_nndebug.output.console import ConsoleSink
+        from lightning_nndebug.preflight.run import PreflightResult, run_preflight
 
         def preflight(fit: Any, batch: Any) -> PreflightResult:
             fit.history.ignore = self.ignore
@@ -88,6 +91,6 @@ class OverfitBatchSanity(DebugCallback):
         self._raise_on_failure(self.result)
         return self.result
 
-    def _raise_on_failure(self, result: PreflightResult) -> None:
+    def _raise_on_failure(self, result: "PreflightResult") -> None:
         if result.verdict == "fail" and result.findings and self.on_failure == "raise":
             raise PreflightError(f"{result}\nPass on_failure='warn' to go on regardless.", result)

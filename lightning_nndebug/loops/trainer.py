@@ -18,7 +18,6 @@ from lightning_nndebug.loops.trainer_fit import (
     validation_metrics,
 )
 from lightning_nndebug.monitor import Monitor
-from lightning_nndebug.output.sinks import standard_sinks
 
 
 class _SkipStep(Exception):
@@ -66,6 +65,8 @@ class Driver(AnyCallback):
         fit = TrainerFit(trainer)
         sinks = []
         if trainer.is_global_zero:
+            from lightning_nndebug.output.sinks import standard_sinks  # Keeps our import quick.
+
             sinks = standard_sinks(fit.folder, self.checks, fit.settings(), *fit.outputs())
         self._monitor = Monitor(fit, self.checks, sinks)
         if is_spawned(trainer):

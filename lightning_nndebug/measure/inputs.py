@@ -77,7 +77,12 @@ class InputProbe(Probe):
             )
             if seen is not None:
                 self._merge(seen)
-            answers = _answers(criteria[0]) if criteria else None
+            # A side task, such as telling the domain, may well be that easy.
+            answers = (
+                _answers(criteria[0])
+                if len(forward.lineage.criteria) <= len(criteria) == 1
+                else None
+            )
             values = torch.atleast_2d(entry.values).flatten(1)
             # A fit of one or two features may well be exact.
             tabular = 3 <= values.shape[1] <= _MOST_COLUMNS

@@ -172,6 +172,8 @@ class OverfitTest:
             losses.append(found[0].item())
             self._curve.append(losses[-1])
             self._show_progress()
+            if len(losses) % _ENOUGH_STEPS == 0:
+                self._score(sandbox, attempt)
             if not watched and self._knows(attempt):
                 break
             if len(losses) > 1 and len(losses) % _STRIDE == 1:
@@ -183,11 +185,14 @@ class OverfitTest:
                     _scale_rates(sandbox, change)
         if rehearsal is not None:
             rehearsal.stop()
-        if self._majority is not None and isfinite(losses[-1]):
+        self._score(sandbox, attempt)
+        return attempt
+
+    def _score(self, sandbox: Sandbox, attempt: _Attempt) -> None:
+        if self._majority is not None and isfinite(attempt.losses[-1]):
             criterion = main_criterion(trace(self._fit, sandbox, self._batch)[0])
             labels = criterion and criterion.predicted_labels()
             attempt.accuracy = _accuracy(*labels) if labels else None
-        return attempt
 
     def _is_memorised(self, attempt: _Attempt) -> bool:
         target = self._limits.overfit_loss
@@ -197,6 +202,9 @@ class OverfitTest:
         return attempt.fall >= 0.9 and attempt.losses[0] > 0
 
     def _is_learning(self, attempt: _Attempt) -> bool:
+        # Under a frozen head the logits are bounded, and only the accuracy shows the progress.
+        if (attempt.accuracy or 0.0) > (self._majority or 0.0) + 0.25:
+            return True
         if self._baseline:
             return attempt.best < 0.8 * self._baseline
         return attempt.fall > 0.1
@@ -221,6 +229,7 @@ class OverfitTest:
         # is a failure only if the output cannot tell the samples apart.
         level = attempt.best / self._baseline if self._baseline else 0.0
         at_guessing = level > 0.97 and (self._ignores_input or attempt.fall < 0.2 or level > 2)
+        at_guessing = at_guessing and not self._is_learning(attempt)
         if needed_lower_rate:
             result.needed_lower_rate = True
             result.reason += ", but only at a lower rate than the run's"

@@ -112,11 +112,13 @@ def _outputs(history: History, run: Progress, spreads: dict[str, float]) -> Find
         too_wide = spread > max(3, 10 * history.targets.rms) and first > 10 * guess > 0
     if not too_wide:
         return None
-    last = layer_of(list(spreads)[-1])
     # Scale that was already there before the last layer is not that layer's doing.
-    culprit = next((layer_of(site) for site, std in spreads.items() if std > 3), last)
+    culprit = next((layer_of(site) for site, std in spreads.items() if std > 3), None)
+    # A factor outside the layers is a temperature, and a margin loss starts high on purpose.
+    if culprit is None and first < 6 * guess:
+        return None
     return Finding(
-        where=culprit,
+        where=culprit or layer_of(list(spreads)[-1]),
         message=f"The outputs start with a std of {spread:.3g}, so the first loss is {first:.3g} "
         f"where guessing gives {guess:.3g}.",
         fix="Give the output layer, or an embedding tied to it, a std of about 0.02. "

@@ -75,6 +75,8 @@ def overfitting(history: History, limits: Thresholds) -> Finding | None:
         return None
     then = next((point.loss for point in run.track.curve if point.step >= best_step), None)
     margin = max(0.15 * abs(best), 0.1 * min(abs(run.start), abs(run.baseline or run.start)))
+    if run.baseline and best > 0.5 * run.baseline > 5 * run.now:
+        margin /= 2  # It has memorised the training set, and learned little else.
     if then is None or min(later) < best + margin or run.now > then - 0.1 * abs(then):
         return None
     return Finding(

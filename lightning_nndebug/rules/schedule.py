@@ -139,6 +139,12 @@ def _curve(
             f"{peak:.3g} of {base:.3g}",
             fix,
         )
+    # A base rate of 1 is how people let the function return the rate itself.
+    if seen == 1 and 0 < peak < 0.02 * base < 0.01:
+        return (
+            f"never lets the rate over {peak:.3g}, although the optimizer was given {base:.3g}",
+            "Return a factor of about 1, which is multiplied by the optimizer's rate.",
+        )
     spent = sum(rate <= 0.0101 * peak for rate in rates[rates.index(max(rates)) :]) / len(rates)
     if spent * seen > 0.5:
         fix = _PER_EPOCH if schedule.interval == "step" else "Decay more slowly or less often."

@@ -123,6 +123,13 @@ def _spikes(history: History, track: Track, limits: Thresholds) -> Iterator[tupl
             continue
         before = [s.norm for s in recent[max(0, position - FIRST_STEPS) : position] if s.is_typical]
         after = [s.norm for s in recent[position + 1 : position + FIRST_STEPS] if s.is_typical]
+        # A bad batch may throw the weights so far that the norm never comes down again. The very
+        # next step still tells it from a divergence, which only grows.
+        if len(before) > 1 and after and step.norm > 3 * after[0]:
+            usual = usual_norm(before, track)
+            if 0 < 3 * ratio * usual < step.norm:
+                yield step, usual
+                continue
         around = before if len(before) >= _FULL_BASELINE else before + after
         if len(around) < _FULL_BASELINE or (len(after) < _AFTERMATH and not history.finished):
             continue
