@@ -20,7 +20,7 @@ from benchmarks.workloads import WORKLOADS
 from scorecard.fitting import quiet_lightning
 
 DDP_ARMS = ("bare", "bare again", "floor", "default suite")
-DDP_STEPS, DDP_ROUNDS = 300, 3
+DDP_STEPS, DDP_ROUNDS = 200, 2
 
 
 def plain_loop(model, batches, folder, watched, clock):

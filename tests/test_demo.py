@@ -78,7 +78,7 @@ def test_without_the_extra_one_line_says_what_to_install(monkeypatch, capsys):
     assert main(["demo"]) == 2
 
     (line,) = capsys.readouterr().err.splitlines()
-    assert "lightning-nndebug[demo]" in line
+    assert "pip install scikit-learn" in line
 
 
 def test_a_folder_that_cannot_be_made_is_one_line(capsys):

@@ -1,4 +1,4 @@
-"""The scorecard's cases as tests. The held-out group stays out, so that it remains unseen."""
+"""The scorecard's cases as tests, but for the held-out group."""
 
 import pytest
 

@@ -166,3 +166,9 @@ def gradient_hook(parameter: Tensor, hook: Callable[[Any], None]) -> Iterator[No
     finally:
         if not had_table and not parameter._backward_hooks:
             parameter._backward_hooks = None
+
+
+def in_custom_function() -> bool:
+    """Whether a custom autograd function's forward is running. Unlike ``no_grad``, that also turns
+    forward-mode differentiation off."""
+    return not torch._C._is_fwd_grad_enabled()

@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from lightning_nndebug.backends.private import own_parameters
 from lightning_nndebug.fit import Fit
@@ -74,8 +74,10 @@ class GraphProbe(Probe):
     ) -> None:
         if name in DROPOUT_FUNCTIONS and dropout_is_active(args, kwargs) is False:
             self.history.graph.idle_dropout.add(forward.where or "")
-        source = args[0] if args else None
-        if not isinstance(source, Tensor) or source.grad_fn is None:
+        # With autograd on, a later operand only loses its gradient if it lends no values.
+        given = operands(args[:1], {}) if torch.is_grad_enabled() else operands(args, kwargs)
+        source = next((tensor for tensor in given if tensor.grad_fn is not None), None)
+        if source is None:
             return
         if copies_only_shape(name) or name in _INSPECTING:
             return

@@ -59,12 +59,12 @@ def _is_reordered(forward: ForwardPass) -> bool:
 
 def _mixes(experiment: Experiment, variants: list[Any]) -> bool:
     passes = [(experiment.forward, experiment.outputs), *map(experiment.run, variants)]
+    if any(_is_reordered(forward) for forward, _ in passes):
+        raise Unavailable("the step puts the samples into another order")
     # Mixup and per-batch standardisation relate the samples before the model sees them.
     entries = [[entry.values for entry in forward.lineage.entries] for forward, _ in passes]
     if any(_overlap(*values) for values in zip(*entries, strict=False)):
         return False
-    if any(_is_reordered(forward) for forward, _ in passes):
-        raise Unavailable("the step puts the samples into another order")
     watched = [_watched(*one) for one in passes]
     return any(_overlap(*values) for values in zip(*watched, strict=False))
 

@@ -1,24 +1,14 @@
 """Holds detached values still, so that finite differences see what autograd is meant to see."""
 
-import inspect
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from lightning_nndebug.backends.private import in_custom_function
 from lightning_nndebug.measure.lineage import copies_only_shape, operands
 from lightning_nndebug.measure.source import calling_line
-
-_APPLY = inspect.unwrap(torch.autograd.Function.apply).__code__
-
-
-def _in_custom_function() -> bool:
-    """Autograd is off there too, but its hand-written backward answers for what happens."""
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_code is not _APPLY:
-        frame = frame.f_back
-    return frame is not None
 
 
 def _is_constant(value: object) -> bool:
@@ -56,7 +46,7 @@ class StopGradients(TorchFunctionMode):
         if (
             not any(map(_is_constant, parts))
             or copies_only_shape(getattr(func, "__name__", ""))
-            or _in_custom_function()
+            or in_custom_function()
         ):
             return result
         if self._passes == 1:

@@ -23,7 +23,7 @@ _EPOCHS = 6
 def run_demo() -> None:
     """Train on scikit-learn's digits, and write the logs under ``nndebug_demo``."""
     if find_spec("sklearn") is None:
-        raise InputError("the demo needs scikit-learn: pip install 'lightning-nndebug[demo]'")
+        raise InputError("the demo needs the demo extra: pip install scikit-learn")
     try:
         FOLDER.mkdir(exist_ok=True)
     except OSError as error:

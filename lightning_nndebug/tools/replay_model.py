@@ -74,7 +74,7 @@ def _from_config(path: Path, name: Any, hyperparameters: dict[str, Any]) -> Any:
     try:
         from jsonargparse import ArgumentParser
     except ImportError as error:
-        raise InputError("a config needs: pip install 'lightning-nndebug[cli]'") from error
+        raise InputError("a config needs: pip install 'jsonargparse[signatures]'") from error
     try:
         settings = yaml.safe_load(path.read_bytes())
         section = settings.get("fit", settings)["model"]
