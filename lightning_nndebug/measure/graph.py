@@ -84,7 +84,9 @@ class GraphProbe(Probe):
         results = operands([result], {})
         # max and topk return indices beside their values, and people go on with the indices.
         indexed = name in ("max", "min", "topk", "sort") and len(results) == 2
-        if name in _TO_PYTHON or indexed or (results and not any(r.requires_grad for r in results)):
+        # A view that is taken with autograd off still claims to need a gradient.
+        is_cut = not (torch.is_grad_enabled() and any(r.requires_grad for r in results))
+        if name in _TO_PYTHON or indexed or (results and is_cut):
             action = f".{name}" if name == "data" else f"{name.strip('_')}()"
             if not torch.is_grad_enabled():
                 action = "torch.no_grad()"
