@@ -9,9 +9,22 @@ from math import isfinite
 from statistics import median
 from typing import Any, NamedTuple
 
-from lightning_nndebug import facts
+from lightning_nndebug.facts.data import Input, Objective, Repeats, Targets
+from lightning_nndebug.facts.model import (
+    Activations,
+    Arrivals,
+    Gradients,
+    Graph,
+    Rectifier,
+    Squashing,
+    Starved,
+    Uniform,
+    Weights,
+    Wiring,
+)
+from lightning_nndebug.facts.ranks import Ranks
+from lightning_nndebug.facts.run import BadStep, Leak, Overfit, Schedule
 from lightning_nndebug.names import is_within
-from lightning_nndebug.rank_facts import Ranks
 
 RECENT_STEPS = 1000
 FIRST_STEPS = 100
@@ -161,34 +174,34 @@ class History:
     rehearsal: bool = False
 
     tracks: list[Track] = field(default_factory=list)
-    wiring: facts.Wiring | None = None
-    arrivals: facts.Arrivals = field(default_factory=facts.Arrivals)
-    graph: facts.Graph = field(default_factory=facts.Graph)
-    first_gradients: dict[int, facts.Gradients] = field(default_factory=dict)
-    gradients: dict[int, deque[facts.Gradients]] = field(default_factory=dict)
-    starved: dict[str, facts.Starved] = field(default_factory=dict)
-    weights: facts.Weights | None = None
+    wiring: Wiring | None = None
+    arrivals: Arrivals = field(default_factory=Arrivals)
+    graph: Graph = field(default_factory=Graph)
+    first_gradients: dict[int, Gradients] = field(default_factory=dict)
+    gradients: dict[int, deque[Gradients]] = field(default_factory=dict)
+    starved: dict[str, Starved] = field(default_factory=dict)
+    weights: Weights | None = None
     update_ratios: deque[tuple[int, float]] = field(default_factory=lambda: deque(maxlen=40))
-    uniform: dict[str, facts.Uniform] = field(default_factory=dict)
+    uniform: dict[str, Uniform] = field(default_factory=dict)
     twins: set[str] = field(default_factory=set)
-    first_activations: facts.Activations | None = None
-    activations: facts.Activations | None = None
-    squashings: dict[str, facts.Squashing] = field(default_factory=dict)
-    rectifiers: dict[str, facts.Rectifier] = field(default_factory=dict)
-    objective: facts.Objective = field(default_factory=facts.Objective)
-    inputs: dict[str, facts.Input] = field(default_factory=dict)
-    targets: facts.Targets = field(default_factory=facts.Targets)
-    repeats: facts.Repeats = field(default_factory=facts.Repeats)
-    schedules: list[facts.Schedule] = field(default_factory=list)
+    first_activations: Activations | None = None
+    activations: Activations | None = None
+    squashings: dict[str, Squashing] = field(default_factory=dict)
+    rectifiers: dict[str, Rectifier] = field(default_factory=dict)
+    objective: Objective = field(default_factory=Objective)
+    inputs: dict[str, Input] = field(default_factory=dict)
+    targets: Targets = field(default_factory=Targets)
+    repeats: Repeats = field(default_factory=Repeats)
+    schedules: list[Schedule] = field(default_factory=list)
     validation_losses: deque[tuple[int, float]] = field(default_factory=lambda: deque(maxlen=500))
     active_in_validation: list[str] = field(default_factory=list)
     retained: dict[str, list[tuple[int, int]]] = field(default_factory=dict)
     timings: deque[tuple[float, float]] = field(default_factory=lambda: deque(maxlen=100))
-    overfit: facts.Overfit | None = None
-    batch_mixing: facts.Leak | None = None
-    future_leak: facts.Leak | None = None
-    first_bad_step: facts.BadStep | None = None
-    ruined: facts.BadStep | None = None
+    overfit: Overfit | None = None
+    batch_mixing: Leak | None = None
+    future_leak: Leak | None = None
+    first_bad_step: BadStep | None = None
+    ruined: BadStep | None = None
     spike_capture: str | None = None
     ranks: Ranks = field(default_factory=Ranks)
     loop_faults: dict[str, dict[str, float]] = field(default_factory=dict)

@@ -9,7 +9,7 @@ from lightning_nndebug.cadence import OPENING_STEPS
 from lightning_nndebug.callbacks.base import DebugCallback
 from lightning_nndebug.callbacks.guard import Guard
 from lightning_nndebug.errors import NonFiniteError
-from lightning_nndebug.facts import BadStep
+from lightning_nndebug.facts.run import BadStep
 from lightning_nndebug.fit import Fit
 from lightning_nndebug.forensics.culprit import epsilon_vanishes, update_culprit
 from lightning_nndebug.forensics.inquiry import Saved

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_nndebug.facts import BadStep
+from lightning_nndebug.facts.run import BadStep
 from lightning_nndebug.measure.batch import named_tensors
 
 Stage = Literal["input", "weight", "forward", "loss", "backward", "update"]

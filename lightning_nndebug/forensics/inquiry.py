@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from lightning_nndebug.backends.sandbox import isolated
 from lightning_nndebug.errors import Unavailable, describe, why_not
-from lightning_nndebug.facts import BadStep
+from lightning_nndebug.facts.run import BadStep
 from lightning_nndebug.fit import Fit
 from lightning_nndebug.forensics import scene
 from lightning_nndebug.forensics.culprit import Culprit, bad_inputs, is_mask

@@ -5,7 +5,7 @@ from math import hypot
 
 import numpy as np
 
-from lightning_nndebug.facts import Gradients, Starved
+from lightning_nndebug.facts.model import Gradients, Starved
 from lightning_nndebug.fit import Fit
 from lightning_nndebug.measure.probe import Probe, Sample
 from lightning_nndebug.record import APPLIED, EMPTY, Step

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from lightning_nndebug.facts import Uniform
+from lightning_nndebug.facts.model import Uniform
 from lightning_nndebug.measure.batch import digest, thin
 from lightning_nndebug.measure.probe import Probe
 from lightning_nndebug.names import owner

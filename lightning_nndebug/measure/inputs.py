@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from lightning_nndebug.facts import Column, Input
+from lightning_nndebug.facts.data import Column, Input
 from lightning_nndebug.fit import Fit
 from lightning_nndebug.measure.criteria import Criterion
 from lightning_nndebug.measure.forward import ForwardPass

@@ -7,7 +7,7 @@ from weakref import ref
 from torch import Size, Tensor, broadcast_shapes, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from lightning_nndebug.facts import Broadcast, SquashedInput
+from lightning_nndebug.facts.data import Broadcast, SquashedInput
 from lightning_nndebug.measure.batch import tensors
 from lightning_nndebug.measure.criteria import (
     CRITERIA,

@@ -11,10 +11,10 @@ from torch.nn.parameter import is_lazy
 from lightning_nndebug.backends.distributed import Distributed, Part
 from lightning_nndebug.backends.private import own_buffers
 from lightning_nndebug.cadence import Thinning
+from lightning_nndebug.facts.ranks import Copies, Difference
 from lightning_nndebug.fit import Fit
 from lightning_nndebug.measure.batch import digest
 from lightning_nndebug.measure.probe import Probe
-from lightning_nndebug.rank_facts import Copies, Difference
 from lightning_nndebug.record import Step
 
 Held = dict[str, tuple[Part, Tensor]]

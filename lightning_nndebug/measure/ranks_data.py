@@ -11,10 +11,10 @@ import xxhash
 
 from lightning_nndebug.backends.distributed import Distributed
 from lightning_nndebug.cadence import OPENING_STEPS
+from lightning_nndebug.facts.ranks import Feeding
 from lightning_nndebug.fit import Fit
 from lightning_nndebug.measure.batch import digest, fingerprint, named_tensors, row_count
 from lightning_nndebug.measure.ranks import RankProbe
-from lightning_nndebug.rank_facts import Feeding
 
 _MOST_BATCHES = 32
 _AGES = (2, OPENING_STEPS - 1)

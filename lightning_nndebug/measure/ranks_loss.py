@@ -12,11 +12,11 @@ from lightning_nndebug.backends.distributed import Distributed
 from lightning_nndebug.backends.sandbox import isolated, reseed
 from lightning_nndebug.cadence import OPENING_STEPS
 from lightning_nndebug.errors import Unavailable, describe, why_not
+from lightning_nndebug.facts.ranks import FixedBatch
 from lightning_nndebug.fit import Fit
 from lightning_nndebug.measure.batch import map_tensors, tensors
 from lightning_nndebug.measure.ranks import RankProbe
 from lightning_nndebug.names import clean_name
-from lightning_nndebug.rank_facts import FixedBatch
 
 # Kernels that add in no fixed order stay well within this.
 _TOLERANCE = 1e-3

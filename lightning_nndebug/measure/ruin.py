@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from lightning_nndebug.backends.norms import norms_of
-from lightning_nndebug.facts import BadStep
+from lightning_nndebug.facts.run import BadStep
 from lightning_nndebug.fit import Fit
 from lightning_nndebug.forensics.culprit import update_culprit
 from lightning_nndebug.measure.probe import Probe

@@ -9,7 +9,7 @@ import torch
 from torch.optim import lr_scheduler
 
 from lightning_nndebug.backends.sandbox import isolated
-from lightning_nndebug.facts import Schedule
+from lightning_nndebug.facts.run import Schedule
 from lightning_nndebug.fit import Fit
 from lightning_nndebug.measure.probe import Probe
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from lightning_nndebug.backends import private
 from lightning_nndebug.backends.norms import gather
-from lightning_nndebug.facts import Rectifier, Squashing
+from lightning_nndebug.facts.model import Rectifier, Squashing
 from lightning_nndebug.fit import Fit
 from lightning_nndebug.measure.batch import first_float, thin, to_host
 from lightning_nndebug.measure.forward import ForwardPass, has_matrix, is_layer

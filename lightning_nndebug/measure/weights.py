@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from lightning_nndebug.backends.norms import norms_of
-from lightning_nndebug.facts import Weights
+from lightning_nndebug.facts.model import Weights
 from lightning_nndebug.fit import Fit
 from lightning_nndebug.measure.batch import digest, thin, to_host
 from lightning_nndebug.measure.probe import Probe, Sample

@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from lightning_nndebug import facts
 from lightning_nndebug.backends import private
+from lightning_nndebug.facts.model import Parameter, Wiring
 from lightning_nndebug.fit import Fit
 from lightning_nndebug.measure.probe import Probe
 from lightning_nndebug.names import owner
@@ -122,7 +122,7 @@ class WiringProbe(Probe):
         parameters = {}
         for name, parameter in fit.parameters.items():
             shape = () if is_lazy(parameter) else fit.backend.shape(parameter)
-            parameters[name] = facts.Parameter(
+            parameters[name] = Parameter(
                 size=prod(shape),
                 is_matrix=is_matrix(shape),
                 dtype=str(parameter.dtype).removeprefix("torch."),
@@ -131,7 +131,7 @@ class WiringProbe(Probe):
                 in_eval=owner(name) in in_eval,
             )
         self._left_out = [n for n, p in parameters.items() if p.trainable and not p.in_optimizer]
-        self.history.wiring = facts.Wiring(
+        self.history.wiring = Wiring(
             parameters,
             stale=len(optimized.keys() - fit.parameter_names.keys()),
             unregistered=self._unregistered,

@@ -11,7 +11,7 @@ import orjson
 
 from lightning_nndebug.diagnosis import fold
 from lightning_nndebug.errors import InputError
-from lightning_nndebug.facts import Overfit
+from lightning_nndebug.facts.run import Overfit
 from lightning_nndebug.finding import Finding, Summary
 from lightning_nndebug.output.run_record import RECORD_VERSION, numbered_records
 from lightning_nndebug.record import APPLIED, Step

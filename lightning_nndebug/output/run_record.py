@@ -13,7 +13,7 @@ import numpy as np
 import orjson
 
 from lightning_nndebug import __version__
-from lightning_nndebug.facts import Overfit
+from lightning_nndebug.facts.run import Overfit
 from lightning_nndebug.finding import Finding, Summary
 from lightning_nndebug.output.sink import Sink
 from lightning_nndebug.output.text import printable

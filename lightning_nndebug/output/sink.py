@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from lightning_nndebug.finding import Finding, Summary
 
 if TYPE_CHECKING:
-    from lightning_nndebug.facts import Overfit
+    from lightning_nndebug.facts.run import Overfit
     from lightning_nndebug.measure.probe import Sample
     from lightning_nndebug.record import History
 

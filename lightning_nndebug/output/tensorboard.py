@@ -8,7 +8,7 @@ import numpy as np
 from tensorboard.compat.proto.summary_pb2 import Summary as Event
 
 from lightning_nndebug.cadence import Thinning
-from lightning_nndebug.facts import Overfit
+from lightning_nndebug.facts.run import Overfit
 from lightning_nndebug.finding import Finding, Summary
 from lightning_nndebug.measure.probe import Sample
 from lightning_nndebug.output.console import summary_lines

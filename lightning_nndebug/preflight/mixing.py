@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lightning_nndebug.errors import Unavailable
-from lightning_nndebug.facts import Leak
+from lightning_nndebug.facts.run import Leak
 from lightning_nndebug.measure.batch import map_tensors, row_count, tensors
 from lightning_nndebug.measure.forward import ForwardPass
 from lightning_nndebug.measure.objective import supervised

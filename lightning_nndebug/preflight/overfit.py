@@ -14,7 +14,7 @@ from torchmetrics.functional.classification import multiclass_accuracy
 from lightning_nndebug.backends import private
 from lightning_nndebug.backends.sandbox import Sandbox, reseed
 from lightning_nndebug.errors import Unavailable
-from lightning_nndebug.facts import Overfit
+from lightning_nndebug.facts.run import Overfit
 from lightning_nndebug.finding import Finding
 from lightning_nndebug.fit import Fit
 from lightning_nndebug.measure.batch import map_tensors

@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeVar
 from lightning_nndebug.backends.sandbox import isolated
 from lightning_nndebug.diagnosis import fold
 from lightning_nndebug.errors import why_not
-from lightning_nndebug.facts import Overfit
+from lightning_nndebug.facts.run import Overfit
 from lightning_nndebug.finding import Findings
 from lightning_nndebug.fit import Fit
 from lightning_nndebug.preflight.future import find_future_leak

@@ -2,7 +2,7 @@
 
 from math import log
 
-from lightning_nndebug.facts import Activations, Rectifier
+from lightning_nndebug.facts.model import Activations, Rectifier
 from lightning_nndebug.finding import Finding
 from lightning_nndebug.names import common_prefix, layer_of, owner
 from lightning_nndebug.record import History

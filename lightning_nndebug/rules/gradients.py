@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from math import isfinite, sqrt
 
-from lightning_nndebug.facts import Gradients
+from lightning_nndebug.facts.model import Gradients
 from lightning_nndebug.finding import Finding
 from lightning_nndebug.names import owner
 from lightning_nndebug.record import History

@@ -2,7 +2,7 @@
 
 from math import isfinite
 
-from lightning_nndebug.facts import BadStep
+from lightning_nndebug.facts.run import BadStep
 from lightning_nndebug.finding import Finding, Severity
 from lightning_nndebug.names import owner
 from lightning_nndebug.record import EMPTY, NON_FINITE, OVERFLOW, SPIKE, History, Track

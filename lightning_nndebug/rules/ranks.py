@@ -1,7 +1,7 @@
 """Rules on whether the ranks agree."""
 
+from lightning_nndebug.facts.ranks import Difference, Ranks
 from lightning_nndebug.finding import Finding
-from lightning_nndebug.rank_facts import Difference, Ranks
 from lightning_nndebug.record import History
 from lightning_nndebug.rules.ranks_data import (
     batch_config,

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from lightning_nndebug.facts.ranks import Feeding
 from lightning_nndebug.finding import Finding
-from lightning_nndebug.rank_facts import Feeding
 from lightning_nndebug.record import History
 from lightning_nndebug.rules.rule import counted, rule, some
 from lightning_nndebug.thresholds import Thresholds

@@ -5,7 +5,7 @@ from math import inf
 
 import numpy as np
 
-from lightning_nndebug.facts import Overfit
+from lightning_nndebug.facts.run import Overfit
 from lightning_nndebug.finding import Finding
 from lightning_nndebug.record import History, last
 from lightning_nndebug.rules.activations import dead_rectifiers

@@ -3,7 +3,7 @@
 import re
 from itertools import pairwise
 
-from lightning_nndebug.facts import Schedule
+from lightning_nndebug.facts.run import Schedule
 from lightning_nndebug.finding import Finding
 from lightning_nndebug.record import History
 from lightning_nndebug.rules.progress import progress, trend

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from lightning_nndebug.facts import Weights
+from lightning_nndebug.facts.model import Weights
 from lightning_nndebug.finding import Finding
 from lightning_nndebug.record import SPIKE, History, last
 from lightning_nndebug.rules.rule import counted, place, rule, some

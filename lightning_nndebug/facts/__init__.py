@@ -1,0 +1,1 @@
+"""What the probes found out, as plain data. The rules read nothing else."""
