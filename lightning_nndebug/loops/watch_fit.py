@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,14 +14,9 @@ from lightning_nndebug.backends.sandbox import Sandbox
 from lightning_nndebug.backends.select import backend_for, is_named
 from lightning_nndebug.errors import Unavailable
 from lightning_nndebug.fit import Fit
-from lightning_nndebug.measure.forward import ForwardPass
 from lightning_nndebug.record import Plan
 
 StepFunction = Callable[[Any, Any], Any]
-
-
-def listed(value: Any) -> list[Any]:
-    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
 
 
 def _own_optimizer(optimizer: Any) -> Optimizer:
@@ -147,52 +141,3 @@ class _OneLossSandbox(Sandbox):
         for other in self.optimizers[1:] if self._update else ():
             super().update(other)
             other.zero_grad()
-
-
-class TrainingPass(ForwardPass):
-    """Looks away from an evaluation that the loop runs in the middle of a batch."""
-
-    def _is_live(self) -> bool:
-        if not torch.is_grad_enabled():
-            root = self.names.modules[""]
-            parts = root.values() if type(root) is nn.ModuleDict else [root]
-            if not any(part.training for part in parts):
-                return False
-        return super()._is_live()
-
-    def join(self, module: nn.Module, args: Any) -> None:
-        """Catch up with a module whose call had begun before this pass was entered."""
-        self._before_module(module, args)
-
-
-def open_outputs(
-    fit: Fit, log_dir: str | Path | None, loggers: list[Any]
-) -> tuple[list[Any], list[tuple[Any, str]], Callable[[], None]]:
-    """Set ``fit.folder``. Returns the loggers to call, the writers, and how to close our own."""
-    # Slow to import.
-    from lightning.fabric.loggers import TensorBoardLogger
-    from torch.utils.tensorboard import SummaryWriter
-
-    for logger in loggers:
-        if not (isinstance(logger, SummaryWriter) or hasattr(logger, "log_metrics")):
-            kind = type(logger).__name__
-            raise TypeError(f"logger must be a SummaryWriter or a Lightning logger, got {kind}.")
-    known = (log_dir, *(getattr(logger, "log_dir", None) for logger in loggers))
-    log_dir = next(filter(None, known), None) or TensorBoardLogger(".").log_dir
-    # Rank 0's choice, since the others may number the version after it has made the folder.
-    log_dir = fit.backend.all_gather(str(log_dir))[0]
-    fit.folder = Path("." if "://" in log_dir else log_dir) / "nndebug"
-    if fit.backend.rank:
-        return [], [], lambda: None
-    if not loggers:
-        own = SummaryWriter(log_dir)
-        return [], [(own, "")], own.close
-    others, writers = [], []
-    for logger in loggers:
-        is_tensorboard = is_named(logger, "TensorBoardLogger") and not logger._prefix
-        writer = logger.experiment if is_tensorboard else logger
-        if isinstance(writer, SummaryWriter):
-            writers.append((writer, ""))
-        else:
-            others.append(logger)
-    return others, writers, lambda: None
