@@ -1,15 +1,17 @@
 """torch's private names, in one place."""
 
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from traceback import walk_stack
-from types import FunctionType, MethodType, ModuleType
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+
+from lightning_nndebug.backends.reach import is_user_code, values_in_reach
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
 Dropout = nn.modules.dropout._DropoutNd
@@ -71,41 +73,23 @@ def uses_compile(modules: list[nn.Module]) -> bool:
     """
     if "torch._dynamo" not in sys.modules:
         return False
-    classes = {base for kind in set(map(type, modules)) for base in kind.__mro__}
-    classes = {kind for kind in classes if _is_foreign(kind.__module__)}
-    files = _files(classes)
-    files |= _files(value for file in files for value in list(vars(file).values()))
-    if any(_holds_compiled_code(vars(owner)) for owner in (*modules, *classes, *files)):
+    if _holds_compiled_code(values_in_reach(modules)):
         return True
     # Reading a frame's locals keeps them alive, so only in a process that has compiled something.
     if not any(map(callable, sys.modules["torch._dynamo.eval_frame"].cached_backends.values())):
         return False
     return any(
-        _holds_compiled_code(frame.f_globals) or _holds_compiled_code(frame.f_locals)
+        _holds_compiled_code([*frame.f_globals.values(), *frame.f_locals.values()])
         for frame, _ in walk_stack(sys._getframe())
-        if _is_foreign(frame.f_globals.get("__name__", ""))
+        if is_user_code(frame.f_globals.get("__name__", ""))
     )
 
 
-def _holds_compiled_code(namespace: Mapping[str, Any]) -> bool:
+def _holds_compiled_code(values: Iterable[Any]) -> bool:
     return any(
         is_compiled_function(vars(v).get("forward") if issubclass(type(v), nn.Module) else v)
-        for v in list(namespace.values())
+        for v in values
     )
-
-
-def _is_foreign(module_name: str) -> bool:
-    return module_name.partition(".")[0] not in ("torch", *sys.stdlib_module_names)
-
-
-def _files(values: Iterable[Any]) -> set[ModuleType]:
-    """The Python modules that these are, or that define these classes and functions."""
-    names = {
-        value.__name__ if type(value) is ModuleType else value.__module__
-        for value in values
-        if issubclass(type(value), type) or type(value) in (ModuleType, FunctionType)
-    }
-    return {sys.modules[name] for name in names if name in sys.modules and _is_foreign(name)}
 
 
 def after_backward(callback: Callable[[], None]) -> None:

@@ -128,7 +128,9 @@ class LoopFit(Fit):
 
         def build(optimizers: Sequence[Optimizer]) -> Sandbox:
             scaler = torch.amp.GradScaler(self.device.type, init_scale=2.0**8) if scales else None
-            return _OneLossSandbox(self.model, optimizers, step, autocast, scaler, share_weights)
+            return _OneLossSandbox(
+                self.model, optimizers, step, autocast, scaler, share_weights, in_reach=[self._step]
+            )
 
         return self.backend.sandbox(build, self.optimizers, share_weights)
 
