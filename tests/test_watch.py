@@ -496,6 +496,19 @@ def test_writes_to_the_users_own_writer_and_logger(tmp_path):
     assert not (tmp_path / "lightning_logs").exists()
 
 
+def test_a_logger_that_overrides_log_metrics_is_called():
+    class Forwarding(L.fabric.loggers.TensorBoardLogger):
+        def log_metrics(self, metrics, step=None):
+            forwarded.update(metrics)
+
+    forwarded = {}
+    model, optimizer = make()
+    with nnd.watch(model, optimizer, logger=Forwarding("mine")) as watcher:
+        train(model, optimizer, batches(3), watcher)
+
+    assert forwarded["nndebug/grad_norm_count"] == 3
+
+
 def test_the_wrapped_loader_keeps_its_length_and_attributes():
     data = loader()
     with nnd.watch(*make()) as watcher:

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from math import ceil, isfinite
-from pathlib import Path
 from typing import Any
 
 from torch import Tensor
@@ -11,6 +10,7 @@ from torch.optim import Optimizer
 from lightning_nndebug.backends.sandbox import Sandbox
 from lightning_nndebug.backends.select import backend_for, is_named
 from lightning_nndebug.fit import Fit
+from lightning_nndebug.loops.outputs import loggers_and_writers, run_folder
 from lightning_nndebug.loops.trainer_sandbox import TrainerSandbox
 from lightning_nndebug.record import Plan
 
@@ -58,7 +58,7 @@ class TrainerFit(Fit):
         # Reading log_dir is a collective, so every rank does it.
         log_dir = str(trainer.log_dir or trainer.default_root_dir)
         if not trainer.barebones:
-            self.folder = Path("." if "://" in log_dir else log_dir) / "nndebug"
+            self.folder = run_folder(log_dir)
 
     def read_accumulation(self) -> None:
         """A GradientAccumulationScheduler changes the factor between epochs."""
@@ -88,16 +88,7 @@ class TrainerFit(Fit):
         }
 
     def outputs(self) -> tuple[list[Any], list[tuple[Any, str]]]:
-        """The loggers to call, and the TensorBoard writers to write to directly."""
-        loggers, writers = [], []
-        for logger in self.trainer.loggers:
-            is_stock = logger.log_metrics.__qualname__ == "TensorBoardLogger.log_metrics"
-            if is_stock and type(logger.experiment).__module__.startswith("torch."):
-                prefix = logger._prefix and logger._prefix + logger.LOGGER_JOIN_CHAR
-                writers.append((logger.experiment, prefix))
-            else:
-                loggers.append(logger)
-        return loggers, writers
+        return loggers_and_writers(self.trainer.loggers)
 
     def plan(self) -> Plan:
         trainer, loader = self.trainer, self.trainer.train_dataloader

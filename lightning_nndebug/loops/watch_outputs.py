@@ -4,8 +4,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from lightning_nndebug.backends.select import is_named
 from lightning_nndebug.fit import Fit
+from lightning_nndebug.loops.outputs import loggers_and_writers, run_folder
 
 
 def open_outputs(
@@ -24,18 +24,10 @@ def open_outputs(
     log_dir = next(filter(None, known), None) or TensorBoardLogger(".").log_dir
     # Rank 0's choice, since the others may number the version after it has made the folder.
     log_dir = fit.backend.all_gather(str(log_dir))[0]
-    fit.folder = Path("." if "://" in log_dir else log_dir) / "nndebug"
+    fit.folder = run_folder(log_dir)
     if fit.backend.rank:
         return [], [], lambda: None
     if not loggers:
         own = SummaryWriter(log_dir)
         return [], [(own, "")], own.close
-    others, writers = [], []
-    for logger in loggers:
-        is_tensorboard = is_named(logger, "TensorBoardLogger") and not logger._prefix
-        writer = logger.experiment if is_tensorboard else logger
-        if isinstance(writer, SummaryWriter):
-            writers.append((writer, ""))
-        else:
-            others.append(logger)
-    return others, writers, lambda: None
+    return *loggers_and_writers(loggers), lambda: None
