@@ -19,12 +19,16 @@ from lightning_nndebug.record import Plan
 StepFunction = Callable[[Any, Any], Any]
 
 
+def _refuse_deepspeed(part: Any) -> None:
+    if type(part).__module__.startswith("deepspeed.runtime"):
+        raise TypeError("watch() cannot follow DeepSpeed's engine. Use a Trainer with callbacks.")
+
+
 def _own_optimizer(optimizer: Any) -> Optimizer:
     """The optimizer that Fabric or Accelerate steps in the end."""
     while is_named(optimizer, "_FabricOptimizer", "AcceleratedOptimizer"):
         optimizer = optimizer.optimizer
-    if type(optimizer).__module__.startswith("deepspeed.runtime"):
-        raise TypeError("watch() cannot follow DeepSpeed's engine. Use a Trainer with callbacks.")
+    _refuse_deepspeed(optimizer)
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"optimizer must be a torch optimizer, got {type(optimizer).__name__}.")
     return optimizer
@@ -32,6 +36,7 @@ def _own_optimizer(optimizer: Any) -> Optimizer:
 
 def _own_module(model: nn.Module) -> nn.Module:
     model = private.unwrap_module(model)
+    _refuse_deepspeed(model)  # Without ZeRO, its optimizer is the user's own.
     is_parallel = isinstance(model, DistributedDataParallel | nn.DataParallel)
     return private.unwrap_module(model.module) if is_parallel else model
 
