@@ -79,6 +79,36 @@ def test_a_fault_fails_its_rung_and_what_did_not_run_is_not_checked(faulty, caps
     assert command(capsys, faulty, "--fail-on", "error")[0] == 1
 
 
+def unchecked(capsys, run):
+    rungs = json.loads(command(capsys, run, "--json")[1])["ladder"]
+    return {rule: why for rung in rungs for rule, why in rung["not_checked"].items()}
+
+
+def test_the_ladder_lists_what_was_left_out_and_not_what_cannot_apply(healthy, faulty, capsys):
+    lines = (healthy / "nndebug/record-0001.jsonl").read_text().splitlines(keepends=True)
+    Path("killed.jsonl").write_text("".join(lines[:-1]))
+
+    assert unchecked(capsys, faulty)["cannot-overfit"] == "not among this fit's checks"
+    assert "among this fit" not in page(healthy)
+    for run in (faulty, "killed.jsonl"):
+        assert not {"rank-data", "scaler-not-updated"} & unchecked(capsys, run).keys()
+
+
+def test_on_several_ranks_the_ladder_misses_their_rules(faulty, capsys):
+    record = (faulty / "nndebug/record-0001.jsonl").read_text(encoding="utf-8")
+    Path("two.jsonl").write_text(record.replace('"world_size":1', '"world_size":2'), "utf-8")
+
+    assert unchecked(capsys, "two.jsonl")["rank-data"] == "not among this fit's checks"
+
+
+@pytest.mark.parametrize("scaler", [None, torch.amp.GradScaler("cpu")], ids=["plain", "scaled"])
+def test_a_plain_loops_ladder_has_the_scalers_rules_only_with_one(scaler, capsys):
+    model = nn.Linear(8, 3)
+    nnd.watch(model, torch.optim.SGD(model.parameters()), scaler=scaler, log_dir="run").close()
+
+    assert ("scaler-not-updated" in unchecked(capsys, "run")) == (scaler is not None)
+
+
 def test_a_finding_stands_beside_a_plot_that_shows_its_tensors(faulty):
     run = read_run(faulty)
     figure = Figures(run).showing(run.summary.findings[0])

@@ -7,7 +7,9 @@ from lightning_nndebug.finding import Summary
 from lightning_nndebug.output.record_reader import Run
 from lightning_nndebug.rules import RULES
 from lightning_nndebug.rules.course import cannot_overfit
-from lightning_nndebug.rules.rule import RUNGS, counted
+from lightning_nndebug.rules.plain_loop import LOOP_RULES
+from lightning_nndebug.rules.ranks import RANK_RULES
+from lightning_nndebug.rules.rule import RUNGS, Rule, counted
 
 State = Literal["passed", "failed", "not checked"]
 NOT_ASKED = "not among this fit's checks"
@@ -62,8 +64,20 @@ def judge(run: Run) -> Verdict:
     return Verdict("passed" if passed else "incomplete", headline, completed, summary, ladder)
 
 
+def _applies(rule: Rule, run: Run, summary: Summary) -> bool:
+    """False for a rule that no choice of callbacks would have brought to this fit."""
+    if rule in RANK_RULES:
+        return run.settings.get("world_size") != 1
+    if rule in LOOP_RULES:  # ``watch`` adds them itself, to a loop that has a loss scaler.
+        is_known = rule.id in summary.checked or rule.id in summary.not_checked
+        return is_known and run.settings.get("strategy") == "watch"
+    return True
+
+
 def _rung(name: str, run: Run, summary: Summary) -> Rung:
-    rules = [rule.id for rule in RULES.values() if rule.rung == name]
+    rules = [
+        rule.id for rule in RULES.values() if rule.rung == name and _applies(rule, run, summary)
+    ]
     causes = {
         finding.rule: cause.rule
         for cause in summary.alarms
