@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from lightning_nndebug.backends.base import Backend
 from lightning_nndebug.backends.distributed import Distributed
+from lightning_nndebug.backends.optimizers import parameters_of
 
 
 def is_named(instance: object, *class_names: str) -> bool:
@@ -40,7 +41,7 @@ def backend_for(
 
         return Fsdp(modules[0], scaler)
     # The optimizers hold the shards also while a module holds gathered weights.
-    held = [p for optimizer in optimizers for g in optimizer.param_groups for p in g["params"]]
+    held = parameters_of(*optimizers)
     if any(is_named(parameter, "DTensor") for parameter in (*held, *model.parameters())):
         from lightning_nndebug.backends.dtensor import DTensors
 

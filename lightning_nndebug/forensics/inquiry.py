@@ -7,13 +7,14 @@ from contextlib import suppress
 from math import inf, isfinite
 from typing import NamedTuple
 
+from lightning_nndebug.backends.buffers import set_buffers
 from lightning_nndebug.backends.sandbox import isolated
 from lightning_nndebug.errors import Unavailable, describe, why_not
 from lightning_nndebug.facts.run import BadStep
 from lightning_nndebug.fit import Fit
 from lightning_nndebug.forensics import scene
 from lightning_nndebug.forensics.culprit import Culprit, bad_inputs, is_mask
-from lightning_nndebug.forensics.rerun import EDITED, Rerun, rerun, set_buffers, update_ruins
+from lightning_nndebug.forensics.rerun import EDITED, Rerun, rerun, update_ruins
 from lightning_nndebug.measure.steps import Reading
 from lightning_nndebug.measure.window import Window
 

@@ -1,7 +1,7 @@
 """Runs an accumulation window again on a copy of the model."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from math import hypot, inf, nan
@@ -10,14 +10,14 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_nndebug.backends import autograd, private
+from lightning_nndebug.backends import autograd
 from lightning_nndebug.backends.norms import exact_norm, norms_of
+from lightning_nndebug.backends.optimizers import parameters_of
 from lightning_nndebug.backends.sandbox import Sandbox
 from lightning_nndebug.forensics.culprit import Culprit, is_bad
 from lightning_nndebug.forensics.tracer import Tracer
 from lightning_nndebug.measure.batch import map_tensors, tensors
 from lightning_nndebug.measure.window import WindowBatch
-from lightning_nndebug.names import clean_name
 
 
 @dataclass
@@ -44,19 +44,6 @@ EDITED = "The step edits its batch in place, so it was run again on edited value
 
 class _Stop(BaseException):
     """Leaves the user's step, past any ``except Exception`` in it."""
-
-
-def parameters_of(optimizer: Optimizer) -> list[nn.Parameter]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
-def set_buffers(model: nn.Module, values: Mapping[str, Tensor]) -> None:
-    for prefix, module in model.named_modules():
-        table = private.own_buffers(module)
-        for key in dict(table.items()):
-            value = values.get(clean_name(f"{prefix}.{key}".lstrip(".")))
-            if value is not None:
-                table[key] = value.clone()
 
 
 def rerun(

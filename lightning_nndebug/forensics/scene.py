@@ -7,12 +7,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from lightning_nndebug.backends import private
+from lightning_nndebug.backends.buffers import named_buffers, set_buffers
 from lightning_nndebug.errors import InputError
 from lightning_nndebug.fit import Fit
 from lightning_nndebug.forensics.capture import Capture
 from lightning_nndebug.forensics.encoding import Encoder
-from lightning_nndebug.forensics.rerun import set_buffers
 from lightning_nndebug.loops.trainer_sandbox import toggled_off
 from lightning_nndebug.measure.window import Window
 from lightning_nndebug.record import Step
@@ -48,12 +47,7 @@ def take(kind: str, fit: Fit, window: Window, index: int, step: Step) -> Capture
         if not is_lazy(parameter):
             trainable = toggled.get(parameter, parameter.requires_grad)
             (capture.weights if trainable else capture.frozen_weights)[name] = parameter
-    capture.buffers = {
-        f"{prefix}.{key}".lstrip("."): buffer
-        for prefix, module in fit.modules.items()
-        for key, buffer in private.own_buffers(module).items()
-        if buffer is not None and not is_lazy(buffer)
-    } | window.buffers.by_name()
+    capture.buffers = dict(named_buffers(fit.modules)) | window.buffers.by_name()
     name_of = fit.parameter_names
     for optimizer in fit.optimizers:
         capture.optimizer_groups.append(

@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader, Dataset
 from lightning_nndebug.backends.copying import copy_model
 from lightning_nndebug.backends.sandbox import isolated
 from lightning_nndebug.errors import NNDebugError, Unavailable
+from lightning_nndebug.loops.arguments import listed
 from lightning_nndebug.loops.data_state import data_restored
 from lightning_nndebug.loops.trainer import AnyCallback
 from lightning_nndebug.loops.trainer_fit import TrainerFit
@@ -84,8 +85,8 @@ def _side_trainer(package: Any, folder: str, wanted: dict[str, Any]) -> Any:
 
 def _freezers(package: Any, callbacks: Any) -> list[Any]:
     """Copies of the fine-tuning callbacks, without which the optimizer would lack layers."""
-    given = callbacks if isinstance(callbacks, list | tuple) else [callbacks]
-    return [copy.deepcopy(c) for c in given if isinstance(c, package.callbacks.BaseFinetuning)]
+    kind = package.callbacks.BaseFinetuning
+    return [copy.deepcopy(each) for each in listed(callbacks) if isinstance(each, kind)]
 
 
 def _fit_a_copy(

@@ -6,10 +6,10 @@ from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_nndebug.backends.optimizers import side_run_scaler
 from lightning_nndebug.backends.sandbox import Sandbox
 from lightning_nndebug.errors import Unavailable
 
@@ -98,7 +98,7 @@ class TrainerSandbox(Sandbox):
             optimizers,
             self._training_step,
             trainer.precision_plugin.train_step_context,
-            scaler and torch.amp.GradScaler(module.device.type, init_scale=2.0**8),
+            scaler and side_run_scaler(module.device),
             share_weights,
             shared_types(package),
             [trainer.datamodule],

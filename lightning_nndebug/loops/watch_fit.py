@@ -10,6 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from lightning_nndebug.backends import private
+from lightning_nndebug.backends.optimizers import side_run_scaler
 from lightning_nndebug.backends.sandbox import Sandbox
 from lightning_nndebug.backends.select import backend_for, is_named
 from lightning_nndebug.errors import Unavailable
@@ -132,7 +133,7 @@ class LoopFit(Fit):
                 self.runs_a_copy = False
 
         def build(optimizers: Sequence[Optimizer]) -> Sandbox:
-            scaler = torch.amp.GradScaler(self.device.type, init_scale=2.0**8) if scales else None
+            scaler = side_run_scaler(self.device) if scales else None
             return _OneLossSandbox(
                 self.model, optimizers, step, autocast, scaler, share_weights, in_reach=[self._step]
             )

@@ -8,13 +8,14 @@ from typing import Any
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from lightning_nndebug.backends.buffers import named_buffers
 from lightning_nndebug.backends.distributed import Distributed, Part
-from lightning_nndebug.backends.private import own_buffers
 from lightning_nndebug.cadence import Thinning
 from lightning_nndebug.facts.ranks import Copies, Difference
 from lightning_nndebug.fit import Fit
 from lightning_nndebug.measure.batch import digest
 from lightning_nndebug.measure.probe import Probe
+from lightning_nndebug.names import owner
 from lightning_nndebug.record import Step
 
 Held = dict[str, tuple[Part, Tensor]]
@@ -65,13 +66,10 @@ class RankProbe(Probe):
 
     def buffers(self) -> Held:
         held = {}
-        for path, module in self.fit.modules.items():
-            for key, buffer in own_buffers(module).items():
-                if buffer is not None and not is_lazy(buffer):
-                    name = f"{path}.{key}".lstrip(".")
-                    held[name] = self.backend.working_copy(buffer)
-                    if hasattr(module, "running_mean"):
-                        self.ranks.statistics.add(name)
+        for name, buffer in named_buffers(self.fit.modules):
+            held[name] = self.backend.working_copy(buffer)
+            if hasattr(self.fit.modules[owner(name)], "running_mean"):
+                self.ranks.statistics.add(name)
         return held
 
 

@@ -5,9 +5,9 @@ from dataclasses import replace
 from math import inf, isclose, isfinite
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from lightning_nndebug.backends.buffers import set_buffers
 from lightning_nndebug.backends.distributed import Distributed
 from lightning_nndebug.backends.sandbox import isolated, reseed
 from lightning_nndebug.cadence import OPENING_STEPS
@@ -16,7 +16,6 @@ from lightning_nndebug.facts.ranks import FixedBatch
 from lightning_nndebug.fit import Fit
 from lightning_nndebug.measure.batch import map_tensors, tensors
 from lightning_nndebug.measure.ranks import RankProbe
-from lightning_nndebug.names import clean_name
 
 # Kernels that add in no fixed order stay well within this.
 _TOLERANCE = 1e-3
@@ -103,10 +102,7 @@ class FixedBatchProbe(RankProbe):
     def _loss(self, batch: Any, buffers: dict[str, Tensor], runs: int) -> float:
         with isolated(self.fit.device):
             sandbox = self.fit.sandbox(share_weights=True)
-            with torch.no_grad():
-                for name, buffer in sandbox.model.named_buffers():
-                    if clean_name(name) in buffers:
-                        buffer.copy_(buffers[clean_name(name)])
+            set_buffers(sandbox.model, buffers)
             sandbox.model.eval()
             for _ in range(runs):
                 reseed(self.fit.device)

@@ -2,7 +2,6 @@
 
 import sys
 import traceback
-from textwrap import TextWrapper
 
 from rich import get_console
 from rich.text import Text
@@ -11,7 +10,7 @@ from tqdm.auto import tqdm
 from lightning_nndebug.finding import Finding, Summary, not_checked_lines
 from lightning_nndebug.output.report_file import ReportSink
 from lightning_nndebug.output.sink import Sink
-from lightning_nndebug.output.text import printable
+from lightning_nndebug.output.text import printable, wrapped
 from lightning_nndebug.rules.rule import counted
 
 _STYLES = {"info": "cyan", "warning": "bold yellow", "error": "bold red"}
@@ -22,19 +21,16 @@ def say(heading: str, details: list[str] | None = None, style: str = "") -> None
     console = get_console()
     # A log file or a pipe gets whole lines, so that they can be searched.
     width = console.width if console.is_terminal else sys.maxsize
-    text = Text.assemble((_wrapped(f"nndebug: {heading}", "", width), style))
+    text = Text.assemble((_indented(f"nndebug: {heading}", "", width), style))
     for line in details or ():
-        text.append("\n" + _wrapped(line, "  ", width))
+        text.append("\n" + _indented(line, "  ", width))
     with tqdm.external_write_mode():
         console.print(text, soft_wrap=True)
 
 
-def _wrapped(text: str, indent: str, width: int) -> str:
-    """Breaks at spaces only, so that a path or a rule id can be copied whole."""
-    wrapper = TextWrapper(
-        width, indent, indent + "  ", break_long_words=False, break_on_hyphens=False
-    )
-    return "\n".join(map(wrapper.fill, printable(text).split("\n")))
+def _indented(text: str, indent: str, width: int) -> str:
+    lines = printable(text).split("\n")
+    return "\n".join(wrapped(line, width, indent, indent + "  ") for line in lines)
 
 
 def summary_lines(summary: Summary) -> list[str]:

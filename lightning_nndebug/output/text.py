@@ -1,6 +1,7 @@
-"""Keeps users' text, such as layer names, from being read as markup or terminal commands."""
+"""Makes users' text, such as layer names, fit to show in a terminal or in Markdown."""
 
 import re
+import textwrap
 
 # C0 and C1 controls but the newline; line separators and the marks that reorder text; lone
 # surrogates, which no terminal encoding can write.
@@ -20,6 +21,22 @@ _ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;", "\n": " "})
 def printable(text: str) -> str:
     """Spell out control characters other than the newline, as Python does in a string."""
     return _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+
+
+def wrapped(text: str, width: int, first: str = "", rest: str = "") -> str:
+    """Breaks at spaces only, so that a path or a rule id can be copied whole.
+
+    Args:
+        first, rest: What the first line starts with, and what the others do.
+    """
+    return textwrap.fill(
+        text,
+        width,
+        initial_indent=first,
+        subsequent_indent=rest,
+        break_on_hyphens=False,
+        break_long_words=False,
+    )
 
 
 def markdown_text(text: str) -> str:

@@ -11,6 +11,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from lightning_nndebug.backends.norms import exact_norm
+from lightning_nndebug.backends.optimizers import groups_with_a_rate, parameters_of
 from lightning_nndebug.backends.sandbox import Sandbox, reseed
 from lightning_nndebug.diagnosis import fold
 from lightning_nndebug.errors import Unavailable, describe
@@ -106,9 +107,8 @@ class _Step:
         sandbox.before_backward = lambda loss: self.forward.losses.append(loss.detach())
         sandbox.before_update = self._before_update
         sandbox.after_update = lambda optimizer: setattr(self.forward, "paused", False)
-        for group in (group for o in sandbox.optimizers for group in o.param_groups):
-            if group.get("lr") is not None:
-                group["lr"] = base_rate(group)  # A warm-up may start at zero.
+        for group in groups_with_a_rate(sandbox.optimizers):
+            group["lr"] = base_rate(group)  # A warm-up may start at zero.
         reseed(fit.device)
         try:
             with self.operands, self.forward:
@@ -148,7 +148,7 @@ class _Step:
 
 
 def _held(optimizers: list[Optimizer]) -> set[int]:
-    return {id(p) for o in optimizers for group in o.param_groups for p in group["params"]}
+    return set(map(id, parameters_of(*optimizers)))
 
 
 def _every_tensor(sandbox: Sandbox, names: Names, batch: Any) -> Iterator[tuple[str, Tensor]]:

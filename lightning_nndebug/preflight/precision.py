@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from lightning_nndebug.errors import Unavailable, describe
+from lightning_nndebug.loops.arguments import listed
 from lightning_nndebug.loops.first_batch import on_first_batch
 from lightning_nndebug.loops.trainer_fit import TrainerFit
 from lightning_nndebug.names import spread_evenly
@@ -127,8 +128,7 @@ def compare_precision(
 
 
 def _full_settings(fit: TrainerFit, settings: dict[str, Any]) -> dict[str, Any]:
-    plugins = settings.get("plugins") or []
-    plugins = plugins if isinstance(plugins, list | tuple) else [plugins]
+    plugins = listed(settings.get("plugins"))
     others = [plugin for plugin in plugins if plugin is not fit.trainer.precision_plugin]
     return {**settings, "precision": "32-true", "plugins": others}
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_nndebug.backends.optimizers import parameters_of
 from lightning_nndebug.backends.sandbox import Sandbox
 from lightning_nndebug.fit import Fit
 from lightning_nndebug.measure.batch import thin
@@ -64,7 +65,7 @@ def _first_step(fit: Fit, batch: Any, descent: Descent, scale: float | None) -> 
     descent.gradients, descent.updates = {}, {}
 
     def before_update(optimizer: Optimizer) -> None:
-        for p in (p for group in optimizer.param_groups for p in group["params"]):
+        for p in parameters_of(optimizer):
             if id(p) in names and p.grad is not None and p not in before:
                 descent.gradients[names[id(p)]], before[p] = _sample(p.grad), _sample(p)
 

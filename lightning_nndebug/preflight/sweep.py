@@ -8,6 +8,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from lightning_nndebug.backends.optimizers import groups_with_a_rate
 from lightning_nndebug.backends.sandbox import Sandbox
 from lightning_nndebug.fit import Fit
 from lightning_nndebug.loops.first_batch import on_first_batch
@@ -121,18 +122,14 @@ def _has_diverged(start: float, loss: float) -> bool:
     return loss > start + 2 * abs(start)
 
 
-def _groups(optimizers: Iterable[Any]) -> list[dict[str, Any]]:
-    return [group for o in optimizers for group in o.param_groups if group.get("lr") is not None]
-
-
 def _sweep(rates: list[float], steps: int, samples: int, fit: Fit, batch: Any) -> RateSweep:
-    own_rate = max(map(base_rate, _groups(fit.optimizers)), default=0.0)
+    own_rate = max(map(base_rate, groups_with_a_rate(fit.optimizers)), default=0.0)
     sandbox = plain_copy(fit)
     batch = fewer_rows(fit, sandbox, batch, samples)
     first = losses_of(fit, sandbox, batch)
     release(sandbox)
     start, obstacle = sum(first, 0.0), None
-    if not _groups(fit.optimizers):
+    if not groups_with_a_rate(fit.optimizers):
         obstacle = "no optimizer has a rate to set"
     elif not first or (len(first) > 1 and len(fit.optimizers) > 1):
         obstacle = "the step has no single loss that should fall"
@@ -153,7 +150,7 @@ def _sweep(rates: list[float], steps: int, samples: int, fit: Fit, batch: Any) -
 
 def _copy_at(fit: Fit, rate: float, own_rate: float) -> Sandbox:
     sandbox = plain_copy(fit)
-    for group in _groups(sandbox.optimizers):
+    for group in groups_with_a_rate(sandbox.optimizers):
         group["lr"] = rate * group["lr"] / own_rate if own_rate else rate
     return sandbox
 

@@ -6,8 +6,8 @@ from lightning_nndebug.record import History
 from lightning_nndebug.rules.ranks_data import (
     batch_config,
     effective_batch,
-    listed,
     rank_data,
+    rank_list,
     rank_noise,
 )
 from lightning_nndebug.rules.rule import Rule, counted, place, rule, some
@@ -19,7 +19,7 @@ _SAME_SEED = "Build it from the same seed on every rank, or broadcast it from ra
 def _differs(difference: Difference, kind: str) -> str:
     return (
         f"At step {difference.step}, {len(difference.names)} of {difference.of} {kind} "
-        f"({some(difference.names)}) were not the same on {listed(difference.ranks)} as on rank "
+        f"({some(difference.names)}) were not the same on {rank_list(difference.ranks)} as on rank "
         f"{difference.reference}."
     )
 

@@ -9,7 +9,7 @@ from lightning_nndebug.rules.rule import counted, rule, some
 from lightning_nndebug.thresholds import Thresholds
 
 
-def listed(ranks: Sequence[int]) -> str:
+def rank_list(ranks: Sequence[int]) -> str:
     return f"rank{'s' * (len(ranks) > 1)} {some([str(rank) for rank in ranks], 8)}"
 
 
@@ -34,7 +34,7 @@ def rank_data(history: History, limits: Thresholds) -> Finding | None:
     if feeding.strangers:
         return Finding(
             severity="error",
-            message=f"The batches of {listed(feeding.strangers)} differ, although these ranks "
+            message=f"The batches of {rank_list(feeding.strangers)} differ, although these ranks "
             "hold parts of the same layers and add up their results.",
             fix="Split the data by data parallel rank only, and give the ranks of one tensor "
             "parallel group the same seed.",
@@ -46,7 +46,7 @@ def rank_data(history: History, limits: Thresholds) -> Finding | None:
     return Finding(
         severity="warning" if feeding.twin_part else "error",
         where=feeding.twin_part,
-        message=f"In each of the first {feeding.batches} batches, {listed(feeding.twins)} got "
+        message=f"In each of the first {feeding.batches} batches, {rank_list(feeding.twins)} got "
         f"{what}, so they {'probably ' * bool(feeding.twin_part)}repeat each other's work and the "
         "effective batch is smaller than it seems.",
         fix="Use a DistributedSampler, or have an IterableDataset take its own share by rank. If "

@@ -4,14 +4,14 @@
 """
 
 import re
-import textwrap
 from difflib import get_close_matches
 
 from lightning_nndebug.errors import InputError
+from lightning_nndebug.output.text import wrapped
 from lightning_nndebug.rules import RULES
 from lightning_nndebug.rules.rule import RUNGS, Rule
 
-_TERMINAL_WIDTH = 80
+_TERMINAL_WIDTH, _PAGE_WIDTH = 80, 100
 _PAGE_HEAD = """\
 # Rules
 
@@ -45,8 +45,9 @@ def explain(rule_id: str | None = None) -> str:
             "'nndebug explain' lists all."
         )
     described = sections(RULES[rule_id])
-    paragraphs = [_wrap(described.pop("Meaning"), f"{rule_id}: ", "  ")]
-    paragraphs += [f"{heading}:\n{_wrap(text, '  ', '  ')}" for heading, text in described.items()]
+    paragraphs = [wrapped(described.pop("Meaning"), _TERMINAL_WIDTH, f"{rule_id}: ", "  ")]
+    for heading, text in described.items():
+        paragraphs.append(f"{heading}:\n{wrapped(text, _TERMINAL_WIDTH, '  ', '  ')}")
     return "\n\n".join(paragraphs)
 
 
@@ -61,8 +62,11 @@ def rules_page() -> str:
             meaning = described.pop("Meaning")
             cell = meaning.replace("|", r"\|")
             table.append(f"| {rung} | [`{rule.id}`](#{rule.id}) | {cell} |")
-            points = [_wrap(f"**{h}:** {text}", "- ", "  ", 100) for h, text in described.items()]
-            entries += [f"### {rule.id}", _wrap(meaning, "", "", 100), "\n".join(points)]
+            points = [
+                wrapped(f"**{h}:** {text}", _PAGE_WIDTH, "- ", "  ")
+                for h, text in described.items()
+            ]
+            entries += [f"### {rule.id}", wrapped(meaning, _PAGE_WIDTH), "\n".join(points)]
     return "\n\n".join([_PAGE_HEAD.rstrip(), "\n".join(table), *entries]) + "\n"
 
 
@@ -80,9 +84,8 @@ def _overview() -> str:
     for rung, rules in _by_rung().items():
         lines.append(rung.capitalize())
         for rule in rules:
-            lines.append(
-                _wrap(sections(rule)["Meaning"], f"  {rule.id}".ljust(column), " " * column)
-            )
+            meaning, start = sections(rule)["Meaning"], f"  {rule.id}".ljust(column)
+            lines.append(wrapped(meaning, _TERMINAL_WIDTH, start, " " * column))
         lines.append("")
     return "\n".join(
         [*lines, "'nndebug explain RULE' gives the evidence, the fix and false alarms."]
@@ -94,17 +97,6 @@ def _by_rung() -> dict[str, list[Rule]]:
     for rule in sorted(RULES.values(), key=lambda rule: (RUNGS.index(rule.rung), rule.id)):
         grouped.setdefault(rule.rung, []).append(rule)
     return grouped
-
-
-def _wrap(text: str, first: str, rest: str, width: int = _TERMINAL_WIDTH) -> str:
-    return textwrap.fill(
-        text,
-        width,
-        initial_indent=first,
-        subsequent_indent=rest,
-        break_on_hyphens=False,
-        break_long_words=False,
-    )
 
 
 if __name__ == "__main__":
