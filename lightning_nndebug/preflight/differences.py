@@ -15,12 +15,13 @@ PASSES_UNDER, FAILS_OVER = 1e-5, 1e-3
 _STEPS = (1e-4, 1e-6, 1e-8)
 _ROUNDING = 1e-13
 _JITTER = 1e-3
-_MASKED = 1e30
+# A value this large is a mask's fill, such as the lowest float, and no result.
+MASK_MAGNITUDE = 1e30
 
 
 def _scale(tensor: Tensor) -> float:
     sizes = thin(tensor.detach(), 1024).abs()
-    sizes = sizes[(sizes > 0) & (sizes < _MASKED)]
+    sizes = sizes[(sizes > 0) & (sizes < MASK_MAGNITUDE)]
     return float(sizes.median()) if len(sizes) else 1.0
 
 
@@ -100,7 +101,7 @@ class Projection:
         self._kept = [output.requires_grad for output in outputs]
         self._centre = [output.detach().clone() for output in self.outputs]
         self._weights = [
-            _noise(output.shape, output, generator) * (output.abs() < _MASKED)
+            _noise(output.shape, output, generator) * (output.abs() < MASK_MAGNITUDE)
             for output in self._centre
         ]
         self._rounding = _ROUNDING * sum(

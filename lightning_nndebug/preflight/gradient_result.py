@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from lightning_nndebug.preflight.tables import Table, Tabulated
+from lightning_nndebug.preflight.tables import Judged, Table
 
 Status = Literal["agrees", "stopped", "wrong", "unclear", "surrogate", "inherited", "not checked"]
 STEP = "training_step"
@@ -38,7 +38,7 @@ class LayerGradient:
 
 
 @dataclass(frozen=True, repr=False)
-class GradientCheck(Tabulated):
+class GradientCheck(Judged):
     """Autograd against finite differences.
 
     Attributes:
@@ -47,14 +47,7 @@ class GradientCheck(Tabulated):
         layers: Every module that was checked, inner ones first, and then the whole step.
     """
 
-    verdict: Literal["pass", "fail", "inconclusive"]
-    reason: str
-    where: str | None
     layers: list[LayerGradient]
-
-    @property
-    def passed(self) -> bool:
-        return self.verdict == "pass"
 
     @property
     def headline(self) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from html import escape
 from io import StringIO
+from typing import Literal
 
 import rich.box
 import rich.table
@@ -15,6 +16,7 @@ from rich.text import Text
 from lightning_nndebug.names import common_prefix, owner
 from lightning_nndebug.output.text import printable
 
+Verdict = Literal["pass", "fail", "inconclusive"]
 _NARROWEST, _WIDEST = 80, 100
 _NAME_WIDTH = 26
 
@@ -103,3 +105,16 @@ class Tabulated(ABC):
 
     def __repr__(self) -> str:
         return f"<{cell(self.headline)}>"
+
+
+@dataclass(frozen=True, repr=False)
+class Judged(Tabulated):
+    """A result that comes to a verdict, with its reason and, for a fault, its place."""
+
+    verdict: Verdict
+    reason: str
+    where: str | None
+
+    @property
+    def passed(self) -> bool:
+        return self.verdict == "pass"
