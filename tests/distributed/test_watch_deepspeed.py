@@ -23,7 +23,7 @@ def watch_an_engine(stage):
     )
     # Without ZeRO, DeepSpeed hands back the user's own optimizer, and only the model shows it.
     for given in (engine, model) if stage else (engine,):
-        with pytest.raises(TypeError, match="DeepSpeed's engine. Use a Trainer"):
+        with pytest.raises(TypeError, match="cannot follow DeepSpeed"):
             nnd.watch(given, optimizer)
     assert "step" not in vars(optimizer)
 
