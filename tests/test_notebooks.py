@@ -1,4 +1,5 @@
 import re
+from itertools import chain
 
 import nbformat
 import pytest
@@ -7,16 +8,22 @@ from nbclient import NotebookClient
 from tests.support import ROOT
 
 FOLDER = ROOT / "notebooks"
+WIDEST_LINE = 100
 
 
 def run(name, monkeypatch):
     """Per code cell, the text that it showed."""
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     notebook = NotebookClient(nbformat.read(FOLDER / name, 4)).execute()
+    cells = [cell.outputs for cell in notebook.cells if cell.cell_type == "code"]
+    for output in chain(*cells):
+        assert "IProgress" not in output.get("text", "")
+        for line in re.sub(r"\x1b\[[\d;]*m", "", output.get("text", "")).splitlines():
+            assert len(line) <= WIDEST_LINE or "lightning_logs" in line
+        assert "<pre" not in output.get("data", {}).get("text/html", ""), "It would be clipped."
     return [
-        "".join(output.get("text") or output["data"]["text/plain"] for output in cell.outputs)
-        for cell in notebook.cells
-        if cell.cell_type == "code"
+        "".join(output.get("text") or output["data"]["text/plain"] for output in outputs)
+        for outputs in cells
     ]
 
 
@@ -61,9 +68,10 @@ def test_each_of_five_faults_is_diagnosed_and_then_fixed(monkeypatch):
 def test_the_nan_hunt(monkeypatch):
     cells = run("3-nan-hunt.ipynb", monkeypatch)
 
-    _, _, ruined, _, guarded, replayed, sample, mended, _ = cells
+    *_, ruined, _, guarded, replayed, sample, mended, _ = cells
     assert alarms_per_fit(cells) == [["non-finite"], []]
     assert "NaN" in ruined
+    assert re.search(r"encoder +1/1 +not finite", ruined)
     assert "3/3 tensors changed" in guarded
     assert "NaN" not in guarded
     assert "step 31 repeats" in replayed

@@ -4,13 +4,14 @@ import sys
 import traceback
 
 from rich import get_console
+from rich.console import Console
 from rich.text import Text
 from tqdm.auto import tqdm
 
 from lightning_nndebug.finding import Finding, Summary, not_checked_lines
 from lightning_nndebug.output.report_file import ReportSink
 from lightning_nndebug.output.sink import Sink
-from lightning_nndebug.output.text import printable, wrapped
+from lightning_nndebug.output.text import NOTEBOOK_WIDTH, printable, wrapped
 from lightning_nndebug.rules.rule import counted
 
 _STYLES = {"info": "cyan", "warning": "bold yellow", "error": "bold red"}
@@ -19,6 +20,10 @@ _STYLES = {"info": "cyan", "warning": "bold yellow", "error": "bold red"}
 def say(heading: str, details: list[str] | None = None, style: str = "") -> None:
     """Print above any progress bar. Rich's own bar lives on this console; tqdm's steps aside."""
     console = get_console()
+    if console.is_jupyter:  # Rich would show HTML there, which cuts long lines off.
+        console = Console(
+            force_jupyter=False, force_terminal=True, color_system="standard", width=NOTEBOOK_WIDTH
+        )
     # A log file or a pipe gets whole lines, so that they can be searched.
     width = console.width if console.is_terminal else sys.maxsize
     text = Text.assemble((_indented(f"nndebug: {heading}", "", width), style))

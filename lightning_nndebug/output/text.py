@@ -3,6 +3,7 @@
 import re
 import textwrap
 
+NOTEBOOK_WIDTH = 100
 # C0 and C1 controls but the newline; line separators and the marks that reorder text; lone
 # surrogates, which no terminal encoding can write.
 _CONTROL = re.compile(

@@ -54,9 +54,9 @@ class RateSweep(Tabulated):
     def svg(self) -> str:
         """The plot. Losses far above the start are drawn at a ceiling, so that the dip shows."""
         shown = [min(loss, self._ceiling) for loss in self.losses]
-        return curve_svg(
-            self.rates, shown, "learning rate", f"loss after {self.steps} steps", log_x=True
-        )
+        is_cut = shown != self.losses
+        label = f"loss, cut at {self._ceiling:.3g}" if is_cut else f"loss after {self.steps} steps"
+        return curve_svg(self.rates, shown, "learning rate", label, log_x=True)
 
     def save_plot(self, path: str | PathLike[str]) -> None:
         """Write the plot to an ``.svg`` file."""
@@ -79,7 +79,11 @@ class RateSweep(Tabulated):
         return [Table(title, ("rate", "loss", "", ""), rows)]
 
     def _repr_html_(self) -> str:
-        return (self.svg() if self.rates else "") + super()._repr_html_()
+        """The plot takes the place of the bars."""
+        (table,) = self._tables()
+        rows = [(rate, loss, note) for rate, loss, _, note in table.rows]
+        numbers = Table(table.title, ("rate", "loss", ""), rows).as_html()
+        return self._headline_html() + (self.svg() + numbers if rows else "")
 
 
 def sweep_learning_rate(

@@ -101,7 +101,10 @@ class Tabulated(ABC):
     def _repr_html_(self) -> str:
         tables = "".join(table.as_html() for table in self._tables() if table.rows)
         remarks = "".join(f"<p>{escape(cell(line))}</p>" for line in self._remarks())
-        return f"<p><b>{escape(cell(self.headline))}</b></p>{remarks}{tables}"
+        return self._headline_html() + remarks + tables
+
+    def _headline_html(self) -> str:
+        return f"<p><b>{escape(cell(self.headline))}</b></p>"
 
     def __repr__(self) -> str:
         return f"<{cell(self.headline)}>"

@@ -223,12 +223,17 @@ def _retyping(tensor: TensorDiff) -> str:
     return f"{tensor.dtype_before} -> {tensor.dtype_after}{note}"
 
 
+def _size(layer: LayerDiff) -> str:
+    """A layer that is all NaN has changed, though no finite value has moved."""
+    is_measured = layer.largest_change or not layer.changed
+    return f"{layer.largest_change:.3g}" if is_measured else "not finite"
+
+
 def _table(layers: Sequence[LayerDiff]) -> list[str]:
     if not layers:
         return []
     rows = [("Layer", "Changed", "Largest change")] + [
-        (_shown(layer.name), f"{layer.changed}/{layer.compared}", f"{layer.largest_change:.3g}")
-        for layer in layers
+        (_shown(layer.name), f"{layer.changed}/{layer.compared}", _size(layer)) for layer in layers
     ]
     names, counts = (max(len(row[column]) for row in rows) for column in (0, 1))
     return [f"{name:<{names}}  {count:>{counts}}  {size:>14}" for name, count, size in rows]

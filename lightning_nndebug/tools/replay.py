@@ -17,6 +17,7 @@ from lightning_nndebug.forensics.rerun import EDITED, rerun, update_ruins
 from lightning_nndebug.loops.first_batch import on_first_batch
 from lightning_nndebug.loops.trainer_fit import TrainerFit
 from lightning_nndebug.loops.trainer_sandbox import TrainerSandbox, lightning_package
+from lightning_nndebug.output.text import NOTEBOOK_WIDTH, wrapped
 from lightning_nndebug.record import SPIKE
 from lightning_nndebug.tools.replay_model import build_model
 
@@ -58,7 +59,11 @@ class Replay:
             lines += [str(self.culprit), f"Fix: {self.culprit.fix}"]
         return "\n  ".join([*lines, *self.notes])
 
-    __repr__ = __str__
+    def __repr__(self) -> str:
+        """What a notebook shows. It would break a long line in the middle of a word."""
+        return "\n".join(
+            wrapped(line, NOTEBOOK_WIDTH, "", "    ") for line in str(self).splitlines()
+        )
 
 
 def replay(
