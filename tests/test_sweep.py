@@ -85,6 +85,7 @@ def test_the_plot_is_saved_and_shown_in_a_notebook(tmp_path):
     picture = ElementTree.parse(tmp_path / "sweep.svg").getroot()
     assert picture.tag == "{http://www.w3.org/2000/svg}svg"
     assert "learning rate" in "".join(picture.itertext())
+    assert "loss, cut at" in "".join(picture.itertext())
     assert "<svg" in sweep._repr_html_()
     with pytest.raises(ValueError, match=r"must end in \.svg"):
         sweep.save_plot("sweep.png")
