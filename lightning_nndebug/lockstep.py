@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from math import inf
-from typing import Any
+from typing import Any, Protocol
 
 from lightning_nndebug.backends.distributed import Distributed, OutOfStep
 from lightning_nndebug.check import Check
@@ -12,6 +12,7 @@ from lightning_nndebug.finding import SEVERITIES, Finding
 from lightning_nndebug.fit import Fit
 from lightning_nndebug.measure.probe import Probe
 from lightning_nndebug.reporter import Reporter
+from lightning_nndebug.roster import Roster
 from lightning_nndebug.rules import RULES
 from lightning_nndebug.sampler import Sampler
 
@@ -70,16 +71,33 @@ class LockstepSampler(Sampler):
                 super()._drop(self._in_order[position], OutOfStep(reason))
 
 
+class Together(Protocol):
+    """Does work that may find or raise something on one rank only, where all ranks arrive."""
+
+    def __call__(self, work: Callable[[], None], is_last: bool = False) -> None: ...
+
+
+def alone(work: Callable[[], None], is_last: bool = False) -> None:
+    work()
+
+
 class Conference:
     """Where all ranks arrive, they share their alarms, and stop together if one has to."""
 
-    def __init__(self, backend: Distributed, reporter: Reporter) -> None:
+    def __init__(self, backend: Distributed, reporter: Reporter, roster: Roster) -> None:
+        self._roster = roster
         self._backend = backend
         self._reporter = reporter
         self._shared: set[tuple[str, str]] = set()
 
-    def hold(self, checks: list[Check], stop: NNDebugError | None, is_last: bool) -> list[Check]:
-        """Raises on all ranks if one has a ``stop``. Returns the checks that all still run."""
+    def hold(self, work: Callable[[], None], is_last: bool = False) -> None:
+        """Do the work, then raise on all ranks if one did. A check that one has lost, all lose."""
+        stop = None
+        try:
+            work()
+        except NNDebugError as error:
+            stop = error
+        checks = self._roster.checks
         alarms = [
             finding
             for finding in self._reporter.diagnosis.found.values()
@@ -98,7 +116,7 @@ class Conference:
                 kind, text = raised
                 raise kind(f"On rank {rank}: {text}")
         names.intersection_update(*(theirs for _, theirs, _ in reports))
-        return [check for check in checks if type(check).__name__ in names]
+        self._roster.checks = [check for check in checks if type(check).__name__ in names]
 
     def _adopt(self, rank: int, alarms: list[Finding]) -> None:
         known, gravity = self._reporter.diagnosis.found, SEVERITIES.index

@@ -1,6 +1,6 @@
 """One per fit: takes the loop's events and drives the checks, whichever loop it is."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from math import isfinite
 from time import perf_counter
 from typing import Any
@@ -11,10 +11,9 @@ from lightning_nndebug.backends.distributed import Distributed
 from lightning_nndebug.cadence import next_due
 from lightning_nndebug.check import Check
 from lightning_nndebug.diagnosis import fold
-from lightning_nndebug.errors import NNDebugError
 from lightning_nndebug.finding import Findings, Summary
 from lightning_nndebug.fit import Fit
-from lightning_nndebug.lockstep import Conference, LockstepSampler
+from lightning_nndebug.lockstep import Conference, LockstepSampler, Together, alone
 from lightning_nndebug.measure.probe import Probe
 from lightning_nndebug.measure.steps import Reading, StepMeter
 from lightning_nndebug.measure.window import Window
@@ -22,16 +21,12 @@ from lightning_nndebug.output.sink import Sink
 from lightning_nndebug.publisher import Publisher
 from lightning_nndebug.record import APPLIED, EMPTY
 from lightning_nndebug.reporter import Reporter
+from lightning_nndebug.roster import Roster
 from lightning_nndebug.sampler import Sampler
 
-STATE_VERSION = 1
 _MOST_LOSSES = 1024
 # However rare the samples, the rules must see each step before it leaves the history.
 _LONGEST_UNJUDGED = 500
-
-
-def _overriding(checks: Sequence[Check], method: str) -> list[Check]:
-    return [check for check in checks if getattr(type(check), method) is not getattr(Check, method)]
 
 
 class Monitor:
@@ -52,29 +47,26 @@ class Monitor:
         self.fit = fit
         self.history = fit.history
         self.history.ignore = tuple(entry for check in checks for entry in check.ignore)
-        self.checks = list(checks)
         self.reporter = Reporter(self.history, sinks)
+        self.roster = Roster(checks, self.reporter)
         for check in checks:
             check.reset(fit)
             self.reporter.diagnosis.add(check.rules, check.thresholds)
         backend, on_error = fit.backend, self.reporter.probe_failed
         for rule_id, reason in backend.cannot_check.items():
             self.reporter.diagnosis.switch_off(rule_id, reason)
-        self._conference: Conference | None = None
         if isinstance(backend, Distributed):
             self.sampler: Sampler = LockstepSampler(fit, checks, on_error, backend)
-            self._conference = Conference(backend, self.reporter)
+            self._together: Together = Conference(backend, self.reporter, self.roster).hold
         else:
             self.sampler = Sampler(fit, checks, on_error)
+            self._together = alone
         self.meter = StepMeter(fit, self._record)
-        self._guards = _overriding(checks, "veto")
-        self._recorders = _overriding(checks, "record_step")
-        self._reviewers = _overriding(checks, "review")
-        self.window = Window(fit) if self._guards else None
+        self.window = Window(fit) if self.roster.guards else None
         self.summary: Summary | None = None
         self._postpones = False
         # Without a guard a device need not be waited for. On a CPU, looking costs nothing.
-        self._looks_first = bool(self._guards) or fit.device.type == "cpu"
+        self._looks_first = bool(self.roster.guards) or fit.device.type == "cpu"
         self._begun = self._in_step = self._window_is_open = False
         self._sampled = self._skipped = self._unusual = self._bad_on_all_ranks = False
         self._next_sample = 0
@@ -117,26 +109,14 @@ class Monitor:
         self.reporter.emit("begin", self.history)
 
         def begin_checks() -> None:
-            self._each_check("begin", self, batch)
+            self.roster.each("begin", self, batch)
             self.reporter.judge()
 
         self._together(begin_checks)
         self._review()
 
-    def _together(self, work: Callable[[], None], is_last: bool = False) -> None:
-        """Do work that may find or raise something on one rank only, where all ranks arrive."""
-        if self._conference is None:
-            work()
-            return
-        stop = None
-        try:
-            work()
-        except NNDebugError as error:
-            stop = error
-        self.checks = self._conference.hold(self.checks, stop, is_last)
-
     def _review(self) -> None:
-        for check in self._reviewers:
+        for check in self.roster.reviewers:
             check.review(self)
 
     def before_backward(self, loss: Tensor) -> None:
@@ -172,9 +152,9 @@ class Monitor:
             self.meter.refine(reading)
             sampler.call(probes, "before_update", index, reading.step, self.meter.by_name(reading))
         reason = None
-        for guard in self._guards:
+        for guard in self.roster.guards:
             reason = guard.veto(self, reading) or reason
-        if self._guards and not isfinite(reading.step.norm):
+        if self.roster.guards and not isfinite(reading.step.norm):
             self._bad_on_all_ranks = True
         if reason is not None:
             reading.step = reading.step._replace(outcome=reason)
@@ -189,7 +169,7 @@ class Monitor:
         self.history.tracks[reading.index].add(step)
         if reading.loss_is_bad or step.outcome not in (APPLIED, EMPTY) or not isfinite(step.norm):
             self._unusual = True
-        for check in self._recorders:
+        for check in self.roster.recorders:
             check.record_step(reading.index, step)
 
     def after_update(self, index: int) -> None:
@@ -232,13 +212,13 @@ class Monitor:
             self._publisher.note_sample()
             del self.meter.losses[:-_MOST_LOSSES]  # They pile up if no optimizer ever steps.
         history.age += 1
-        self._postpones = not any(guard.may_veto_finite_steps for guard in self._guards)
+        self._postpones = not any(guard.may_veto_finite_steps for guard in self.roster.guards)
         self._next_sample = history.age + next_due(history.age, history.step + 1, sampler.spacings)
 
         def judge_and_react() -> None:
             if unusual or reporter.is_time_to_judge() or history.ruined:
                 self._judge()
-            for guard in self._guards:
+            for guard in self.roster.guards:
                 guard.react(self)
 
         if sampled or self._bad_on_all_ranks:
@@ -262,25 +242,9 @@ class Monitor:
         self._publisher.log()
 
     def _emit_scalars(self, method: str) -> None:
-        values = {k: v for part in self._each_check(method, self.fit) for k, v in part.items()}
+        values = {k: v for part in self.roster.each(method, self.fit) for k, v in part.items()}
         if values:
             self.reporter.emit("scalars", self.history.step, values)
-
-    def _each_check(self, method: str, *args: Any) -> list[Any]:
-        results = []
-        for check in self.checks:
-            try:
-                results.append(getattr(check, method)(*args))
-            except NNDebugError:
-                raise
-            except Exception as error:
-                if check in self._guards:
-                    raise
-                self.checks = [other for other in self.checks if other is not check]
-                reason = self.reporter.internal_error(type(check).__name__, error)
-                for rule in check.rules:
-                    self.reporter.diagnosis.switch_off(rule.id, reason)
-        return results
 
     def begin_validation_batch(self, batch: Any) -> None:
         self.sampler.call(self.sampler.probes, "begin_validation_batch", batch)
@@ -317,7 +281,7 @@ class Monitor:
                 self._together(self._flush, is_last=True)
             else:
                 self._flush()
-            concluded = self._each_check("conclude", self)
+            concluded = self.roster.each("conclude", self)
             notes = list(dict.fromkeys(line for lines in concluded for line in lines))
         finally:
             self.sampler.close()
@@ -332,25 +296,3 @@ class Monitor:
         self._judge()
         if self.fit.log_every_n_steps:
             self._log()
-
-    def state(self) -> dict[str, Any]:
-        """What a resumed fit needs. Findings are left out: the fault may be mended by then."""
-        self.meter.drain()
-        return {
-            "version": STATE_VERSION,
-            "tracks": [track.state() for track in self.history.tracks],
-            "checks": {type(check).__name__: check.state() for check in self.checks},
-        }
-
-    def restore(self, state: dict[str, Any]) -> None:
-        """Take back what ``state`` returned, before the first batch."""
-        if state["version"] > STATE_VERSION:
-            raise NNDebugError(
-                f"The checkpoint holds callback state of version {state['version']}, and this "
-                f"release reads up to {STATE_VERSION}. Upgrade lightning_nndebug."
-            )
-        for track, stored in zip(self.history.tracks, state["tracks"], strict=False):
-            track.restore(stored)
-        for check in self.checks:
-            if stored := state["checks"].get(type(check).__name__):
-                check.restore(stored)

@@ -1,5 +1,6 @@
-"""The private names that tie a backward operation to the forward call that recorded it."""
+"""Autograd's graph, and the private names that tie its nodes to the forward calls."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -25,3 +26,14 @@ def times_written(tensor: torch.Tensor) -> int:
 
 def writes_in_place(operation: Any) -> bool:
     return operation._schema.is_mutable
+
+
+def upstream(start: Any, visited: set[Any]) -> Iterator[Any]:
+    """The autograd node and those that feed it, apart from the ``visited``, which they join."""
+    pending = [start]
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in visited:
+            visited.add(node)
+            yield node
+            pending.extend(following for following, _ in node.next_functions)

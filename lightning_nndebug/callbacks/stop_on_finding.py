@@ -32,7 +32,7 @@ class StopOnFinding(DebugCallback):
         self.severity = severity
 
     def begin(self, monitor: "Monitor", batch: object) -> None:
-        if not any(check.rules for check in monitor.checks):
+        if not any(check.rules for check in monitor.roster.checks):
             raise NNDebugError(
                 "StopOnFinding checks nothing by itself. Add default_callbacks() or DebugSuite."
             )

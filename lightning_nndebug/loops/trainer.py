@@ -18,6 +18,7 @@ from lightning_nndebug.loops.trainer_fit import (
     validation_metrics,
 )
 from lightning_nndebug.monitor import Monitor
+from lightning_nndebug.stored_state import restore, state_of
 
 
 class _SkipStep(Exception):
@@ -53,7 +54,7 @@ class Driver(AnyCallback):
         return Findings(self.summary.findings if self.summary else ())
 
     def state_dict(self) -> dict[str, Any]:
-        return self._state if self._monitor is None else self._monitor.state()
+        return self._state if self._monitor is None else state_of(self._monitor)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._state = state_dict
@@ -95,7 +96,7 @@ class Driver(AnyCallback):
             return
         self._monitor.fit.optimizers = list(trainer.optimizers)
         if self._state and logger_step(trainer):
-            self._monitor.restore(self._state)
+            restore(self._monitor, self._state)
         self._intercept_steps(trainer.precision_plugin, pl_module, self._monitor)
         if self._monitor.fit.several_passes:
             for index, optimizer in enumerate(trainer.optimizers):
@@ -209,7 +210,7 @@ class Driver(AnyCallback):
         self._undo.close()
         monitor, self._monitor, self._in_batch = self._monitor, None, False
         if monitor is not None:
-            self._state = monitor.state()
+            self._state = state_of(monitor)
             try:
                 monitor.finish(error)
             finally:

@@ -17,6 +17,7 @@ from lightning_nndebug.loops.watch_gradients import Accumulation
 from lightning_nndebug.loops.watch_steps import Steps
 from lightning_nndebug.measure.wiring import WiringProbe
 from lightning_nndebug.monitor import Monitor
+from lightning_nndebug.stored_state import restore, state_of
 
 T = TypeVar("T")
 
@@ -118,13 +119,13 @@ class Watcher:
 
     def state_dict(self) -> dict[str, Any]:
         """The step count and the guards' baselines, for a checkpoint."""
-        return {**self._monitor.state(), "step": self.step + bool(self._stepped)}
+        return {**state_of(self._monitor), "step": self.step + bool(self._stepped)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go on from a checkpoint. Call it before the first batch."""
         if self._in_batch or self.step:
             raise ValueError("Call watcher.load_state_dict() before the first batch.")
-        self._monitor.restore(state)
+        restore(self._monitor, state)
         self.step = state["step"]
 
     def close(self, error: BaseException | None = None) -> Summary:

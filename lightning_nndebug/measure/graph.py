@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from lightning_nndebug.backends.autograd import upstream
 from lightning_nndebug.backends.private import own_parameters
 from lightning_nndebug.fit import Fit
 from lightning_nndebug.measure.batch import first_float
@@ -98,18 +99,12 @@ class GraphProbe(Probe):
         graph.uses_batch |= forward.lineage.uses_batch
         visited: set[Any] = set()
         for start, description in self._cuts:
-            pending = [start]
-            while pending:
-                node = pending.pop()
-                if node is None or node in visited:
-                    continue
-                visited.add(node)
+            for node in upstream(start, visited):
                 # Sharded engines put temporary tensors into the graph, so modules count too.
                 parameter = forward.names.of_parameter.get(id(getattr(node, "variable", None)))
                 name = parameter or self._producers.get(node)
                 if name:
                     graph.cuts.setdefault(name, description)
-                pending.extend(following for following, _ in node.next_functions)
         self.close()
         self.history.touch("graph")
 

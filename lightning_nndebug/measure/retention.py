@@ -1,9 +1,11 @@
 """Attributes that keep every step's autograd graph alive."""
 
+from itertools import islice
 from typing import Any
 
 from torch import Tensor
 
+from lightning_nndebug.backends.autograd import upstream
 from lightning_nndebug.cadence import Thinning
 from lightning_nndebug.fit import Fit
 from lightning_nndebug.measure.batch import tensors
@@ -16,14 +18,7 @@ _LONGEST_WALK = 20_000
 def _graphs_held(value: Any) -> int:
     """The length of a list of attached tensors, or the size of one tensor's graph."""
     if isinstance(value, Tensor):
-        visited: set[Any] = set()
-        pending = [value.grad_fn]
-        while pending and len(visited) < _LONGEST_WALK:
-            node = pending.pop()
-            if node is not None and node not in visited:
-                visited.add(node)
-                pending.extend(following for following, _ in node.next_functions)
-        return len(visited)
+        return sum(1 for _ in islice(upstream(value.grad_fn, set()), _LONGEST_WALK))
     if not isinstance(value, list | dict) or not value:
         return 0
     newest = value[-1] if isinstance(value, list) else value[next(reversed(value))]

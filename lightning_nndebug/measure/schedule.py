@@ -77,6 +77,9 @@ class ScheduleProbe(Probe):
                     self._describe(scheduler, interval, frequency, monitor)
                 )
             self.history.touch("schedules")
+        self._count_calls()
+
+    def _count_calls(self) -> None:
         for scheduler, schedule in zip(self._schedulers, self.history.schedules, strict=True):
             schedule.calls = getattr(scheduler, "last_epoch", None)
 
@@ -110,8 +113,8 @@ class ScheduleProbe(Probe):
         return schedule
 
     def end_epoch(self) -> None:
-        for scheduler, schedule in zip(self._schedulers, self.history.schedules, strict=True):
-            schedule.calls = getattr(scheduler, "last_epoch", None)
+        self._count_calls()
+        for schedule in self.history.schedules:
             value = self.fit.metric(schedule.monitor) if schedule.monitor else None
             if value is not None and len(schedule.monitored) < _KEPT_METRICS:
                 schedule.monitored.append(value)

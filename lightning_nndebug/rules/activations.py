@@ -54,7 +54,7 @@ def activation_scale(history: History, limits: Thresholds) -> Finding | None:
     run = progress(history)
     first, now = (_spreads(history, a) for a in (history.first_activations, history.activations))
     # A model that already beats guessing has shown that its scales work.
-    is_trained = history.resumed or bool(run and run.baseline and run.start < 0.8 * run.baseline)
+    is_trained = history.resumed or bool(run and run.began_trained)
     found = (
         None
         if is_trained or not run
@@ -160,7 +160,7 @@ def saturated_units(history: History, limits: Thresholds) -> Finding | None:
     born = [s for s in sites if s.first_share > most and not history.resumed]
     hidden = [s for s in born if not s.is_output]
     run = progress(history)
-    is_trained = bool(run and run.baseline and run.start < 0.8 * run.baseline)
+    is_trained = bool(run and run.began_trained)
     if is_trained or len({s.where for s in hidden}) < len(layers & history.graph.order.keys()) / 8:
         hidden = []
     # With a level loss, a confident output may simply be right. Only guessing rules that out.

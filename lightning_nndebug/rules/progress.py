@@ -39,6 +39,11 @@ class Progress:
             return False
         return self.now > 0.8 * self.baseline if self.baseline else self.fall < 0.1
 
+    @property
+    def began_trained(self) -> bool:
+        """Whether the model beat guessing from the start."""
+        return bool(self.baseline and self.start < 0.8 * self.baseline)
+
     def __str__(self) -> str:
         guess = f" (guessing gives {self.baseline:.3g})" if self.baseline else ""
         return f"the loss went from {self.start:.3g} to {self.now:.3g}{guess}"
