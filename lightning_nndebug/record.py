@@ -132,6 +132,7 @@ class Plan:
 
     Attributes:
         steps: Optimizer steps that the run will take, unless it may stop early or is unbounded.
+        last_batch_size: The samples in an epoch's last batch, if that is a short one.
         clip_norm: The norm to which gradients are clipped, if the loop does that.
         clips_otherwise: Whether gradients may be clipped in some other way.
         repeats_on_purpose: Whether the user asked to train on the same few batches.
@@ -140,6 +141,7 @@ class Plan:
     steps: int | None = None
     steps_per_epoch: int | None = None
     batch_size: int | None = None
+    last_batch_size: int | None = None
     dataset_size: int | None = None
     clip_norm: float | None = None
     clips_otherwise: bool = False

@@ -3,6 +3,7 @@
 from lightning_nndebug.callbacks.base import DebugCallback
 from lightning_nndebug.fit import Fit
 from lightning_nndebug.measure.objective import ObjectiveProbe
+from lightning_nndebug.measure.pairing import PairingProbe
 from lightning_nndebug.measure.probe import Probe
 from lightning_nndebug.measure.validation import ValidationLossProbe
 from lightning_nndebug.rules import course, data, loss
@@ -25,4 +26,4 @@ class LossCheck(DebugCallback):
     )
 
     def probes(self, fit: Fit) -> list[Probe]:
-        return [ObjectiveProbe(fit), ValidationLossProbe(fit)]
+        return [ObjectiveProbe(fit), PairingProbe(fit), ValidationLossProbe(fit)]

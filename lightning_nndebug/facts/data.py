@@ -1,6 +1,7 @@
 """What the probes found out about inputs, targets and the loss."""
 
-from dataclasses import dataclass
+from collections import deque
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 
@@ -35,6 +36,9 @@ class Objective:
         terms: How many elements the loss adds up; 1 for a mean.
         first_output_std: Spread of the first batch's predictions; for logits, over the classes.
         reconstructs: Whether the target is made from the input, as in an autoencoder.
+        is_dense: Whether a sample has many targets, as with a mask or a sequence.
+        is_rectified: Whether the predictions come straight from a ReLU.
+        pairings: The latest losses, each with that for exchanged targets, while the two are alike.
         is_negated: Whether the training loss is minus a loss function.
     """
 
@@ -44,6 +48,9 @@ class Objective:
     terms: int = 1
     first_output_std: float | None = None
     reconstructs: bool = False
+    is_dense: bool = False
+    is_rectified: bool = False
+    pairings: deque[tuple[float, float]] = field(default_factory=lambda: deque(maxlen=8))
     is_negated: bool = False
     squashed: SquashedInput | None = None
     broadcast: Broadcast | None = None
@@ -71,12 +78,17 @@ class Input:
 
 
 class Column(NamedTuple):
-    """One column of a first layer's flattened input, and its correlation with the target."""
+    """One column of a first layer's flattened input, and its correlation with the target.
+
+    Attributes:
+        is_copy: Whether it equals the target in most rows.
+    """
 
     where: str
     position: int
     correlation: float
     in_sequence: bool
+    is_copy: bool = False
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """What the probes found out about the parameters and the layers."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -46,13 +47,13 @@ class Arrivals:
     Attributes:
         reached: Parameters that got a gradient.
         received: Those for which it was not all zeros.
-        piled_up: Per optimizer, its steps on gradients that were not cleared since its last.
+        piled_up: Per parameter, its steps on a gradient that was not cleared since its last.
         batches: Batches in which any gradient arrived.
     """
 
     reached: set[str] = field(default_factory=set)
     received: set[str] = field(default_factory=set)
-    piled_up: dict[int, int] = field(default_factory=dict)
+    piled_up: Counter[str] = field(default_factory=Counter)
     batches: int = 0
 
 
@@ -82,6 +83,7 @@ class Weights:
         update: Root-mean-square change in this step, from a sample of the elements.
         travel: Root-mean-square change since the tensor was first seen, from that sample.
         moved_share: Share of the sampled elements that have changed since then.
+        update_share: Share of them that changed in this step.
         changed: Whether any element has changed since then. Exact.
         stopped: Whether it has a gradient and is bit-identical to the last sampled step. Exact.
         updates_seen: Updates with a gradient and a rate over zero that were sampled.
@@ -98,6 +100,7 @@ class Weights:
     update: np.ndarray
     travel: np.ndarray
     moved_share: np.ndarray
+    update_share: np.ndarray
     changed: np.ndarray
     stopped: np.ndarray
     updates_seen: np.ndarray
@@ -111,7 +114,7 @@ class Uniform:
 
     value: float
     is_nonzero: bool
-    is_table: bool
+    rows_are_units: bool
     persists: bool | None = None
 
 
@@ -174,6 +177,7 @@ class Graph:
         without_autograd: Modules that only ever ran with autograd off.
         foreign: By caller, the type of a trainable module that is not part of the model.
         idle_dropout: Modules that called a dropout function with ``training=False``.
+        recurrent: Recurrent layers, and layers with weights that one pass calls again and again.
         uses_batch: Whether anything from the batch reached a layer or the loss.
         embeds: Whether an embedding table was among the layers.
     """
@@ -183,5 +187,6 @@ class Graph:
     without_autograd: set[str] = field(default_factory=set)
     foreign: dict[str, str] = field(default_factory=dict)
     idle_dropout: set[str] = field(default_factory=set)
+    recurrent: set[str] = field(default_factory=set)
     uses_batch: bool = False
     embeds: bool = False

@@ -1,6 +1,6 @@
 """What a Lightning Trainer can tell about its fit."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from math import ceil, isfinite
 from typing import Any
 
@@ -43,6 +43,14 @@ def validation_metrics(trainer: Any) -> dict[str, float]:
 
 def _overrides(module: object, method: str) -> bool:
     return not getattr(type(module), method).__qualname__.startswith("LightningModule.")
+
+
+def _last_batch_size(loader: Any, batches: int | None) -> int | None:
+    size, sampler = getattr(loader, "batch_size", None), getattr(loader, "sampler", None)
+    if not (size and batches and isinstance(sampler, Sized)):
+        return None
+    rest = len(sampler) - (batches - 1) * size
+    return rest if 0 < rest < size else None
 
 
 class TrainerFit(Fit):
@@ -110,6 +118,7 @@ class TrainerFit(Fit):
             steps=min(ends) if ends and not may_stop else None,
             steps_per_epoch=per_epoch,
             batch_size=batch_size,
+            last_batch_size=_last_batch_size(loader, batches),
             dataset_size=batches * batch_size if batch_size and batches else None,
             clip_norm=float(trainer.gradient_clip_val) if by_norm else None,
             clips_otherwise=not by_norm and not self.several_passes and (clips or by_hand),

@@ -28,18 +28,18 @@ class ArrivalProbe(Probe):
         super().__init__(fit)
         self._hooks = ExitStack()
         self._arrived = False
-        # Per optimizer: a parameter that had a gradient at its last step, and what became of it.
-        self._witness: dict[int, str] = {}
-        self._cleared: dict[str, bool] = {}
+        # The parameters that had a gradient at their last step, and whether backward has since
+        # found it cleared. None until it arrives.
+        self._cleared: dict[str, bool | None] = {}
         self.history.unmeasured["arrivals"] = "gradients do not pass through the parameters here"
 
     def begin_sample(self, batch: Any) -> None:
         self.close()
         if not self.in_opening:
             return
-        received, witnesses = self.history.arrivals.received, set(self._witness.values())
+        received = self.history.arrivals.received
         # One hook is enough to count the batches, once a parameter is known to be reached.
-        witnesses |= set(sorted(received)[:1])
+        witnesses = self._cleared.keys() | sorted(received)[:1]
         for name, parameter in self.fit.parameters.items():
             wanted = name not in received or name in witnesses
             if wanted and parameter.requires_grad and not is_lazy(parameter):
@@ -53,7 +53,7 @@ class ArrivalProbe(Probe):
                 self.history.arrivals.reached.add(name)
             if name not in self.history.arrivals.received and not _is_clear(gradient):
                 self.history.arrivals.received.add(name)
-            if name in self._witness.values() and not self._cleared.get(name):
+            if not self._cleared.get(name, True):
                 self._cleared[name] = _is_clear(parameter.grad)
 
     def before_update(self, index: int, step: Step, norms: dict[str, float | None]) -> None:
@@ -61,12 +61,12 @@ class ArrivalProbe(Probe):
             return
         if not self._arrived and self.fit.backend.world_size > 1:
             self._read_shards(norms)
-        if self._cleared.pop(self._witness.pop(index, ""), True) is False:
-            piled_up = self.history.arrivals.piled_up
-            piled_up[index] = piled_up.get(index, 0) + 1
-        witness = next((name for name, norm in reversed(norms.items()) if norm), None)
-        if witness is not None and step.outcome == APPLIED:
-            self._witness[index] = witness
+        piled_up = self.history.arrivals.piled_up
+        for name, norm in norms.items():
+            if self._cleared.pop(name, None) is False:
+                piled_up[name] += 1
+            if norm and step.outcome == APPLIED:
+                self._cleared[name] = None
 
     def _read_shards(self, norms: dict[str, float | None]) -> None:
         """Under FSDP, backward reaches gathered stand-ins, and the shards only get the result."""

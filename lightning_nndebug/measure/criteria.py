@@ -32,6 +32,7 @@ class Criterion:
     ignore_index: int = -100
     is_plain: bool = True
     is_sum: bool = False
+    is_rectified: bool = False
     input_leaves: frozenset[int] = frozenset()
     target_leaves: frozenset[int] = frozenset()
 

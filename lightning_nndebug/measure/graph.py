@@ -1,5 +1,6 @@
 """How the opening batches run through the model, and where they leave autograd."""
 
+from collections import Counter
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from lightning_nndebug.backends.autograd import upstream
 from lightning_nndebug.backends.private import own_parameters
 from lightning_nndebug.fit import Fit
 from lightning_nndebug.measure.batch import first_float
-from lightning_nndebug.measure.forward import ForwardPass, is_layer
+from lightning_nndebug.measure.forward import ForwardPass, has_matrix, is_layer
 from lightning_nndebug.measure.lineage import copies_only_shape, operands
 from lightning_nndebug.measure.probe import Interest, Probe
 from lightning_nndebug.measure.source import calling_line
@@ -23,6 +24,7 @@ _TO_PYTHON = {"item", "tolist", "numpy", "__float__", "__int__", "__array__"}
 # These look at a tensor, or take its type, without passing its values on.
 _INSPECTING = {"isnan", "isinf", "isfinite", "grad", "type_as"}
 _TRACED_STEPS = 2
+_RECURRENT_CALLS = 6
 
 
 def dropout_is_active(args: Any, kwargs: Any) -> bool | None:
@@ -39,6 +41,7 @@ class GraphProbe(Probe):
     def __init__(self, fit: Fit) -> None:
         super().__init__(fit)
         self._with_autograd: set[str] = set()
+        self._calls: Counter[str] = Counter()
         self._cuts: list[tuple[Any, str]] = []
         self._producers: dict[Any, str] = {}
 
@@ -57,6 +60,9 @@ class GraphProbe(Probe):
                 self._note_foreign(forward, module)
             return
         graph.order.setdefault(name, len(graph.order))
+        self._calls[name] += has_matrix(module)
+        if isinstance(module, nn.RNNBase) or self._calls[name] >= _RECURRENT_CALLS:
+            graph.recurrent.add(name)
         graph.embeds |= isinstance(module, nn.Embedding | nn.EmbeddingBag)
         if torch.is_grad_enabled():
             self._with_autograd.add(name)
@@ -109,4 +115,4 @@ class GraphProbe(Probe):
         self.history.touch("graph")
 
     def close(self) -> None:
-        self._cuts, self._producers = [], {}
+        self._cuts, self._producers, self._calls = [], {}, Counter()

@@ -12,7 +12,7 @@ from lightning_nndebug.measure.probe import Probe
 from lightning_nndebug.names import owner
 
 _RECHECK_STEP = 5
-# Gains, biases per position and gates start uniform on purpose; rows of these layers are units.
+# The rows of these layers are units. In a hand-written layer, either axis may be.
 _HAS_UNITS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.RNNBase, nn.MultiheadAttention)
 _TABLES = (nn.Embedding, nn.EmbeddingBag)  # Their units are the columns.
 
@@ -35,7 +35,13 @@ class InitialWeightsProbe(Probe):
 
     def _units_are_equal(self, name: str) -> bool:
         matrix = self.fit.backend.local(self.fit.parameters[name])
-        return _rows_are_equal(matrix.t() if self._is(name, _TABLES) else matrix)
+        if self._is(name, _HAS_UNITS):
+            return _rows_are_equal(matrix)
+        if matrix.ndim != 2 or min(matrix.shape) < 2:
+            return False
+        return _rows_are_equal(matrix.t()) or (
+            not self._is(name, _TABLES) and _rows_are_equal(matrix)
+        )
 
     def begin_sample(self, batch: Any) -> None:
         history, backend = self.history, self.fit.backend
@@ -48,10 +54,10 @@ class InitialWeightsProbe(Probe):
             matrices = {name: value for name, value in trainable.items() if value.ndim > 1}
             history.uniform = {
                 name: Uniform(
-                    matrix.flatten()[0].item(), bool(matrix[0].any()), self._is(name, _TABLES)
+                    matrix.flatten()[0].item(), bool(matrix[0].any()), self._is(name, _HAS_UNITS)
                 )
                 for name, matrix in matrices.items()
-                if self._is(name, _HAS_UNITS + _TABLES) and self._units_are_equal(name)
+                if self._units_are_equal(name)
             }
             alike = defaultdict(list)
             for name, matrix in matrices.items():

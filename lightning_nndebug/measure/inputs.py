@@ -124,12 +124,20 @@ class InputProbe(Probe):
             return
         # A class with a few members matches some sparse column by chance.
         enough = (wanted != wanted.mode(0).values).sum(0) >= 12
+        # A mean over groups of mostly one row copies the target in those rows, and only there.
+        copies = (columns == wanted[:, :1]).double().mean(0)
+        copies *= len(wanted[:, 0].unique()) > len(wanted) / 2 and copies.topk(2).values[1] < 0.1
         columns, wanted = (side - side.mean(0) for side in (columns, wanted))
         products = columns.T @ wanted / torch.outer(columns.norm(dim=0), wanted.norm(dim=0))
         strengths = products.abs().nan_to_num(0.0, 0.0) * enough
         # In a slow series every recent value is close to the target; a leak stands out from them.
         errors = 1 - strengths.topk(2, dim=0).values.square()
         strengths *= (errors[0] < 1e-6) | (errors[0] < errors[1] / 10)
+        if copies.max() > 0.6:
+            column = int(copies.argmax())
+            leak = Column(where, column, float(products[column, 0]), in_sequence, is_copy=True)
+            self.history.targets.leaking_column = leak
+            return
         # One indicator proves a leak only if the other classes have theirs too.
         by_answer, column_of = strengths.max(0)
         indicators = by_answer[1:][enough[1:]]

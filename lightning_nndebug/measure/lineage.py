@@ -40,6 +40,7 @@ _EXPECTS_NO_PROBABILITIES = {
     "nll_loss",
     "kl_div",
     "binary_cross_entropy_with_logits",
+    *("ctc_loss", "log_sigmoid", "soft_margin_loss", "multilabel_soft_margin_loss"),
 }
 _JOINING = {"cat", "stack"}
 _SHAPE_ONLY = {"to", "type_as", "view_as", "reshape_as", "expand_as"}
@@ -51,7 +52,7 @@ class Origin(NamedTuple):
     Attributes:
         leaves: Positions of the batch's tensors that went into it.
         weighted: Whether a parameter went into it.
-        squash: The softmax, log_softmax or sigmoid that made it, and the module in which that ran.
+        squash: The softmax, log_softmax, sigmoid or ReLU that made it, and where that ran.
         widened: Whether it was just given a further axis, as for a pairwise difference.
     """
 
@@ -149,10 +150,8 @@ class Lineage:
             self.uses_batch |= leaves != _UNTRACED.leaves
             self._inspect(name, args, kwargs, inputs, origins, results[0], where)
         squash = None
-        if name in ("softmax", "sigmoid", "sigmoid_"):
+        if name in ("softmax", "log_softmax", "sigmoid", "sigmoid_", "relu", "relu_"):
             squash = name.rstrip("_"), where
-        elif name == "log_softmax":
-            squash = name, where
         elif name in _REARRANGING and (name not in _JOINING or all(o.squash for o in origins)):
             squash = origins[0].squash
         widened = name in ("unsqueeze", "__getitem__") and results[0].ndim > inputs[0].ndim
@@ -197,6 +196,7 @@ class Lineage:
             if not inputs[0].requires_grad:  # The arguments were swapped, which MSE allows.
                 inputs, origins = inputs[1::-1], origins[1::-1]
             criterion = read_criterion(name, inputs[0], inputs[1], kwargs, result)
+            criterion.is_rectified = (origins[0].squash or [None])[0] == "relu"
             criterion.input_leaves = origins[0].leaves
             criterion.target_leaves = origins[1].leaves if origins[1].is_data else frozenset()
             self.criteria.append(criterion)
@@ -207,6 +207,7 @@ class Lineage:
 
     def _note_squash(self, name: str, given: Tensor, origin: Origin, where: str | None) -> None:
         kind, place = origin.squash or (None, where)
+        kind = None if kind == "relu" else kind
         if name not in _EXPECTS_NO_PROBABILITIES:
             kind = kind if kind == name == "sigmoid" else None
         elif kind == "log_softmax":  # Applying it twice changes nothing.
@@ -215,7 +216,7 @@ class Lineage:
             rows = given.detach()[:64].float()  # What was written by hand shows in the values.
             if name == "cross_entropy" and rows.min() >= 0 and (rows.sum(1) - 1).abs().max() < 1e-3:
                 kind = "softmax"
-            elif name == "nll_loss" and rows.max() > 1e-2:
+            elif name in ("nll_loss", "ctc_loss") and rows.max() > 1e-2:
                 kind = "layer"
         if kind is not None:
             self.squashed = SquashedInput(place, kind, name, calling_line())

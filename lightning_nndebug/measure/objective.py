@@ -113,6 +113,9 @@ class ObjectiveProbe(Probe):
             lineage.leaves[position].numel() == target.numel()
             for position in criterion.target_leaves & criterion.input_leaves
         )
+        samples = self.history.plan.batch_size or len(torch.atleast_1d(target))
+        objective.is_dense = target.numel() > samples and not objective.reconstructs
+        objective.is_rectified = criterion.is_rectified
         self._source = None
         for position in criterion.target_leaves:
             leaf = lineage.leaves[position]

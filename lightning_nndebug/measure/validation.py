@@ -1,13 +1,15 @@
 """The validation loss, and training-only layers that stay active in validation."""
 
+from collections import Counter
 from contextlib import ExitStack
 from math import isfinite
 from typing import Any
 
 from torch import Tensor
 
-from lightning_nndebug.backends.private import uses_compile
+from lightning_nndebug.backends.private import BatchNorm, uses_compile
 from lightning_nndebug.fit import Fit
+from lightning_nndebug.measure.batch import fingerprint
 from lightning_nndebug.measure.forward import ForwardPass, Names
 from lightning_nndebug.measure.graph import DROPOUT_FUNCTIONS, dropout_is_active
 from lightning_nndebug.measure.probe import Interest, Probe
@@ -52,6 +54,7 @@ class ValidationModeProbe(Probe):
         super().__init__(fit)
         self._exit = ExitStack()
         self._active: dict[str, None] = {}
+        self._draws: Counter[tuple[str | None, str | None]] = Counter()
         self._watching = self._done = False
 
     def begin_validation_batch(self, batch: Any) -> None:
@@ -67,6 +70,7 @@ class ValidationModeProbe(Probe):
     ) -> None:
         if dropout_is_active(args, kwargs):
             self._active[forward.where or ""] = None
+            self._draws[forward.where, fingerprint(args[:1])] += 1
 
     def end_validation_batch(self, loss: Any) -> None:
         if not self._watching:
@@ -75,7 +79,13 @@ class ValidationModeProbe(Probe):
         for name, module in self.fit.modules.items():
             if module.training and acts_in_training_only(module):
                 self._active[name] = None
-        self.history.active_in_validation = list(self._active)
+        # Several draws for one input are Monte Carlo dropout, which does not excuse BatchNorm.
+        is_sampling = max(self._draws.values(), default=0) > 2
+        self.history.active_in_validation = [
+            name
+            for name in self._active
+            if not is_sampling or isinstance(self.fit.modules.get(name), BatchNorm)
+        ]
         self.history.touch("validation_mode")
 
     def close(self) -> None:

@@ -49,7 +49,7 @@ class _Group:
         self.stopped = np.zeros(len(names), bool)
         self.updates_seen = np.zeros(len(names), int)
         self.undone = np.zeros(len(names), int)
-        self.update = self.travel = self.moved_share = np.zeros(len(names))
+        self.update = self.travel = self.moved_share = self.update_share = np.zeros(len(names))
         self.driven = np.zeros(len(names), bool)
         self.largest_change = 0.0
 
@@ -89,6 +89,7 @@ class _Group:
             differs = self._per_tensor(now != self._previous, np.logical_or)
             measured = [self._rms(change), self._rms(travelled), moved / self._counts]
         self.update, self.travel, self.moved_share = measured
+        self.update_share = self._per_tensor(np.sign(change)) / self._counts
         self.largest_change = max(self.largest_change, float(change.max()))
         self.scale = self._scale()
         self._previous = now
@@ -192,7 +193,7 @@ class WeightProbe(Probe):
 
 _COLUMNS = (
     *("is_matrix", "size", "scale", "first_scale", "update", "travel", "moved_share"),
-    *("changed", "stopped", "updates_seen", "undone"),
+    *("update_share", "changed", "stopped", "updates_seen", "undone"),
 )
 
 
@@ -200,7 +201,7 @@ def merge_shards(shards: list[Weights]) -> Weights:
     """A tensor has moved as far as its most active shard, and stopped only if all have."""
     merged = shards[0]
     for shard in shards[1:]:
-        for field in ("update", "travel", "moved_share", "changed", "undone"):
+        for field in ("update", "travel", "moved_share", "update_share", "changed", "undone"):
             setattr(merged, field, np.maximum(getattr(merged, field), getattr(shard, field)))
         merged.stopped = merged.stopped & shard.stopped
         merged.largest_change = max(merged.largest_change, shard.largest_change)

@@ -56,6 +56,17 @@ def _alignments(criterion: Criterion, leaves: list[Tensor]) -> Iterator[_Alignme
                     break
 
 
+def is_time_major(experiment: Experiment) -> bool:
+    """Whether each row's target is the next row, so that the rows are moments and not samples."""
+    leaves = tensors(experiment.batch)
+    found = {
+        (aligned.axis, aligned.shift)
+        for criterion in supervised(experiment.forward)
+        for aligned in _alignments(criterion, leaves)
+    }
+    return (0, 1) in found and (1, 1) not in found
+
+
 def _replace(leaf: Tensor, axis: int, position: int) -> None:
     """Put other valid values at one position: those from just before it."""
     # Unsigned tokens have few operators of their own.

@@ -14,6 +14,7 @@ from lightning_nndebug.facts.run import Leak
 from lightning_nndebug.measure.batch import map_tensors, row_count, tensors
 from lightning_nndebug.measure.forward import ForwardPass
 from lightning_nndebug.measure.objective import supervised
+from lightning_nndebug.preflight.future import is_time_major
 from lightning_nndebug.preflight.perturb import Experiment, changed
 from lightning_nndebug.preflight.trace import Output
 
@@ -76,7 +77,9 @@ def find_batch_mixing(experiment: Experiment) -> Leak | None:
     rows = row_count(batch)
     widths = {tensor.shape[1] for tensor in tensors(batch) if tensor.ndim > 1}
     width = widths.pop() if len(widths) == 1 else None
-    if rows is not None and (experiment.is_cut or rows == size):
+    if width is not None and is_time_major(experiment):
+        axes = [(1, width)]
+    elif rows is not None and (experiment.is_cut or rows == size):
         # Unless the batch size rules it out, the batch may be time-major: then try both axes.
         axes = [(0, rows)] + ([(1, width)] if width and size in (None, width) else [])
     elif size is not None and width == size:

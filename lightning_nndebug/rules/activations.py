@@ -1,11 +1,13 @@
 """Rules on the layers' outputs."""
 
+from dataclasses import replace
 from math import log
 
 from lightning_nndebug.facts.model import Activations, Rectifier
 from lightning_nndebug.finding import Finding
 from lightning_nndebug.names import common_prefix, layer_of, owner
 from lightning_nndebug.record import History
+from lightning_nndebug.rules.gradients import exploding_gradient, has_runaway_state
 from lightning_nndebug.rules.progress import (
     INITIALISATION_ADVICE,
     Progress,
@@ -61,7 +63,7 @@ def activation_scale(history: History, limits: Thresholds) -> Finding | None:
         else _through_depth(first, limits) or _outputs(history, run, first)
     )
     if found is not None:
-        return found
+        return replace(found, derived=has_runaway_state(history))
     flat = [site for site, std in now.items() if std < limits.min_activation_std]
     # What follows a zero-initialised layer is constant too, until the first updates.
     if not flat or history.age < 9 or (run is not None and not run.track.typical[-1].rate):
@@ -73,7 +75,8 @@ def activation_scale(history: History, limits: Thresholds) -> Finding | None:
         message=f"The output of {some(flat)} has collapsed: its std is {now[flat[0]]:.2g}.",
         fix=f"Check what feeds this layer. {INITIALISATION_ADVICE}.",
         evidence={"std": {site: now[site] for site in flat[:20]}},
-        derived=first.get(flat[0], 0.0) >= limits.min_activation_std,
+        # A layer that began as a constant on purpose has been kept from learning.
+        derived=not 0 < first.get(flat[0], 0.0) < limits.min_activation_std,
     )
 
 
@@ -170,6 +173,9 @@ def saturated_units(history: History, limits: Thresholds) -> Finding | None:
     if not sites:
         return None
     names = list(dict.fromkeys(s.where for s in sites))
+    # Too much gain in a recurrence pins its state, and the gradient through time says more.
+    is_looped = names[0] in history.graph.recurrent or len(sites) > 5 * len(names)
+    is_chaotic = is_looped and bool(history.gradients and exploding_gradient.judge(history, limits))
     return Finding(
         where=common_prefix(names) or names[0],
         message=f"{sites[0].share:.0%} of the {sites[0].kind} outputs at {names[0]} sit at a "
@@ -179,7 +185,7 @@ def saturated_units(history: History, limits: Thresholds) -> Finding | None:
         else "Use Xavier initialisation before tanh and sigmoid, standardise the inputs, and keep "
         "the targets within the range of a bounded output.",
         evidence={"saturated": {s.where: s.share for s in sites[:20]}},
-        derived=not any(site in born for site in sites),
+        derived=is_chaotic or not any(site in born for site in sites),
     )
 
 
@@ -213,7 +219,8 @@ def dead_units(history: History, limits: Thresholds) -> Finding | None:
     Evidence:
         The share of features or channels that were zero for the last 256 sampled inputs. Zeros
         alone prove nothing: a healthy ReLU outputs about half. Up to three quarters are
-        information only, if they fell silent in the course of training.
+        information only, if they fell silent in the course of training. Among class scores,
+        one is enough.
 
     Fix:
         Use Kaiming initialisation with zero biases, lower the learning rate, or use LeakyReLU or
@@ -224,7 +231,7 @@ def dead_units(history: History, limits: Thresholds) -> Finding | None:
     """
     dead = dead_rectifiers(history, limits)
     if not dead:
-        return None
+        return _dead_classes(history)
     worst = max(dead, key=lambda rectifier: rectifier.dead_share)
     first = next(r for r in dead if r.dead_share > worst.dead_share - 0.25)
     born = first.first_silent_share >= first.dead_share - 0.1 and not history.resumed
@@ -243,4 +250,19 @@ def dead_units(history: History, limits: Thresholds) -> Finding | None:
         else "Lower the learning rate or add a warm-up, or use LeakyReLU or GELU.",
         evidence={"dead_share": {r.where: r.dead_share for r in dead[:20]}},
         derived=not born,
+    )
+
+
+def _dead_classes(history: History) -> Finding | None:
+    """No unit is spare where each one is a class."""
+    objective, scores = history.objective, next(reversed(history.rectifiers.values()), None)
+    if not (scores and scores.dead_share and objective.is_rectified and objective.classes):
+        return None
+    return Finding(
+        where=scores.where,
+        message=f"A ReLU comes between the last layer and {objective.criterion}, and holds "
+        f"{round(scores.dead_share * scores.units)} of the {scores.units} scores at zero for every "
+        "sample, so those classes cannot be learned.",
+        fix="Remove the ReLU after the last layer.",
+        evidence={"dead_share": {scores.where: scores.dead_share}},
     )

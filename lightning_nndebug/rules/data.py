@@ -1,9 +1,9 @@
 """Rules on inputs, targets and batches."""
 
-from statistics import fmean, pstdev
+from statistics import fmean
 
 from lightning_nndebug.finding import Finding
-from lightning_nndebug.record import History, last
+from lightning_nndebug.record import History
 from lightning_nndebug.rules.progress import Progress, progress, stalled, verdict_step
 from lightning_nndebug.rules.rule import rule
 from lightning_nndebug.thresholds import Thresholds
@@ -73,8 +73,8 @@ def _unreachable_targets(history: History, limits: Thresholds) -> Finding | None
     if run is None or not run.baseline or run.now < 2 * run.baseline or run.fall > 0.5:
         return None
     return Finding(
-        message=f"The targets have a root mean square of {scale:.3g}, which the outputs are slow "
-        f"to reach: {run}.",
+        message=f"The targets have a root mean square of {scale:.3g}, which the outputs do not "
+        f"reach: {run}.",
         fix="Standardise the targets, and undo that on the predictions.",
         evidence={"target_rms": scale, **run.evidence},
     )
@@ -136,8 +136,8 @@ def target_leak(history: History, limits: Thresholds) -> Finding | None:
     """The answer is among the inputs, or validation rows are training rows.
 
     Evidence:
-        An input column with a correlation to the target over 0.995, far above the rest; or
-        validation rows that hash like rows of the first hundred training batches.
+        An input column with a correlation to the target over 0.995, far above the rest, or equal
+        to it in most rows; or validation rows that hash like rows of the first hundred batches.
 
     Fix:
         Drop the column. Split the data before sampling, oversampling or augmenting it.
@@ -149,9 +149,10 @@ def target_leak(history: History, limits: Thresholds) -> Finding | None:
     leak = history.targets.leaking_column
     run = progress(history)
     is_used = bool(run and run.baseline and run.now < 0.1 * run.baseline)
+    repeats = leak and (leak.is_copy or leak.correlation > 0.995)
     # Recalling an early value of a sequence is a task, and may be a hard one.
-    if leak and leak.correlation > 0.995 and history.age >= 4 and (is_used or not leak.in_sequence):
-        where, column, correlation, _ = leak
+    if leak and repeats and history.age >= 4 and (is_used or not leak.in_sequence):
+        where, column, correlation, *_ = leak
         return Finding(
             where=where or None,
             message=f"Input column {column} repeats the target (correlation {correlation:.4f}), "
@@ -209,11 +210,14 @@ def repeated_batch(history: History, limits: Thresholds) -> Finding | None:
     )
 
 
-def _is_edging_down(run: Progress) -> bool:
-    """Whether the latest losses are under the baseline by more than their own noise allows."""
-    losses = [step.loss for step in last(run.track.typical, 50)]
-    margin = 3 * pstdev(losses) / len(losses) ** 0.5
-    return fmean(losses) + margin < 0.97 * (run.baseline or 0.0)
+def _ignores_the_pairing(history: History, run: Progress) -> bool:
+    """Whether another sample's targets fit the predictions as well as their own."""
+    pairings = history.objective.pairings
+    # Neighbours in an unshuffled series are alike, and the model may be good at all of them.
+    if len(pairings) != pairings.maxlen or not 0.5 < run.now / (run.baseline or 0.0) < 1.5:
+        return False
+    own, exchanged = map(sum, zip(*pairings, strict=True))
+    return exchanged < 1.01 * own
 
 
 @rule(
@@ -230,7 +234,8 @@ def labels_unrelated(history: History, limits: Thresholds) -> Finding | None:
 
     Evidence:
         The training loss against that of the best constant prediction, once the run is well
-        under way; or a validation loss that never beats guessing while the model memorises.
+        under way; a validation loss that never beats guessing while the model memorises; or
+        masks or sequences that the predictions fit no better than another sample's.
 
     Fix:
         Look at a few inputs beside their labels. Check that both are shuffled, sorted, filtered
@@ -248,7 +253,7 @@ def labels_unrelated(history: History, limits: Thresholds) -> Finding | None:
         return None
     level = fmean(step.loss for step in run.track.typical)
     guessing = 0.95 * run.baseline < min(level, 1.03 * run.now) and level < 1.5 * run.baseline
-    guessing = guessing and not _is_edging_down(run)
+    guessing = guessing and not run.beats_guessing
     losses = [loss for _, loss in history.validation_losses]
     # A validation loss on another scale says nothing about this baseline.
     comparable = bool(losses) and 0.5 * run.baseline < losses[0] < 2 * run.baseline
@@ -258,13 +263,19 @@ def labels_unrelated(history: History, limits: Thresholds) -> Finding | None:
         is_recent = history.validation_losses[-1][0] > 0.7 * history.step
         memorising = history.epochs > 1 and is_recent and best < losses[-1] and level < run.baseline
         guessing = (guessing or memorising) and best > 0.93 * run.baseline
-    if not guessing:
+    # A few hundred rows are memorised whatever their labels, so they prove nothing about them.
+    rows = history.plan.dataset_size or _FEWEST_SAMPLES
+    guessing = guessing and not (rows < _FEWEST_SAMPLES / 2 and run.now < 0.5 * run.baseline)
+    if not (guessing or _ignores_the_pairing(history, run)):
         return None
+    failure = "is no better than guessing" if guessing else "fits any sample's targets equally well"
+    if guessing and run.now < 0.9 * run.baseline:
+        failure = "has only memorised its training set"
     validation = f", and the validation loss never went under {best:.3g}" if comparable else ""
     memorises = history.overfit is not None and history.overfit.verdict == "pass"
     proof = " It can memorise one batch, so the machinery works." if memorises else ""
     return Finding(
-        message=f"After {run.track.count} steps the model is no better than guessing: {run}"
+        message=f"After {run.track.count} steps the model {failure}: {run}"
         f"{validation}.{proof} The labels may not belong to the inputs.",
         fix="Print a few inputs beside their labels. Check that both are shuffled, sorted, "
         "filtered and augmented together.",

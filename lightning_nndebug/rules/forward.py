@@ -93,8 +93,8 @@ def eval_mode(history: History, limits: Thresholds) -> Finding | None:
         ``Trainer.fit`` does not. Pass ``training=self.training`` to ``F.dropout``.
 
     False alarms:
-        Dropout switched off through eval mode on purpose, and Monte Carlo dropout. Frozen
-        modules and single frozen BatchNorm layers are recognised.
+        Dropout switched off through eval mode on purpose. Frozen modules, single frozen
+        BatchNorm layers and several Monte Carlo draws for one input are recognised.
     """
     wiring, received = history.wiring, history.arrivals.received
     assert wiring is not None
@@ -141,8 +141,8 @@ def symmetric_init(history: History, limits: Thresholds) -> Finding | None:
     """All units of a hidden layer start with the same weights, so they learn the same thing.
 
     Evidence:
-        The rows of a weight matrix are equal at the start. Rows of zeros, and the columns of an
-        embedding, count only if five updates later they are still equal.
+        The rows of a weight matrix are equal at the start. Rows of zeros, embeddings and
+        hand-written layers count only if five updates later they are still equal.
 
     Fix:
         Use Xavier initialisation for tanh and sigmoid, and Kaiming for the ReLU family.
@@ -159,11 +159,11 @@ def symmetric_init(history: History, limits: Thresholds) -> Finding | None:
         name
         for name, seen in history.uniform.items()
         if name in parameters and parameters[name].is_matrix and parameters[name].in_optimizer
-        if owner(name) in order and (owner(name) != last or seen.is_table)
+        if not seen.rows_are_units or (owner(name) in order and owner(name) != last)
         if not (name in history.starved and history.starved[name].is_none)
-        if (seen.is_nonzero and not seen.is_table) or seen.persists
+        if (seen.is_nonzero and seen.rows_are_units) or seen.persists
     ]
-    alike = sorted(history.heeded(alike), key=lambda name: order[owner(name)])
+    alike = sorted(history.heeded(alike), key=lambda name: order.get(owner(name), 0))
     if not alike:
         return None
     value = history.uniform[alike[0]].value

@@ -5,7 +5,7 @@ from math import isfinite, sqrt
 
 from lightning_nndebug.facts.model import Gradients
 from lightning_nndebug.finding import Finding
-from lightning_nndebug.names import owner
+from lightning_nndebug.names import layer_of, owner
 from lightning_nndebug.record import History
 from lightning_nndebug.rules.progress import INITIALISATION_ADVICE, progress, stalled, trend
 from lightning_nndebug.rules.rule import place, rule
@@ -45,6 +45,17 @@ def _lasting(history: History, test: _Test) -> Iterator[tuple[list[str], dict[st
 def _rms(history: History, name: str, norm: float) -> float:
     assert history.wiring is not None
     return norm / sqrt(max(history.wiring.parameters[name].size, 1))
+
+
+def has_runaway_state(history: History) -> bool:
+    """Whether the first batch's activations leave the ordinary range within a recurrence."""
+    seen = history.first_activations
+    if seen is None or not (seen.std > 100).any():
+        return False
+    # Only a layer's first calls are sampled, so the growth may first show just after them.
+    start = int((seen.std > 10).argmax())
+    sites = [seen.sites[start], *(site for site in seen.sites[:start][-2:] if "#" in site)]
+    return not history.graph.recurrent.isdisjoint(map(layer_of, sites))
 
 
 def fading(history: History) -> float:
@@ -143,7 +154,7 @@ def exploding_gradient(history: History, limits: Thresholds) -> Finding | None:
     """
     run, stuck = progress(history), stalled(history)
     # A summed loss, or one in large units, scales every gradient alike.
-    unit = max(1.0, abs(run.start) / 10) if run is not None else 1.0
+    unit = max(1.0, abs(run.start) / 10) if run and not has_runaway_state(history) else 1.0
 
     def exploded(norms: dict[str, float]) -> list[str]:
         huge = [

@@ -12,8 +12,8 @@ def double_softmax(history: History, limits: Thresholds) -> Finding | None:
 
     Evidence:
         The output of a softmax or sigmoid reaches ``cross_entropy``, ``log_softmax``,
-        ``nll_loss``, ``kl_div`` or ``binary_cross_entropy_with_logits`` with only reshaping
-        in between; or ``nll_loss`` gets raw logits.
+        ``binary_cross_entropy_with_logits`` or a loss of their kind, with only reshaping in
+        between; or ``nll_loss`` or ``ctc_loss`` gets raw logits.
 
     Fix:
         Remove the last activation from the model, and apply it at inference only.
@@ -28,12 +28,12 @@ def double_softmax(history: History, limits: Thresholds) -> Finding | None:
         return Finding(
             severity="error",
             where=seen.where,
-            message=f"nll_loss ({seen.line}) gets positive values, which no log-probability is. "
-            "The loss will fall without limit.",
-            fix="Use cross_entropy, or apply log_softmax first.",
+            message=f"{seen.criterion} ({seen.line}) gets positive values, which no "
+            "log-probability is. The loss will fall without limit.",
+            fix="Apply log_softmax first.",
             evidence=vars(seen).copy(),
         )
-    wants_logs = seen.criterion in ("nll_loss", "kl_div")
+    wants_logs = seen.criterion in ("nll_loss", "kl_div", "ctc_loss")
     expects = "expects log-probabilities" if wants_logs else "squashes its input again"
     return Finding(
         severity="error",

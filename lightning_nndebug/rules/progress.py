@@ -1,12 +1,12 @@
 """Whether the run is learning, which decides if an odd measurement is a fault."""
 
 from dataclasses import dataclass
-from math import isfinite
+from math import inf, isfinite
 from statistics import fmean, median
 
 import numpy as np
 
-from lightning_nndebug.record import History, Track
+from lightning_nndebug.record import History, Track, last
 
 # Before this many updates, a loss that has not fallen says nothing.
 PATIENCE = 30
@@ -38,6 +38,14 @@ class Progress:
         if self.track.count < PATIENCE:
             return False
         return self.now > 0.8 * self.baseline if self.baseline else self.fall < 0.1
+
+    @property
+    def beats_guessing(self) -> bool:
+        """Whether the latest losses are under the baseline by more than their own noise allows."""
+        typical = self.track.typical
+        losses = [step.loss for step in last(typical, (len(typical) + 1) // 2)]
+        margin = 3 * np.std(losses) / len(losses) ** 0.5
+        return bool(fmean(losses) + margin < 0.97 * (self.baseline or -inf))
 
     @property
     def began_trained(self) -> bool:

@@ -53,7 +53,8 @@ def _harm(history: History, run: Progress, limits: Thresholds, ratio: float) -> 
     ) > run.start + 9 * abs(run.start):
         return f"the loss rose from {run.start:.3g} to {peak:.3g}"
     surged = peak > run.start + abs(run.start)
-    if run.is_stalled and (surged or ratio > 5 * limits.max_update_ratio):
+    is_huge = ratio > 5 * limits.max_update_ratio
+    if run.is_stalled and (surged or (is_huge and not run.beats_guessing)):
         return f"{run}, with a peak of {peak:.3g}"
     levels = [point.loss for point in run.track.curve]
     if len(levels) > 3 and min(levels[-2:]) > min(levels) + max(

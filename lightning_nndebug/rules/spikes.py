@@ -11,6 +11,7 @@ from lightning_nndebug.record import (
     NON_FINITE,
     SPIKE,
     History,
+    Plan,
     Step,
     Track,
     last,
@@ -75,8 +76,9 @@ def gradient_spike(history: History, limits: Thresholds) -> Finding | None:
         such steps and saves them.
 
     False alarms:
-        A rare but valid batch. A spike that the guard skipped, that clipping cut down, or that is
-        marginal and has an ordinary loss, is information only, unless skips are frequent.
+        A rare but valid batch. A spike that the guard skipped, that clipping cut down, that an
+        epoch's short last batch accounts for, or that is marginal and has an ordinary loss, is
+        information only, unless skips are frequent.
     """
     found = [
         finding
@@ -87,18 +89,34 @@ def gradient_spike(history: History, limits: Thresholds) -> Finding | None:
     return max(found, key=lambda finding: finding.is_alarm, default=None)
 
 
+def _batch_share(plan: Plan, step: Step) -> float:
+    """The size of the step's last batch, relative to a full one."""
+    ends_epoch = plan.steps_per_epoch and (step.step + 1) % plan.steps_per_epoch == 0
+    if ends_epoch and plan.batch_size and plan.last_batch_size:
+        return plan.last_batch_size / plan.batch_size
+    return 1.0
+
+
 def _applied(history: History, track: Track, limits: Thresholds) -> Finding | None:
-    found = max(_spikes(history, track, limits), key=lambda pair: pair[0].norm, default=None)
+    found = max(
+        _spikes(history, track, limits),
+        key=lambda pair: pair[0].norm * _batch_share(history.plan, pair[0]),
+        default=None,
+    )
     if found is None:
         return None
     step, usual = found
     clipped = history.plan.clip_norm is not None and step.norm < 10 * limits.spike_ratio * usual
     is_hard_batch = step.norm < 2 * limits.spike_ratio * usual and step.loss < track.first[0].loss
+    # A mean over a few samples is noisy, and weighs each of them more.
+    is_short = step.norm * _batch_share(history.plan, step) < limits.spike_ratio * usual
     return Finding(
-        severity="info" if clipped or is_hard_batch else "warning",
+        severity="info" if clipped or is_hard_batch or is_short else "warning",
         message=f"At step {step.step} the gradient norm was {step.norm:.3g}, "
         f"{step.norm / usual:.0f} times its usual level, and the loss {step.loss:.3g}.",
-        fix="Look in that batch for outliers or missing-value codes. Add GradSpikeGuard() "
+        fix=f"That batch held only {history.plan.last_batch_size} samples. Pass drop_last=True."
+        if is_short
+        else "Look in that batch for outliers or missing-value codes. Add GradSpikeGuard() "
         "to skip and save such steps.",
         evidence={"at_step": step.step, "grad_norm": step.norm, "usual": usual},
     )

@@ -5,6 +5,7 @@ import numpy as np
 from lightning_nndebug.facts.model import Weights
 from lightning_nndebug.finding import Finding
 from lightning_nndebug.record import SPIKE, History, last
+from lightning_nndebug.rules.progress import stalled
 from lightning_nndebug.rules.rule import counted, place, rule, some
 from lightning_nndebug.thresholds import Thresholds
 
@@ -123,9 +124,11 @@ def _unmoved(history: History) -> Finding | None:
     if not names or any(track.outcomes[SPIKE] > track.count / 2 for track in history.tracks):
         return None
     stopped_late = bool(weights.changed[stuck].any())
-    # Updates also vanish in float32 once the rate or the gradient is tiny enough.
+    # Updates also end once they vanish in float32, or once LBFGS has converged.
     if stopped_late and all(
-        s.rate * s.norm < 1e-6 for t in history.tracks for s in last(t.recent, 1)
+        step.rate * step.norm < 1e-6 or step.norm < track.first[0].norm / 100
+        for track in history.tracks
+        for step in last(track.typical, 1)
     ):
         return None
     return Finding(
@@ -137,6 +140,14 @@ def _unmoved(history: History) -> Finding | None:
         "drops the step or loads weights during training.",
         evidence={"parameters": names[:20], "changed": int(weights.changed.sum())},
     )
+
+
+def _has_ground_to_a_halt(history: History, weights: Weights, matrices: np.ndarray) -> bool:
+    """Whether steps that were large enough at first no longer are, with the model yet to learn."""
+    run = stalled(history)
+    if run is None or not run.baseline or run.beats_guessing or run.track.count < 100:
+        return False
+    return bool(weights.update_share[matrices].max() < 0.1)
 
 
 @rule(
@@ -152,6 +163,7 @@ def updates_rounded_away(history: History, limits: Thresholds) -> Finding | None
     Evidence:
         A bfloat16 or float16 tensor has a gradient, the rate is no longer rising, and after
         eight updates none of its elements has moved, or few elements of the whole model have.
+        Or the loss is stuck at guessing, and a step moves under a tenth of any matrix.
 
     Fix:
         Keep the weights in float32 with ``precision="bf16-mixed"``, or use an optimizer with
@@ -178,10 +190,16 @@ def updates_rounded_away(history: History, limits: Thresholds) -> Finding | None
     mostly_lost = matrices.any() and np.median(weights.moved_share[matrices]) < 0.25
     stuck = judged & ((weights.moved_share < 0.25) if mostly_lost else ~weights.changed)
     names = _names(history, weights, stuck)
+    share = float(weights.moved_share[stuck].mean()) if names else 0.0
+    moved = f"only {share:.0%} of the elements have" if share else "no element has"
+    if not names and matrices.any() and _has_ground_to_a_halt(history, weights, matrices):
+        names, share = (
+            _names(history, weights, matrices),
+            float(weights.update_share[matrices].mean()),
+        )
+        moved = f"only {share:.0%} of the elements, in the latest step, have"
     if not names:
         return None
-    share = float(weights.moved_share[stuck].mean())
-    moved = f"only {share:.0%} of the elements have" if share else "no element has"
     return Finding(
         where=place(names),
         message=f"In {counted(len(names), '16-bit tensor')} ({some(names)}) {moved} moved despite "

@@ -114,14 +114,17 @@ def gradients_not_zeroed(history: History, limits: Thresholds) -> Finding | None
     False alarms:
         None known. Accumulating over several batches before one step is not reported.
     """
-    for index, count in history.arrivals.piled_up.items():
-        if count >= 3:
-            which = f" of optimizer {index}" if len(history.tracks) > 1 else ""
-            return Finding(
-                severity="error",
-                message=f"The gradients{which} were not cleared between {count} pairs of steps, "
-                "so they add up without end.",
-                fix="Call optimizer.zero_grad() before each backward or after each step.",
-                evidence={"optimizer": index, "steps": count},
-            )
-    return None
+    piled_up, received = history.arrivals.piled_up, history.arrivals.received
+    names = history.heeded(name for name, count in piled_up.items() if count >= 3)
+    if not names:
+        return None
+    is_partial = len(piled_up) < len(received)
+    which = f" of {counted(len(names), 'tensor')} ({some(names)})" if is_partial else ""
+    return Finding(
+        severity="error",
+        where=place(names) if is_partial else None,
+        message=f"The gradients{which} were not cleared between {piled_up[names[0]]} pairs of "
+        "steps, so they add up without end.",
+        fix="Call zero_grad() on each optimizer, before each backward or after each step.",
+        evidence={"parameters": names[:20], "steps": piled_up[names[0]]},
+    )
