@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from lightning_nndebug.backends import private
 from lightning_nndebug.backends.norms import exact_norm, gather, is_plain, make_plain, plain_norms
+from lightning_nndebug.backends.optimizers import parameters_of
 from lightning_nndebug.backends.sandbox import Sandbox
 from lightning_nndebug.errors import Unavailable
 
@@ -87,7 +88,7 @@ class Backend:
 
     def optimized(self, optimizer: Optimizer) -> list[nn.Parameter]:
         """The parameters that the optimizer updates."""
-        return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        return parameters_of(optimizer)
 
     def gradient_reader(self, parameters: list[nn.Parameter]) -> GradientReader:
         return GradientReader(parameters)

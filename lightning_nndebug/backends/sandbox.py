@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_leaves
 from lightning_nndebug.backends import private
 from lightning_nndebug.backends.copying import copy_model
 from lightning_nndebug.backends.generators import generators_in_reach, rewinder
+from lightning_nndebug.backends.optimizers import parameters_of
 from lightning_nndebug.errors import Unavailable
 
 _THROUGH_CLOSURE = "the training step reaches the real model through a closure"
@@ -189,8 +190,7 @@ class Sandbox:
             self.scaler.unscale_(optimizer)
         self.before_update(optimizer)
         if self.clip_norm:
-            parameters = [p for group in optimizer.param_groups for p in group["params"]]
-            nn.utils.clip_grad_norm_(parameters, self.clip_norm)
+            nn.utils.clip_grad_norm_(parameters_of(optimizer), self.clip_norm)
         if isinstance(optimizer, torch.optim.LBFGS):
             optimizer.step(self._repeat)
         elif self.scaler is None:

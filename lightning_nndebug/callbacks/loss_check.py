@@ -2,6 +2,7 @@
 
 from lightning_nndebug.callbacks.base import DebugCallback
 from lightning_nndebug.fit import Fit
+from lightning_nndebug.measure.gradients import GradientProbe
 from lightning_nndebug.measure.objective import ObjectiveProbe
 from lightning_nndebug.measure.pairing import PairingProbe
 from lightning_nndebug.measure.probe import Probe
@@ -26,4 +27,9 @@ class LossCheck(DebugCallback):
     )
 
     def probes(self, fit: Fit) -> list[Probe]:
-        return [ObjectiveProbe(fit), PairingProbe(fit), ValidationLossProbe(fit)]
+        return [
+            ObjectiveProbe(fit),
+            GradientProbe(fit),
+            PairingProbe(fit),
+            ValidationLossProbe(fit),
+        ]

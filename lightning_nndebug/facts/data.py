@@ -37,6 +37,7 @@ class Objective:
         first_output_std: Spread of the first batch's predictions; for logits, over the classes.
         reconstructs: Whether the target is made from the input, as in an autoencoder.
         is_dense: Whether a sample has many targets, as with a mask or a sequence.
+        ranks_candidates: Whether the classes are candidates, with the right one always first.
         is_rectified: Whether the predictions come straight from a ReLU.
         pairings: The latest losses, each with that for exchanged targets, while the two are alike.
         is_negated: Whether the training loss is minus a loss function.
@@ -49,6 +50,7 @@ class Objective:
     first_output_std: float | None = None
     reconstructs: bool = False
     is_dense: bool = False
+    ranks_candidates: bool = False
     is_rectified: bool = False
     pairings: deque[tuple[float, float]] = field(default_factory=lambda: deque(maxlen=8))
     is_negated: bool = False

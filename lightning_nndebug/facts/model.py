@@ -83,6 +83,7 @@ class Weights:
         update: Root-mean-square change in this step, from a sample of the elements.
         travel: Root-mean-square change since the tensor was first seen, from that sample.
         moved_share: Share of the sampled elements that have changed since then.
+        mobile_share: That share, relative to the one among its elements nearest to zero.
         update_share: Share of them that changed in this step.
         changed: Whether any element has changed since then. Exact.
         stopped: Whether it has a gradient and is bit-identical to the last sampled step. Exact.
@@ -100,6 +101,7 @@ class Weights:
     update: np.ndarray
     travel: np.ndarray
     moved_share: np.ndarray
+    mobile_share: np.ndarray
     update_share: np.ndarray
     changed: np.ndarray
     stopped: np.ndarray
@@ -177,6 +179,7 @@ class Graph:
         without_autograd: Modules that only ever ran with autograd off.
         foreign: By caller, the type of a trainable module that is not part of the model.
         idle_dropout: Modules that called a dropout function with ``training=False``.
+        hidden: Layers whose output goes on into another weight matrix.
         recurrent: Recurrent layers, and layers with weights that one pass calls again and again.
         uses_batch: Whether anything from the batch reached a layer or the loss.
         embeds: Whether an embedding table was among the layers.
@@ -187,6 +190,7 @@ class Graph:
     without_autograd: set[str] = field(default_factory=set)
     foreign: dict[str, str] = field(default_factory=dict)
     idle_dropout: set[str] = field(default_factory=set)
+    hidden: set[str] = field(default_factory=set)
     recurrent: set[str] = field(default_factory=set)
     uses_batch: bool = False
     embeds: bool = False

@@ -15,7 +15,9 @@ from lightning_nndebug.measure.lineage import copies_only_shape, operands
 from lightning_nndebug.measure.probe import Interest, Probe
 from lightning_nndebug.measure.source import calling_line
 
+_ATTENTION = "scaled_dot_product_attention"
 DROPOUT_FUNCTIONS = {
+    _ATTENTION,
     "alpha_dropout",
     "feature_alpha_dropout",
     *(f"dropout{rank}" for rank in ("", "1d", "2d", "3d")),
@@ -27,8 +29,10 @@ _TRACED_STEPS = 2
 _RECURRENT_CALLS = 6
 
 
-def dropout_is_active(args: Any, kwargs: Any) -> bool | None:
+def dropout_is_active(name: str, args: Any, kwargs: Any) -> bool | None:
     """Whether a call to a dropout function drops anything. None if its rate is zero."""
+    if name == _ATTENTION:
+        return bool(args[4] if len(args) > 4 else kwargs.get("dropout_p")) or None
     options = {**dict(zip(("input", "p", "training"), args, strict=False)), **kwargs}
     return bool(options.get("training", options.get("train"))) if options.get("p") else None
 
@@ -42,6 +46,7 @@ class GraphProbe(Probe):
         super().__init__(fit)
         self._with_autograd: set[str] = set()
         self._calls: Counter[str] = Counter()
+        self._strangers: list[tuple[str, nn.Module]] = []
         self._cuts: list[tuple[Any, str]] = []
         self._producers: dict[Any, str] = {}
 
@@ -57,7 +62,7 @@ class GraphProbe(Probe):
                 p is not None and p.requires_grad for p in own_parameters(module).values()
             )
             if trainable and value is not None and value.requires_grad and module.training:
-                self._note_foreign(forward, module)
+                self._strangers.append((forward.where or "", module))
             return
         graph.order.setdefault(name, len(graph.order))
         self._calls[name] += has_matrix(module)
@@ -69,17 +74,10 @@ class GraphProbe(Probe):
         if value is not None and value.grad_fn is not None and is_layer(module):
             self._producers[value.grad_fn] = name
 
-    def _note_foreign(self, forward: ForwardPass, module: nn.Module) -> None:
-        optimized = {id(parameter) for group in self.fit.optimized for parameter in group}
-        # On a copy of the model, as under torch.compile, no parameter is the optimizer's own.
-        is_real = id(self.fit.model) in forward.names.of_module
-        if is_real and not any(id(p) in optimized for p in module.parameters()):
-            self.history.graph.foreign.setdefault(forward.where or "", type(module).__name__)
-
     def on_function(
         self, forward: ForwardPass, name: str, args: Any, kwargs: Any, result: Any
     ) -> None:
-        if name in DROPOUT_FUNCTIONS and dropout_is_active(args, kwargs) is False:
+        if name in DROPOUT_FUNCTIONS and dropout_is_active(name, args, kwargs) is False:
             self.history.graph.idle_dropout.add(forward.where or "")
         # With autograd on, a later operand only loses its gradient if it lends no values.
         given = operands(args[:1], {}) if torch.is_grad_enabled() else operands(args, kwargs)
@@ -111,8 +109,32 @@ class GraphProbe(Probe):
                 name = parameter or self._producers.get(node)
                 if name:
                     graph.cuts.setdefault(name, description)
+        self._note_hidden(forward)
+        self._note_foreign(forward)
         self.close()
         self.history.touch("graph")
 
+    def _note_hidden(self, forward: ForwardPass) -> None:
+        visited: set[Any] = set()
+        for output, name in self._producers.items():
+            if has_matrix(forward.names.modules[name]):
+                feeding = (
+                    n for start, _ in output.next_functions for n in upstream(start, visited)
+                )
+                self.history.graph.hidden.update(filter(None, map(self._producers.get, feeding)))
+
+    def _note_foreign(self, forward: ForwardPass) -> None:
+        # On a copy of the model, as under torch.compile, no parameter is the optimizer's own.
+        if not self._strangers or id(self.fit.model) not in forward.names.of_module:
+            return
+        # A layer that this very pass built and attached is the model's by now.
+        known = {
+            id(p) for group in (*self.fit.optimized, self.fit.model.parameters()) for p in group
+        }
+        for where, module in self._strangers:
+            if known.isdisjoint(map(id, module.parameters())):
+                self.history.graph.foreign.setdefault(where, type(module).__name__)
+
     def close(self) -> None:
         self._cuts, self._producers, self._calls = [], {}, Counter()
+        self._strangers = []

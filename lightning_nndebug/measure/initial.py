@@ -1,5 +1,6 @@
 """Patterns in the initial weights: units that are all alike, and copies of other layers."""
 
+import re
 from collections import defaultdict
 from typing import Any
 
@@ -33,9 +34,13 @@ class InitialWeightsProbe(Probe):
     def _is(self, name: str, kinds: tuple[type, ...]) -> bool:
         return isinstance(self.fit.modules.get(owner(name)), kinds)
 
+    def _rows_are_units(self, name: str) -> bool:
+        """Not so for what a subclass adds, such as the variance of each weight."""
+        return self._is(name, _HAS_UNITS) and bool(re.search(r"weight(_[ih]h\w*)?$", name))
+
     def _units_are_equal(self, name: str) -> bool:
         matrix = self.fit.backend.local(self.fit.parameters[name])
-        if self._is(name, _HAS_UNITS):
+        if self._rows_are_units(name):
             return _rows_are_equal(matrix)
         if matrix.ndim != 2 or min(matrix.shape) < 2:
             return False
@@ -54,7 +59,7 @@ class InitialWeightsProbe(Probe):
             matrices = {name: value for name, value in trainable.items() if value.ndim > 1}
             history.uniform = {
                 name: Uniform(
-                    matrix.flatten()[0].item(), bool(matrix[0].any()), self._is(name, _HAS_UNITS)
+                    matrix.flatten()[0].item(), bool(matrix[0].any()), self._rows_are_units(name)
                 )
                 for name, matrix in matrices.items()
                 if self._units_are_equal(name)

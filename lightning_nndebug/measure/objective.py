@@ -107,6 +107,7 @@ class ObjectiveProbe(Probe):
             outputs = torch.atleast_2d(criterion.prediction)[:64].float()
             over = None if criterion.is_elementwise else 1
             objective.first_output_std = outputs.std(over, correction=0).mean().item()
+        objective.ranks_candidates = self._ranks_candidates(criterion) and not target.any()
         self._pool_targets(criterion)
         self._estimate_baseline(criterion)
         objective.reconstructs = target.is_floating_point() and any(
@@ -143,7 +144,10 @@ class ObjectiveProbe(Probe):
 
     def _estimate_baseline(self, criterion: Criterion) -> None:
         mean = guessing_loss(criterion, torch.cat(self._pool), on_new_data=True)
-        self.history.objective.baseline = mean and mean * self.history.objective.terms
+        objective = self.history.objective
+        if objective.ranks_candidates:
+            mean = log(objective.classes or 1)
+        objective.baseline = mean and mean * objective.terms
         if mean is not None:
             self.history.touch("baseline")
 

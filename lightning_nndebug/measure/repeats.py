@@ -62,17 +62,20 @@ class RepeatProbe(Probe):
     def each_batch(self, batch: Any) -> None:
         repeats = self.history.repeats
         key = tuple(map(digest, tensors(batch)))
+        if not self.history.epochs:
+            self._can_coincide = self._can_coincide and can_coincide(batch)
+            hashes = row_hashes(batch)
+            self._rows.update(hashes)
+            self._first_epoch_rows += len(hashes)
+            # The same rows in another order are the same batch.
+            if len(set(hashes)) == row_count(batch) and len(hashes) > 1:
+                key = tuple(sorted(hashes))
         if key:
             repeats.repeated += key in self._epoch_batches
             self._epoch_batches.add(key)
             self.history.touch("batches")
         repeats.batches += 1
         self.wants_every_batch = repeats.batches < _HASHED_BATCHES
-        if not self.history.epochs:
-            self._can_coincide = self._can_coincide and can_coincide(batch)
-            hashes = row_hashes(batch)
-            self._rows.update(hashes)
-            self._first_epoch_rows += len(hashes)
 
     def end_epoch(self) -> None:
         self._epoch_batches.clear()

@@ -68,7 +68,7 @@ class ValidationModeProbe(Probe):
     def on_function(
         self, forward: ForwardPass, name: str, args: Any, kwargs: Any, result: Any
     ) -> None:
-        if dropout_is_active(args, kwargs):
+        if dropout_is_active(name, args, kwargs):
             self._active[forward.where or ""] = None
             self._draws[forward.where, fingerprint(args[:1])] += 1
 

@@ -50,6 +50,8 @@ class _Group:
         self.updates_seen = np.zeros(len(names), int)
         self.undone = np.zeros(len(names), int)
         self.update = self.travel = self.moved_share = self.update_share = np.zeros(len(names))
+        self.mobile_share = np.ones(len(names))
+        self._is_narrow = any(whole.element_size() < 4 for whole in self._wholes)
         self.driven = np.zeros(len(names), bool)
         self.largest_change = 0.0
 
@@ -89,7 +91,8 @@ class _Group:
             differs = self._per_tensor(now != self._previous, np.logical_or)
             measured = [self._rms(change), self._rms(travelled), moved / self._counts]
         self.update, self.travel, self.moved_share = measured
-        self.update_share = self._per_tensor(np.sign(change)) / self._counts
+        if self._is_narrow:
+            self._measure_rounding(change, travelled)
         self.largest_change = max(self.largest_change, float(change.max()))
         self.scale = self._scale()
         self._previous = now
@@ -101,6 +104,13 @@ class _Group:
             self._digests[position] = hashed = digest(self._wholes[position])
             self.stopped[position] = hashed == earlier.get(position)
             self.changed[position] |= hashed != self.first_digests[position]
+
+    def _measure_rounding(self, change: np.ndarray, travelled: np.ndarray) -> None:
+        """Rounding holds back the large elements. A row that no batch uses holds back all."""
+        self.update_share = self._per_tensor(np.sign(change)) / self._counts
+        small = np.abs(self.first) <= np.repeat(self.first_scale / 8, self._counts)
+        moved, count = (self._per_tensor(mask * 1.0) for mask in (small & (travelled > 0), small))
+        self.mobile_share = np.where(moved >= 4, self.moved_share * count / np.maximum(moved, 1), 1)
 
     def settle(self) -> None:
         """Make ``changed`` exact for the weights as they are now."""
@@ -136,8 +146,16 @@ class WeightProbe(Probe):
             known.update(id(parameters[name]) for name in new)
             groups.append(_Group(self.fit, new, self._tolerance))
         applies = step.outcome == APPLIED and step.rate != 0
+        if waiting := self._held_at_zero(index):
+            norms = {name: norm for name, norm in norms.items() if name not in waiting}
         for group in groups:
             group.driven = np.array([applies and bool(norms.get(name)) for name in group.names])
+
+    def _held_at_zero(self, index: int) -> set[str | None]:
+        """The tensors whose group was given a rate, which a scheduler has yet to let through."""
+        groups = self.fit.optimizers[index].param_groups
+        waiting = [group for group in groups if group.get("initial_lr") and not group["lr"]]
+        return {self.fit.parameter_names.get(id(p)) for group in waiting for p in group["params"]}
 
     def after_update(self, index: int) -> None:
         for group in self._groups[index]:
@@ -191,17 +209,15 @@ class WeightProbe(Probe):
         self._groups = {}
 
 
-_COLUMNS = (
-    *("is_matrix", "size", "scale", "first_scale", "update", "travel", "moved_share"),
-    *("update_share", "changed", "stopped", "updates_seen", "undone"),
-)
+_MOVEMENT = ("update", "travel", "moved_share", "mobile_share", "update_share", "changed", "undone")
+_COLUMNS = ("is_matrix", "size", "scale", "first_scale", "stopped", "updates_seen", *_MOVEMENT)
 
 
 def merge_shards(shards: list[Weights]) -> Weights:
     """A tensor has moved as far as its most active shard, and stopped only if all have."""
     merged = shards[0]
     for shard in shards[1:]:
-        for field in ("update", "travel", "moved_share", "update_share", "changed", "undone"):
+        for field in _MOVEMENT:
             setattr(merged, field, np.maximum(getattr(merged, field), getattr(shard, field)))
         merged.stopped = merged.stopped & shard.stopped
         merged.largest_change = max(merged.largest_change, shard.largest_change)

@@ -32,18 +32,31 @@ def _swapped(batch: Any, axis: int, count: int, parity: int) -> Any:
     return map_tensors(batch, swap)
 
 
-def _overlap(base: Tensor, even: Tensor, odd: Tensor) -> bool:
+def _overlap(base: Tensor, even: Tensor, odd: Tensor, samples: int | None = None) -> bool:
+    """Whether an element responds to both changes, or a row if there is one for each sample."""
     first, second = changed(base, even), changed(base, odd)
-    return first is not None and second is not None and bool((first & second).any())
+    if first is None or second is None:
+        return False
+    if base.ndim > 1 and len(base) == samples:
+        first, second = first.flatten(1).any(1), second.flatten(1).any(1)
+    return bool((first & second).any())
 
 
 def _watched(forward: ForwardPass, outputs: list[Output]) -> list[Tensor]:
-    """The last layer's output, and the prediction if it is only a function of that."""
-    last = outputs[-1].value
-    return [
-        last,
-        *(c.prediction for c in supervised(forward)[:1] if c.prediction.numel() == last.numel()),
-    ]
+    """The last layer's output, and the prediction unless it relates samples on purpose."""
+    last, rows = outputs[-1].value, row_count(forward.lineage.leaves)
+    for criterion in supervised(forward)[:1]:
+        prediction = criterion.prediction
+        # Scores against the other samples, or against prototypes made with their labels.
+        is_per_sample = (
+            prediction.ndim == 2
+            and len(prediction) == rows
+            and prediction.shape[1] % rows not in (0, rows - 1)
+            and criterion.input_leaves.isdisjoint(criterion.target_leaves)
+        )
+        if is_per_sample or prediction.numel() == last.numel():
+            return [last, prediction]
+    return [last]
 
 
 def _is_reordered(forward: ForwardPass) -> bool:
@@ -62,11 +75,15 @@ def _mixes(experiment: Experiment, variants: list[Any]) -> bool:
     passes = [(experiment.forward, experiment.outputs), *map(experiment.run, variants)]
     if any(_is_reordered(forward) for forward, _ in passes):
         raise Unavailable("the step puts the samples into another order")
-    # Mixup and per-batch standardisation relate the samples before the model sees them.
+    # Mixup, CutMix and per-batch standardisation relate the samples before the model sees them.
     entries = [[entry.values for entry in forward.lineage.entries] for forward, _ in passes]
-    if any(_overlap(*values) for values in zip(*entries, strict=False)):
+    samples = row_count(experiment.batch) if experiment.is_cut else None
+    if any(_overlap(base, even, odd, samples) for base, even, odd in zip(*entries, strict=False)):
         return False
     watched = [_watched(*one) for one in passes]
+    if all(base.equal(even) for base, even, _ in zip(*watched, strict=False)):
+        # The output may be read from a token that, along the wrong axis, never meets the input.
+        return any((even & odd).any() for _, (even, odd) in experiment.responses(*variants))
     return any(_overlap(*values) for values in zip(*watched, strict=False))
 
 

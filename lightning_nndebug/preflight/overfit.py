@@ -12,6 +12,7 @@ from torch import nn
 from torchmetrics.functional.classification import multiclass_accuracy
 
 from lightning_nndebug.backends import private
+from lightning_nndebug.backends.optimizers import parameters_of
 from lightning_nndebug.backends.sandbox import Sandbox, reseed
 from lightning_nndebug.errors import Unavailable
 from lightning_nndebug.facts.run import Overfit
@@ -133,7 +134,7 @@ class OverfitTest:
         sandbox = self._fit.sandbox()
         sandbox.clip_norm = self._fit.history.plan.clip_norm
         if with_adam or isinstance(sandbox.optimizers[0], torch.optim.LBFGS):
-            held = [p for group in sandbox.optimizers[0].param_groups for p in group["params"]]
+            held = parameters_of(sandbox.optimizers[0])
             sandbox.optimizers[0] = torch.optim.Adam(held, 3e-4)
             sandbox.before_update = lambda _: _densify(held)
         plain_training(sandbox, factor)

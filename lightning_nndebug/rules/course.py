@@ -7,7 +7,7 @@ import numpy as np
 
 from lightning_nndebug.finding import Finding
 from lightning_nndebug.record import History
-from lightning_nndebug.rules.progress import PATIENCE, progress
+from lightning_nndebug.rules.progress import progress
 from lightning_nndebug.rules.rule import place, rule, some
 from lightning_nndebug.thresholds import Thresholds
 
@@ -42,7 +42,7 @@ def cannot_overfit(history: History, limits: Thresholds) -> Finding | None:
         return None
     # The copy runs none of the fit's callbacks, so a real run that learns overrules it.
     run = progress(history)
-    if run is not None and run.track.count >= PATIENCE and not run.is_stalled:
+    if run is not None and run.track.count >= run.patience and not run.is_stalled:
         return None
     return Finding(
         severity="error",
@@ -89,6 +89,18 @@ def overfitting(history: History, limits: Thresholds) -> Finding | None:
     )
 
 
+def _has_new_objective(history: History) -> bool:
+    """Whether some layers have left the loss and others have joined it, as in a second phase."""
+    for index, samples in history.gradients.items():
+        first, latest = (
+            {name for name, norm in sample.norms.items() if norm is not None}
+            for sample in (history.first_gradients[index], samples[-1])
+        )
+        if first - latest and latest - first:
+            return True
+    return False
+
+
 @rule("loss-diverges", _COURSE, ("steps",), min_steps=40)
 def loss_diverges(history: History, limits: Thresholds) -> Finding | None:
     """The loss has gone far up and stays there.
@@ -101,7 +113,8 @@ def loss_diverges(history: History, limits: Thresholds) -> Finding | None:
         Lower the rate, clip the gradient, and check the sign of each term of the loss.
 
     False alarms:
-        A term whose weight is ramped up, and a curriculum.
+        A term whose weight is ramped up, and a curriculum. A new head, and a loss that is on its
+        way down again, are recognised.
     """
     run = progress(history)
     if run is None or len(run.track.curve) < 2:
@@ -116,7 +129,10 @@ def loss_diverges(history: History, limits: Thresholds) -> Finding | None:
     best = min(point.loss for point in run.track.curve)
     early = max(run.start, run.baseline or run.start)
     relapsed = bool(run.baseline and best < 0.5 * run.baseline and now > 0.95 * run.baseline)
-    if not (relapsed or now > early + 2 * abs(early)):
+    # Where most batches are easy, the first few say little about the level.
+    has_risen = now > early + 2 * abs(early) and now > fmean(s.loss for s in run.track.first) / 2
+    recovers = run.track.curve[-1].loss < 0.6 * max(point.loss for point in run.track.curve[-5:])
+    if not (relapsed or has_risen) or (recovers and now > 0) or _has_new_objective(history):
         return None
     return Finding(
         message=f"The loss began at {run.start:.3g}, was {best:.3g} at best, and is now {now:.3g}.",

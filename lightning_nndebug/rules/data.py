@@ -202,7 +202,7 @@ def repeated_batch(history: History, limits: Thresholds) -> Finding | None:
     if seen.repeated < max(3, seen.batches / 4):
         return None
     return Finding(
-        message=f"{seen.repeated} of the first {seen.batches} batches are exact repeats of an "
+        message=f"{seen.repeated} of the first {seen.batches} batches hold the very rows of an "
         "earlier one in the same epoch.",
         fix="With an IterableDataset, shard or seed by get_worker_info().id. Otherwise check that "
         "__getitem__ uses its index and that nothing resets the seed for each batch.",
@@ -216,8 +216,8 @@ def _ignores_the_pairing(history: History, run: Progress) -> bool:
     # Neighbours in an unshuffled series are alike, and the model may be good at all of them.
     if len(pairings) != pairings.maxlen or not 0.5 < run.now / (run.baseline or 0.0) < 1.5:
         return False
-    own, exchanged = map(sum, zip(*pairings, strict=True))
-    return exchanged < 1.01 * own
+    own, exchanged = map(fmean, zip(*pairings, strict=True))
+    return exchanged - own < 0.1 * ((run.baseline or 0.0) - own)
 
 
 @rule(
@@ -268,7 +268,7 @@ def labels_unrelated(history: History, limits: Thresholds) -> Finding | None:
     guessing = guessing and not (rows < _FEWEST_SAMPLES / 2 and run.now < 0.5 * run.baseline)
     if not (guessing or _ignores_the_pairing(history, run)):
         return None
-    failure = "is no better than guessing" if guessing else "fits any sample's targets equally well"
+    failure = "is no better than guessing" if guessing else "has only learned the average target"
     if guessing and run.now < 0.9 * run.baseline:
         failure = "has only memorised its training set"
     validation = f", and the validation loss never went under {best:.3g}" if comparable else ""

@@ -8,7 +8,7 @@ from lightning_nndebug.rules.rule import counted, place, rule, some
 from lightning_nndebug.thresholds import Thresholds
 
 
-@rule("batch-mixing", "forward", ("batch_mixing",))
+@rule("batch-mixing", "forward", ("batch_mixing",), explains=("no-gradient",))
 def batch_mixing(history: History, limits: Thresholds) -> Finding | None:
     """One sample changes another sample's output.
 
@@ -21,8 +21,8 @@ def batch_mixing(history: History, limits: Thresholds) -> Finding | None:
         ``dim`` of each softmax or mean.
 
     False alarms:
-        A model that relates the samples of a batch on purpose. Mixup, batch normalisation and
-        losses over all pairs are recognised.
+        A model that relates the samples of a batch on purpose. Mixup, CutMix, batch normalisation
+        and losses over all pairs are recognised.
     """
     if history.batch_mixing is None:
         return None
@@ -141,8 +141,8 @@ def symmetric_init(history: History, limits: Thresholds) -> Finding | None:
     """All units of a hidden layer start with the same weights, so they learn the same thing.
 
     Evidence:
-        The rows of a weight matrix are equal at the start. Rows of zeros, embeddings and
-        hand-written layers count only if five updates later they are still equal.
+        The rows of a weight matrix are equal at the start. Rows of zeros, embeddings, output
+        layers and hand-written ones count only if five updates later they are still equal.
 
     Fix:
         Use Xavier initialisation for tanh and sigmoid, and Kaiming for the ReLU family.
@@ -152,7 +152,7 @@ def symmetric_init(history: History, limits: Thresholds) -> Finding | None:
         residual branches and LoRA matrices are recognised.
     """
     assert history.wiring is not None
-    parameters, order = history.wiring.parameters, history.graph.order
+    parameters, order, hidden = history.wiring.parameters, history.graph.order, history.graph.hidden
     layers = {owner(name) for name, p in parameters.items() if p.is_matrix}
     last = max(layers & order.keys(), key=order.__getitem__, default=None)
     alike = [
@@ -161,7 +161,7 @@ def symmetric_init(history: History, limits: Thresholds) -> Finding | None:
         if name in parameters and parameters[name].is_matrix and parameters[name].in_optimizer
         if not seen.rows_are_units or (owner(name) in order and owner(name) != last)
         if not (name in history.starved and history.starved[name].is_none)
-        if (seen.is_nonzero and seen.rows_are_units) or seen.persists
+        if seen.persists or (seen.is_nonzero and seen.rows_are_units and owner(name) in hidden)
     ]
     alike = sorted(history.heeded(alike), key=lambda name: order.get(owner(name), 0))
     if not alike:

@@ -99,7 +99,7 @@ def vanishing_gradient(history: History, limits: Thresholds) -> Finding | None:
     """
     run = progress(history)
     is_stalled = run is not None and run.is_stalled
-    if run is not None and run.track.count >= 30 and not is_stalled:
+    if run is not None and run.track.count >= run.patience and not is_stalled:
         return None
 
     def vanished(norms: dict[str, float]) -> list[str]:
@@ -143,7 +143,8 @@ def exploding_gradient(history: History, limits: Thresholds) -> Finding | None:
 
     Evidence:
         On several steps in a row, a weight matrix's gradient is huge, also for the size of the
-        loss; or the first layers' gradient is far above the last's and the loss is not falling.
+        loss unless a recurrence has blown that up too; or the first layers' gradient is far above
+        the last's and the loss is not falling.
 
     Fix:
         Initialise recurrent weights orthogonally with a gain of 1, use Kaiming or Xavier
@@ -154,9 +155,13 @@ def exploding_gradient(history: History, limits: Thresholds) -> Finding | None:
     """
     run, stuck = progress(history), stalled(history)
     # A summed loss, or one in large units, scales every gradient alike.
-    unit = max(1.0, abs(run.start) / 10) if run and not has_runaway_state(history) else 1.0
+    unit = max(1.0, abs(run.start) / 10) if run is not None else 1.0
+    runs_away = has_runaway_state(history)
 
     def exploded(norms: dict[str, float]) -> list[str]:
+        if runs_away:
+            large = [name for name, norm in norms.items() if norm > limits.max_gradient]
+            return [name for name in large if owner(name) in history.graph.recurrent] or large
         huge = [
             n for n, norm in norms.items() if _rms(history, n, norm) > limits.max_gradient * unit
         ]

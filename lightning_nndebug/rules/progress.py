@@ -1,15 +1,16 @@
 """Whether the run is learning, which decides if an odd measurement is a fault."""
 
 from dataclasses import dataclass
-from math import inf, isfinite
+from math import ceil, inf, isfinite
 from statistics import fmean, median
 
 import numpy as np
 
 from lightning_nndebug.record import History, Track, last
 
-# Before this many updates, a loss that has not fallen says nothing.
-PATIENCE = 30
+_PATIENCE = 30
+# The loss of fewer samples is so noisy that several steps count as one.
+_STEADY_BATCH = 8
 
 
 @dataclass(frozen=True)
@@ -20,12 +21,14 @@ class Progress:
         start: Its level before training had any effect.
         now: Its level over the latest steps.
         baseline: The loss of the best constant prediction, if known.
+        patience: The updates before which a loss that has not fallen says nothing.
     """
 
     track: Track
     start: float
     now: float
     baseline: float | None
+    patience: int
 
     @property
     def fall(self) -> float:
@@ -35,7 +38,7 @@ class Progress:
     @property
     def is_stalled(self) -> bool:
         """Whether the model is hardly better than guessing or, failing that, than it began."""
-        if self.track.count < PATIENCE:
+        if self.track.count < self.patience:
             return False
         return self.now > 0.8 * self.baseline if self.baseline else self.fall < 0.1
 
@@ -71,9 +74,20 @@ def progress(history: History) -> Progress | None:
     opening = median(step.loss for step in track.first[:5])
     # A rate that is too high lifts the loss from the second step on.
     start = first if opening > first + abs(first) else opening
-    count = min(max(len(track.typical) // 4, 1), 25)
+    objective, size = history.objective, history.plan.batch_size or _STEADY_BATCH
+    pooled = 1 if objective.is_dense else ceil(_STEADY_BATCH / size)
+    if pooled > 1:
+        start = fmean(step.loss for step in track.first[: 2 * pooled])
+    # Rivals from a queue are easy to beat until real ones have filled it.
+    if objective.ranks_candidates and objective.baseline:
+        start = max(start, objective.baseline)
+    count = min(max(len(track.typical) // 4, 1), 25 * pooled)
     now = fmean(track.typical[-position].loss for position in range(1, count + 1))
-    return Progress(track, start, now, history.objective.baseline) if isfinite(now) else None
+    return (
+        Progress(track, start, now, objective.baseline, _PATIENCE * pooled)
+        if isfinite(now)
+        else None
+    )
 
 
 def stalled(history: History) -> Progress | None:

@@ -39,8 +39,8 @@ def lr_schedule(history: History, limits: Thresholds) -> Finding | None:
     Evidence:
         A copy of the scheduler, run over the planned steps, or else the rates really used: a
         warm-up that outlasts the run, a rate under 1% of its peak for most of it, a cycle that
-        ends at the wrong time, a plateau scheduler that waits for the wrong direction, or a
-        scheduler that is never stepped.
+        ends at the wrong time, a plateau scheduler that waits for the wrong direction or is fed
+        single batches, or a scheduler that is never stepped.
 
     Fix:
         Match ``interval`` to the unit of the scheduler's arguments. Lightning's default is once
@@ -168,8 +168,20 @@ def _plateau(history: History, schedule: Schedule) -> tuple[str, str] | None:
         direction = trend(schedule.monitored)
         wanted = "max" if direction > 0.9 else "min" if direction < -0.9 else None
     if wanted in (None, schedule.mode):
-        return None
+        return _cut_by_noise(history, schedule)
     return (
         f'has mode="{schedule.mode}" on {schedule.monitor}, so progress cuts the rate',
         f'Pass mode="{wanted}".',
+    )
+
+
+def _cut_by_noise(history: History, schedule: Schedule) -> tuple[str, str] | None:
+    track = history.tracks[schedule.optimizer]
+    is_per_batch = (schedule.calls or 0) > max(history.age / 2, 3 * (history.epochs + 1))
+    if not is_per_batch or not track.recent or track.recent[-1].rate > 0.0101 * schedule.base_rate:
+        return None
+    return (
+        f"is stepped after every batch, where noise looks like a plateau, and has cut the rate "
+        f"from {schedule.base_rate:.3g} to {track.recent[-1].rate:.3g}",
+        "Step it once per epoch, on the validation loss.",
     )

@@ -44,7 +44,8 @@ def usual_norm(norms: Sequence[float], track: Track) -> float:
 
 
 def _early_norm(track: Track) -> float:
-    return median(step.norm for step in track.first) if track.first else 0.0
+    norms = sorted(step.norm for step in track.first)
+    return norms[(len(norms) - 1) * 9 // 10] if norms else 0.0
 
 
 def is_spike(norm: float, track: Track, limits: Thresholds) -> bool:

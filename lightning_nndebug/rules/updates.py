@@ -22,8 +22,21 @@ def _names(history: History, weights: Weights, chosen: np.ndarray) -> list[str]:
     return history.heeded(weights.names[position] for position in np.flatnonzero(chosen))
 
 
+def _has_thawed(history: History, finding: Finding) -> bool:
+    """Whether the tensors move by now, as after a first phase at a rate of zero."""
+    weights = history.weights
+    moving = _names(history, weights, weights.update > 0) if weights else []
+    return set(finding.evidence.get("parameters", [None])) <= set(moving)
+
+
 @rule(
-    "weights-frozen", "optimizer", ("wiring",), reads=("weights", "arrivals", "steps"), min_steps=6
+    "weights-frozen",
+    "optimizer",
+    ("wiring",),
+    reads=("weights", "arrivals", "steps"),
+    min_steps=6,
+    provisional=True,
+    disproved=_has_thawed,
 )
 def weights_frozen(history: History, limits: Thresholds) -> Finding | None:
     """Gradients arrive, yet the weights do not change.
@@ -38,8 +51,8 @@ def weights_frozen(history: History, limits: Thresholds) -> Finding | None:
         drops updates or loads weights.
 
     False alarms:
-        A group whose rate is zero on purpose. Frozen layers, a warm-up from zero and LoRA's zero
-        start are recognised.
+        A group whose rate is zero on purpose; the finding is withdrawn once it moves. Frozen
+        layers, a scheduler that holds a group at zero and LoRA's zero start are recognised.
     """
     return _never_stepped(history) or _cleared_early(history) or _unmoved(history)
 
@@ -49,11 +62,12 @@ def _never_stepped(history: History) -> Finding | None:
     # Accumulation by hand, or an optimizer for a later phase, may keep one waiting.
     if history.age < (20 if history.finished else 64 if history.epochs else 512):
         return None
+    stepped = {name for samples in history.gradients.values() for name in samples[-1].norms}
     for index, track in enumerate(history.tracks):
         waiting = history.heeded(
             name
             for name, p in history.wiring.parameters.items()
-            if p.optimizer == index and name in history.arrivals.received
+            if p.optimizer == index and name in history.arrivals.received and name not in stepped
         )
         if not track.count and waiting:
             return Finding(
@@ -162,7 +176,8 @@ def updates_rounded_away(history: History, limits: Thresholds) -> Finding | None
 
     Evidence:
         A bfloat16 or float16 tensor has a gradient, the rate is no longer rising, and after
-        eight updates none of its elements has moved, or few elements of the whole model have.
+        eight updates none of its elements has moved, or only the smaller half of a matrix has, or
+        few elements of the whole model have.
         Or the loss is stuck at guessing, and a step moves under a tenth of any matrix.
 
     Fix:
@@ -189,6 +204,7 @@ def updates_rounded_away(history: History, limits: Thresholds) -> Finding | None
     matrices = judged & weights.is_matrix
     mostly_lost = matrices.any() and np.median(weights.moved_share[matrices]) < 0.25
     stuck = judged & ((weights.moved_share < 0.25) if mostly_lost else ~weights.changed)
+    stuck = stuck if stuck.any() else matrices & (weights.mobile_share < 0.5)
     names = _names(history, weights, stuck)
     share = float(weights.moved_share[stuck].mean()) if names else 0.0
     moved = f"only {share:.0%} of the elements have" if share else "no element has"
