@@ -119,6 +119,7 @@ class Repeats:
 
     Attributes:
         repeated: Batches equal to an earlier one of the same epoch.
+        is_one_item: Whether a data set of whole batches returns the same one at every index.
         duplicate_share: Share of the first epoch's rows that may equal an earlier one by chance.
         coverage: Share of the training set that was hashed.
         shared_rows: Validation rows that are also training rows.
@@ -126,6 +127,7 @@ class Repeats:
 
     batches: int = 0
     repeated: int = 0
+    is_one_item: bool = False
     duplicate_share: float = 0.0
     coverage: float = 1.0
     validation_rows: int = 0

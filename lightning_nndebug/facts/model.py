@@ -28,6 +28,7 @@ class Wiring:
 
     Attributes:
         stale: How many tensors the optimizers hold that the model no longer has.
+        updated_by_hand: Tensors in no optimizer that change all the same.
         unregistered: Attributes that receive a gradient and are unknown to ``parameters()``.
         idle_layers: Dropout and normalisation layers that eval mode has switched off.
         eval_roots: The outermost modules that are in eval mode.
@@ -38,6 +39,7 @@ class Wiring:
     unregistered: list[str]
     idle_layers: list[str]
     eval_roots: list[str]
+    updated_by_hand: set[str]
 
 
 @dataclass

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+Verdict = Literal["pass", "fail", "inconclusive"]
+
 
 @dataclass
 class Schedule:
@@ -49,7 +51,7 @@ class Overfit:
         needed_lower_rate: Whether the run's own rate failed and a lower one worked.
     """
 
-    verdict: Literal["pass", "fail", "inconclusive"]
+    verdict: Verdict
     reason: str
     curve: list[float] = field(default_factory=list)
     accuracy: float | None = None

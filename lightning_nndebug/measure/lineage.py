@@ -42,6 +42,7 @@ _EXPECTS_NO_PROBABILITIES = {
     "binary_cross_entropy_with_logits",
     *("ctc_loss", "log_sigmoid", "soft_margin_loss", "multilabel_soft_margin_loss"),
 }
+_GAUSSIAN = {"randn", "randn_like", "normal", "normal_"}
 _JOINING = {"cat", "stack"}
 _SHAPE_ONLY = {"to", "type_as", "view_as", "reshape_as", "expand_as"}
 
@@ -104,6 +105,8 @@ class Lineage:
         criteria: The loss functions that were called.
         difference: The last subtraction of data from a prediction, as in a hand-written loss.
         lookups: The origin and shape of each tensor of tokens that was embedded.
+        draws_latent: Whether Gaussian noise was drawn after the batch had met a weight.
+        counts_choices: Whether the model's own hard choices were counted, as for an expert's queue.
         uses_batch: Whether anything from the batch met anything weighted.
     """
 
@@ -115,7 +118,7 @@ class Lineage:
         self.squashed: SquashedInput | None = None
         self.broadcast: Broadcast | None = None
         self.lookups: set[tuple[frozenset[int], Size]] = set()
-        self.uses_batch = False
+        self.uses_batch = self.draws_latent = self.counts_choices = False
         self._first_output: ref[Tensor] | None = None
         self._origins = WeakIdKeyDictionary()
         for position, leaf in enumerate(self.leaves):
@@ -138,6 +141,7 @@ class Lineage:
 
     def follow(self, name: str, args: Any, kwargs: Any, result: Any, where: str | None) -> None:
         results = [args[0]] if name == "__setitem__" else operands([result], {})
+        self.draws_latent |= self.uses_batch and name in _GAUSSIAN
         if not results or copies_only_shape(name):
             return
         inputs = operands(args, kwargs)[: 1 if name in _SHAPE_ONLY else None]
@@ -181,6 +185,7 @@ class Lineage:
         if name == "embedding" and origins[0].is_data:
             self.lookups.add((origins[0].leaves, inputs[0].shape))
         if not result.requires_grad:
+            self.counts_choices |= name == "cumsum"
             return
         # Unreduced, nll_loss also serves to pick out the probability of the label.
         is_lookup = name == "nll_loss" and result.ndim > 0

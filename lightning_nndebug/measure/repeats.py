@@ -4,6 +4,13 @@ from typing import Any
 
 import torch
 import xxhash
+from torch.utils.data import (
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+)
 
 from lightning_nndebug.fit import Fit
 from lightning_nndebug.measure.batch import as_bytes, digest, fingerprint, row_count, tensors
@@ -15,6 +22,7 @@ _ELEMENTS_PER_ROW = 4096
 _VALIDATION_ROWS = 8192
 # Shorter rows, such as a pair of ids, coincide by chance.
 _SHORTEST_ROW = 4
+_PLAIN_SAMPLERS = (SequentialSampler, RandomSampler, DistributedSampler)
 
 
 def row_hashes(batch: Any) -> list[int]:
@@ -41,6 +49,12 @@ def can_coincide(batch: Any) -> bool:
     return not any(
         len(rows.unique()) > 4 * len(rows) or rows.unique(dim=1).shape[1] >= 32 for rows in found
     )
+
+
+def _is_unbatched(loader: Any) -> bool:
+    if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
+        return False
+    return loader.batch_sampler is None and type(loader.sampler) in _PLAIN_SAMPLERS
 
 
 class RepeatProbe(Probe):
@@ -73,6 +87,7 @@ class RepeatProbe(Probe):
         if key:
             repeats.repeated += key in self._epoch_batches
             self._epoch_batches.add(key)
+            repeats.is_one_item = len(self._epoch_batches) == 1 and _is_unbatched(self.fit.loader())
             self.history.touch("batches")
         repeats.batches += 1
         self.wants_every_batch = repeats.batches < _HASHED_BATCHES

@@ -10,11 +10,13 @@ from torch.nn.parameter import is_lazy
 from lightning_nndebug.backends import private
 from lightning_nndebug.facts.model import Parameter, Wiring
 from lightning_nndebug.fit import Fit
+from lightning_nndebug.measure.batch import fingerprint
 from lightning_nndebug.measure.probe import Probe
 from lightning_nndebug.names import owner
 
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
 _LONGEST_CONTAINER = 1000
+_LAST_LOOK = 100
 _SCANNED_STEPS = (1, 4)
 
 
@@ -74,7 +76,8 @@ class WiringProbe(Probe):
         super().__init__(fit)
         self._signature: tuple[Any, ...] = (None,)
         self._unregistered: list[str] = []
-        self._left_out: list[str] = []
+        self._left_out: dict[str, str | None] = {}
+        self._updated_by_hand: set[str] = set()
 
     def begin_sample(self, batch: Any) -> None:
         fit = self.fit
@@ -89,6 +92,15 @@ class WiringProbe(Probe):
         if signature != self._signature:
             self._signature = signature
             self._describe()
+        # Master copies in the optimizer, or an update that is written out, move them too.
+        for name, first in self._left_out.items() if 0 < self.history.age < _LAST_LOOK else ():
+            if name not in self._updated_by_hand and first not in (None, self._fingerprint(name)):
+                self._updated_by_hand.add(name)
+                self.history.touch("wiring")
+
+    def _fingerprint(self, name: str) -> str | None:
+        parameter = self.fit.parameters[name]
+        return None if is_lazy(parameter) else fingerprint(self.fit.backend.local(parameter))
 
     def before_update(self, index: int, step: Any, norms: dict[str, float | None]) -> None:
         wiring = self.history.wiring
@@ -130,11 +142,16 @@ class WiringProbe(Probe):
                 optimizer=optimized.get(id(parameter)),
                 in_eval=owner(name) in in_eval,
             )
-        self._left_out = [n for n, p in parameters.items() if p.trainable and not p.in_optimizer]
+        self._left_out = {
+            name: self._left_out.get(name) or self._fingerprint(name)
+            for name, parameter in parameters.items()
+            if parameter.trainable and not parameter.in_optimizer
+        }
         self.history.wiring = Wiring(
             parameters,
             stale=len(optimized.keys() - fit.parameter_names.keys()),
             unregistered=self._unregistered,
+            updated_by_hand=self._updated_by_hand,
             idle_layers=[
                 n for n, m in fit.modules.items() if n in in_eval and acts_in_training_only(m)
             ],

@@ -118,6 +118,8 @@ def _test(
     if responding is None or not responding[position]:
         return None
     experiment.require_repeatable()
+    if experiment.forward.lineage.draws_latent:
+        raise Unavailable("a sampled latent may carry the whole sequence, as in a VAE")
     lookups = experiment.forward.lineage.lookups
     if (
         len(

@@ -109,6 +109,8 @@ def find_batch_mixing(experiment: Experiment) -> Leak | None:
     if not all(_mixes(experiment, variants) for variants in pairs):
         return None
     experiment.require_repeatable()
+    if experiment.forward.lineage.counts_choices:
+        raise Unavailable("the samples compete for the capacity of experts")
     culprits = (o.name for o, (even, odd) in experiment.responses(*pairs[0]) if (even & odd).any())
     where = next(culprits, None)
     return Leak(where) if _mixes_in_eval_too(experiment, pairs[0]) else None

@@ -10,6 +10,7 @@ from lightning_nndebug.errors import Unavailable
 from lightning_nndebug.fit import Fit
 from lightning_nndebug.measure.batch import map_tensors
 from lightning_nndebug.measure.forward import ForwardPass
+from lightning_nndebug.preflight.differences import MASK_MAGNITUDE
 from lightning_nndebug.preflight.trace import Output, fewer_rows, trace
 
 # Few enough to be cheap, and unlikely to equal any other dimension.
@@ -22,7 +23,9 @@ def changed(before: Tensor, after: Tensor) -> Tensor | None:
         return None
     finite = before.float().nan_to_num(0.0, 0.0, 0.0)
     rounding = 2e-5 if before.element_size() > 2 else 4 * torch.finfo(before.dtype).eps
-    return (after.float() - before.float()).abs() > rounding * finite[finite > -1e30].abs().max()
+    return (after.float() - before.float()).abs() > rounding * finite[
+        finite > -MASK_MAGNITUDE
+    ].abs().max()
 
 
 class Experiment:
@@ -62,6 +65,7 @@ class Experiment:
         ]
         for norm in norms:
             norm.eval()
+            vars(norm)["train"] = lambda mode=True: None  # The step may switch modes itself.
         self.forward, self.outputs = self.run(self.batch)
         if not self.outputs:
             raise Unavailable("no layer with weights ran")

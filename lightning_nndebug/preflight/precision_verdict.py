@@ -2,10 +2,10 @@
 
 from torch import Tensor
 
+from lightning_nndebug.facts.run import Verdict
 from lightning_nndebug.preflight.differences import MASK_MAGNITUDE
 from lightning_nndebug.preflight.precision_result import PrecisionComparison
 from lightning_nndebug.preflight.precision_run import Descent
-from lightning_nndebug.preflight.tables import Verdict
 from lightning_nndebug.rules.rule import place
 
 _CLEAR_FALL = 0.05

@@ -4,12 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache
 from html import escape
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 from lightning_nndebug.backends.sandbox import isolated
 from lightning_nndebug.diagnosis import fold
 from lightning_nndebug.errors import why_not
-from lightning_nndebug.facts.run import Overfit
+from lightning_nndebug.facts.run import Overfit, Verdict
 from lightning_nndebug.finding import Findings
 from lightning_nndebug.fit import Fit
 from lightning_nndebug.preflight.future import find_future_leak
@@ -36,7 +36,7 @@ class PreflightResult:
         not_checked: The experiments that could not run, each with the reason.
     """
 
-    verdict: Literal["pass", "fail", "inconclusive"]
+    verdict: Verdict
     reason: str
     curve: list[float] = field(repr=False)
     accuracy: float | None

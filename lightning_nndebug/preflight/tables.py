@@ -6,17 +6,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from html import escape
 from io import StringIO
-from typing import Literal
 
 import rich.box
 import rich.table
 from rich.console import Console
 from rich.text import Text
 
+from lightning_nndebug.facts.run import Verdict
 from lightning_nndebug.names import common_prefix, owner
 from lightning_nndebug.output.text import printable
 
-Verdict = Literal["pass", "fail", "inconclusive"]
 _NARROWEST, _WIDEST = 80, 100
 _NAME_WIDTH = 26
 

@@ -193,11 +193,11 @@ def repeated_batch(history: History, limits: Thresholds) -> Finding | None:
         index.
 
     False alarms:
-        A loader that repeats one batch on purpose. ``overfit_batches`` and a dummy loader whose
-        batches never reach the model are recognised.
+        A stream that repeats one batch on purpose. ``overfit_batches``, a data set whose every item
+        is the full batch, and a dummy loader whose batches never reach the model are recognised.
     """
     seen = history.repeats
-    if history.plan.repeats_on_purpose or not history.graph.uses_batch:
+    if history.plan.repeats_on_purpose or seen.is_one_item or not history.graph.uses_batch:
         return None
     if seen.repeated < max(3, seen.batches / 4):
         return None

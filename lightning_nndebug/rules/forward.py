@@ -47,8 +47,8 @@ def future_leak(history: History, limits: Thresholds) -> Finding | None:
         Pass a causal mask, pad convolutions on the left only, and shift the targets by one.
 
     False alarms:
-        A causal model that is meant to copy its input, and a sequence autoencoder whose encoder and
-        decoder share one lookup of the tokens.
+        A causal model that is meant to copy its input, and a sequence autoencoder that has no
+        sampled latent and only one lookup of the tokens.
     """
     leak = history.future_leak
     if leak is None:

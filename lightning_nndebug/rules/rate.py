@@ -98,7 +98,8 @@ def lr_too_high(history: History, limits: Thresholds) -> Finding | None:
     run = progress(history)
     if run is None or not history.update_ratios:
         return None
-    ratio, rate = _largest_update(history, run), max(step.rate for step in run.track.typical)
+    ratio = _largest_update(history, run)
+    rate = max(step.rate for step in (*run.track.first, *run.track.typical))
     harm = _harm(history, run, limits, ratio) if ratio > limits.max_update_ratio else None
     trial = _preflight_at(history, rate)
     if harm is None and run.is_stalled and trial and trial.needed_lower_rate:

@@ -36,7 +36,8 @@ def usual_norm(norms: Sequence[float], track: Track) -> float:
     ordered = sorted(norms)
     if len(ordered) >= _FULL_BASELINE:
         upper, middle = ordered[len(ordered) * 9 // 10], ordered[len(ordered) // 2]
-        return max(upper, _early_norm(track) / (2 if upper > 2 * middle else 10))
+        has_tail = upper > 2 * middle or ordered[-3] > 10 * middle
+        return max(upper, _early_norm(track) / (2 if has_tail else 10))
     # The less there is to go by, the wider the margin. The largest may be a spike itself.
     if len(ordered) >= 5:
         return 1.5 * ordered[-2]

@@ -51,6 +51,8 @@ def unregistered_parameter(history: History, limits: Thresholds) -> Finding | No
     ("wiring", "arrivals"),
     min_steps=2,
     explains=("weights-frozen",),
+    provisional=True,
+    disproved=lambda history, _: bool(history.wiring and history.wiring.updated_by_hand),
 )
 def not_in_optimizer(history: History, limits: Thresholds) -> Finding | None:
     """Trainable parameters receive gradients but belong to no optimizer.
@@ -63,8 +65,8 @@ def not_in_optimizer(history: History, limits: Thresholds) -> Finding | None:
         runs, in ``__init__`` or ``setup``.
 
     False alarms:
-        Parameters that you update by hand. A module in eval mode that is left out whole, such as
-        a perceptual loss, is information only.
+        Parameters that you update by hand, until they are seen to change. A module in eval mode
+        that is left out whole, such as a perceptual loss, is information only.
     """
     wiring = history.wiring
     assert wiring is not None
@@ -73,7 +75,9 @@ def not_in_optimizer(history: History, limits: Thresholds) -> Finding | None:
         for name, p in wiring.parameters.items()
         if p.trainable and not p.in_optimizer and name in history.arrivals.received
     )
-    if not names:
+    # In 16 bits, a gain may stay as it is while all around it moves.
+    names = [name for name in names if name not in wiring.updated_by_hand]
+    if len(names) <= len(wiring.updated_by_hand):
         return None
     # Eval mode shows intent only where the rest of the model is not in it too.
     trained_in_eval = any(p.in_optimizer and p.in_eval for p in wiring.parameters.values())
