@@ -76,7 +76,8 @@ class Fit:
         self._identities = self._identify(optimized)
         for optimizer in map(self.backend.inner, self.optimizers[len(self.history.tracks) :]):
             adaptive = not isinstance(optimizer, torch.optim.SGD)
-            self.history.tracks.append(Track(type(optimizer).__name__, adaptive))
+            rate = float(getattr(optimizer, "defaults", {}).get("lr") or 0.0)
+            self.history.tracks.append(Track(type(optimizer).__name__, adaptive, rate))
 
     def _identify(self, optimized: list[list[nn.Parameter]]) -> list[Any]:
         modules = self.modules.values()

@@ -75,7 +75,8 @@ class Point(NamedTuple):
 class Track:
     """The steps of one optimizer: the first, the latest, and a thinned curve of all."""
 
-    def __init__(self, kind: str = "", adaptive: bool = False) -> None:
+    def __init__(self, kind: str = "", adaptive: bool = False, given_rate: float = 0.0) -> None:
+        self.given_rate = given_rate
         self.kind = kind
         self.adaptive = adaptive
         self.count = 0
@@ -161,6 +162,7 @@ class History:
         twins: Parameters that started as an exact copy of another.
         retained: Per attribute, its autograd nodes at each sampled step since it last shrank.
         timings: Seconds before and within each recent batch.
+        forgotten_length: The length of sequences whose start did not reach the first output.
         loop_faults: Per slip of a hand-written loop, the numbers that show it.
         measured: The topics that have any data.
         unmeasured: Why a topic has none.
@@ -202,6 +204,7 @@ class History:
     overfit: Overfit | None = None
     batch_mixing: Leak | None = None
     future_leak: Leak | None = None
+    forgotten_length: int | None = None
     first_bad_step: BadStep | None = None
     ruined: BadStep | None = None
     spike_capture: str | None = None

@@ -1,9 +1,12 @@
 """Hashes of the first batches and their rows."""
 
+from collections.abc import Callable
 from typing import Any
+from weakref import ref
 
 import torch
 import xxhash
+from torch import Tensor
 from torch.utils.data import (
     DataLoader,
     DistributedSampler,
@@ -68,6 +71,7 @@ class RepeatProbe(Probe):
         self._epoch_batches: set[tuple[int, ...]] = set()
         self._rows: set[int] = set()
         self._first_epoch_rows = 0
+        self._previous: Callable[[], Tensor | None] = lambda: None
         self._validated = False
         self._can_coincide = True
         self.history.unmeasured["batches"] = "the batches hold no tensors"
@@ -87,10 +91,18 @@ class RepeatProbe(Probe):
         if key:
             repeats.repeated += key in self._epoch_batches
             self._epoch_batches.add(key)
-            repeats.is_one_item = len(self._epoch_batches) == 1 and _is_unbatched(self.fit.loader())
+            self._note_one_item(tensors(batch)[0])
             self.history.touch("batches")
         repeats.batches += 1
         self.wants_every_batch = repeats.batches < _HASHED_BATCHES
+
+    def _note_one_item(self, tensor: Tensor) -> None:
+        # A data set that draws the same rows anew for each item does not mean to. On a device,
+        # every batch is a new copy.
+        is_held = not tensor.is_cpu or self._previous() is tensor
+        self._previous = ref(tensor)
+        is_one = len(self._epoch_batches) == 1 and is_held
+        self.history.repeats.is_one_item = is_one and _is_unbatched(self.fit.loader())
 
     def end_epoch(self) -> None:
         self._epoch_batches.clear()

@@ -15,6 +15,8 @@ from lightning_nndebug.measure.graph import DROPOUT_FUNCTIONS, dropout_is_active
 from lightning_nndebug.measure.probe import Interest, Probe
 from lightning_nndebug.measure.wiring import acts_in_training_only
 
+_MASK_FUNCTIONS = {"bernoulli", "bernoulli_", "rand", "rand_like"}
+
 
 class ValidationLossProbe(Probe):
     """Follows the logged validation loss or, without one, what ``validation_step`` returns."""
@@ -62,13 +64,17 @@ class ValidationModeProbe(Probe):
             return
         self._done = self._watching = True
         if not uses_compile(list(self.fit.model.modules())):
-            interests = [(self, Interest(functions=DROPOUT_FUNCTIONS))]
+            interests = [(self, Interest(functions=DROPOUT_FUNCTIONS | _MASK_FUNCTIONS))]
             self._exit.enter_context(ForwardPass(Names(self.fit.model), None, interests))
 
     def on_function(
         self, forward: ForwardPass, name: str, args: Any, kwargs: Any, result: Any
     ) -> None:
-        if dropout_is_active(name, args, kwargs):
+        running = forward.names.modules.get(forward.where or "")
+        if name in _MASK_FUNCTIONS:  # Only its name tells a hand-written dropout from other noise.
+            if "drop" in type(running).__name__.lower():
+                self._active[forward.where or ""] = None
+        elif dropout_is_active(name, args, kwargs):
             self._active[forward.where or ""] = None
             self._draws[forward.where, fingerprint(args[:1])] += 1
 

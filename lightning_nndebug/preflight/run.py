@@ -13,6 +13,7 @@ from lightning_nndebug.facts.run import Overfit, Verdict
 from lightning_nndebug.finding import Findings
 from lightning_nndebug.fit import Fit
 from lightning_nndebug.preflight.future import find_future_leak
+from lightning_nndebug.preflight.memory import find_forgotten_start
 from lightning_nndebug.preflight.mixing import find_batch_mixing
 from lightning_nndebug.preflight.overfit import OverfitTest
 from lightning_nndebug.preflight.perturb import Experiment
@@ -84,6 +85,7 @@ def run_preflight(fit: Fit, batch: Any, limits: Thresholds, reporter: Reporter) 
     with isolated(fit.device):
         experiment = cache(lambda: Experiment(fit, batch))
         history.future_leak = attempt("future_leak", lambda: find_future_leak(experiment()))
+        history.forgotten_length = attempt("memory", lambda: find_forgotten_start(experiment()))
         history.batch_mixing = attempt("batch_mixing", lambda: find_batch_mixing(experiment()))
         experiment.cache_clear()
         overfit = history.overfit = attempt("overfit", test.run)

@@ -109,7 +109,7 @@ def _outputs(history: History, run: Progress, spreads: dict[str, float]) -> Find
         return None
     if objective.classes:
         guess = log(max(objective.classes, 2))
-        too_wide = spread > 3 and first > max(2.5 * guess, guess + 3)
+        too_wide = spread > 3 and first > max(2.5 * guess, guess + 4)
     else:
         guess = (objective.baseline or 0.0) / objective.terms
         too_wide = spread > max(3, 10 * history.targets.rms) and first > 10 * guess > 0

@@ -5,10 +5,16 @@ from math import isfinite, sqrt
 
 from lightning_nndebug.facts.model import Gradients
 from lightning_nndebug.finding import Finding
-from lightning_nndebug.names import layer_of, owner
+from lightning_nndebug.names import common_prefix, layer_of, owner
 from lightning_nndebug.record import History
-from lightning_nndebug.rules.progress import INITIALISATION_ADVICE, progress, stalled, trend
-from lightning_nndebug.rules.rule import place, rule
+from lightning_nndebug.rules.progress import (
+    INITIALISATION_ADVICE,
+    progress,
+    stalled,
+    trend,
+    verdict_step,
+)
+from lightning_nndebug.rules.rule import place, rule, some
 from lightning_nndebug.thresholds import Thresholds
 
 _LASTING_SAMPLES = 3
@@ -81,6 +87,8 @@ def _early_over_late(norms: dict[str, float]) -> float:
     ("gradients", "wiring"),
     min_steps=3,
     explains=("weights-frozen",),
+    provisional=True,
+    disproved=lambda _, finding: "length" in finding.evidence,
 )
 def vanishing_gradient(history: History, limits: Thresholds) -> Finding | None:
     """The gradient shrinks to nothing on its way to the early layers.
@@ -88,6 +96,8 @@ def vanishing_gradient(history: History, limits: Thresholds) -> Finding | None:
     Evidence:
         On several full accumulation windows in a row, the weight matrices' gradients fall
         steadily from the last layer to the first, or are all tiny, and the loss is not falling.
+        Or a recurrence forgot the start of the pre-flight's sequences, and the loss stays at
+        guessing; that is withdrawn if it falls.
 
     Fix:
         Use ReLU-family activations with Kaiming initialisation, or Xavier for tanh and sigmoid,
@@ -128,7 +138,24 @@ def vanishing_gradient(history: History, limits: Thresholds) -> Finding | None:
             evidence={"norms": dict(list(norms.items())[:40]), "ratio": _early_over_late(norms)},
             derived=not born,
         )
-    return None
+    return _through_time(history)
+
+
+def _through_time(history: History) -> Finding | None:
+    run, length, layers = stalled(history), history.forgotten_length, history.graph.recurrent
+    if not (run and run.baseline and length and layers) or run.beats_guessing:
+        return None
+    if run.track.count < verdict_step(history, 150, 0.3, 2000):
+        return None
+    return Finding(
+        where=common_prefix(layers),
+        message=f"The first {length // 8} of {length} positions had no effect on the output at the "
+        f"start, so no gradient reached them through {some(sorted(layers))}, and {run}.",
+        fix="Pool the outputs over time, or pack padded sequences. Use an LSTM with a forget bias "
+        "of 1 or more, and initialise the recurrent weights orthogonally.",
+        evidence={"length": length, **run.evidence},
+        derived=True,
+    )
 
 
 @rule(
@@ -166,11 +193,13 @@ def exploding_gradient(history: History, limits: Thresholds) -> Finding | None:
             n for n, norm in norms.items() if _rms(history, n, norm) > limits.max_gradient * unit
         ]
         ratio = _early_over_late(norms)
-        if huge or not (
-            ratio > limits.max_depth_ratio and (stuck or ratio > 10 * limits.max_depth_ratio)
-        ):
+        most = limits.max_depth_ratio * (1 if stuck else 10)
+        # A sound recurrence damps its gradient, so less than that shows too much gain.
+        if stuck and norms and owner(max(norms, key=norms.__getitem__)) in history.graph.recurrent:
+            most /= 10
+        if huge or ratio <= most:
             return huge
-        floor = max(max(norms.values()) / limits.max_depth_ratio, unit)
+        floor = max(max(norms.values()) / min(most, limits.max_depth_ratio), unit)
         return [name for name, norm in norms.items() if norm > floor]
 
     for names, norms, born in _lasting(history, exploded):

@@ -1,5 +1,6 @@
 """The rule on parameters that no gradient reaches."""
 
+from dataclasses import replace
 from math import isnan
 
 from lightning_nndebug.finding import Finding
@@ -86,7 +87,7 @@ def no_gradient(history: History, limits: Thresholds) -> Finding | None:
         )
     zero = [n for n, seen in starved.items() if not seen.is_none and seen.steps >= _STEPS_FOR_ZERO]
     if _blocks_the_input(history, zero):
-        return _zero(zero)
+        return replace(_zero(zero), derived=_is_held_at_zero(history))
     if history.rehearsal:
         return None
     idle = [
@@ -125,6 +126,15 @@ def _blocks_the_input(history: History, zero: list[str]) -> bool:
     ]
     first = min(matrices, key=lambda name: order.get(owner(name), 0), default=None)
     return first in zero
+
+
+def _is_held_at_zero(history: History) -> bool:
+    """Whether a layer that began at zero has had a gradient, and was kept from leaving zero."""
+    weights = history.weights
+    if weights is None:
+        return False
+    is_held = (weights.updates_seen > 0) & ((weights.undone > 0) | ~weights.changed)
+    return bool((weights.is_matrix & (weights.first_scale == 0) & is_held).any())
 
 
 def _zero(names: list[str]) -> Finding:

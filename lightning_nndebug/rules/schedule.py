@@ -54,7 +54,7 @@ def lr_schedule(history: History, limits: Thresholds) -> Finding | None:
     by_hand = [
         Schedule("The code that sets the rate", "manual", 0.0, index)
         for index, track in enumerate(history.tracks)
-        if index not in scheduled and track.first and track.first[0].rate > track.recent[-1].rate
+        if index not in scheduled and track.first and track.first[0].rate != track.recent[-1].rate
     ]
     for schedule in (*history.schedules, *by_hand):
         problem = _plateau(history, schedule) if schedule.mode else _misfit(history, schedule)
@@ -106,7 +106,7 @@ def _misfit(history: History, schedule: Schedule) -> tuple[str, str] | None:
     if history.resumed or not track.first or track.count < 20:
         return None
     used = [point.rate for point in track.curve]
-    peak = max(*used, *(step.rate for step in track.first))
+    peak = max(*used, *(step.rate for step in track.first), track.recent[-1].rate)
     # With no end in sight, a rate that is gone within the first epoch still cannot be meant.
     if not history.epochs and not steps and track.recent[-1].rate < 1e-3 * peak:
         return (
@@ -115,7 +115,14 @@ def _misfit(history: History, schedule: Schedule) -> tuple[str, str] | None:
         )
     if steps is None and not history.finished:
         return None
-    return _curve(schedule, used, 1.0 if history.finished else track.count / (steps or 1), peak)
+    seen = 1.0 if history.finished else track.count / (steps or 1)
+    is_rising = track.first[0].rate < peak == track.recent[-1].rate
+    if not schedule.base_rate and is_rising and seen > 0.5 and peak < 0.1 * track.given_rate:
+        return (
+            f"never finishes its warm-up: the rate reaches {peak:.3g} of {track.given_rate:.3g}",
+            "Count the warm-up in steps, with global_step, and end it a tenth into the run.",
+        )
+    return _curve(schedule, used, seen, peak)
 
 
 def _curve(
