@@ -5,7 +5,7 @@
 All labels are model-labelled.
 """
 
-from scorecard import base, extra, further, held_out  # noqa: F401  (importing registers the cases)
+from scorecard import base, extra, further, varied  # noqa: F401  (importing registers the cases)
 from scorecard.fitting import fit
 from scorecard.registry import CASES, GROUPS, Case, Run
 

@@ -9,6 +9,7 @@ import torch
 from lightning_nndebug.errors import InputError
 from scorecard import CASES, GROUPS, Case
 from scorecard.harm import report_harm
+from scorecard.registry import DEVELOPMENT_GROUPS
 from scorecard.scoring import report_score
 
 
@@ -36,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(argv)
 
     try:
-        cases = select(args.group or ["base", "extra", "further"], args.only or [])
+        cases = select(args.group or DEVELOPMENT_GROUPS, args.only or [])
     except InputError as error:
         print(f"scorecard: {error}", file=sys.stderr)
         return 2

@@ -9,7 +9,8 @@ import lightning as L
 import torch
 from torch.utils.data import DataLoader
 
-GROUPS = ("base", "extra", "further", "held-out")
+DEVELOPMENT_GROUPS = ("base", "extra", "further", "varied")
+GROUPS = (*DEVELOPMENT_GROUPS, "held-out")
 
 
 @dataclass
