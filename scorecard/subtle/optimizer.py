@@ -1,0 +1,79 @@
+"""Runs with a fault in the updates or the schedule."""
+
+from functools import partial
+
+import torch
+from torch import nn
+from torch.optim import SGD, Adagrad, Adam
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from scorecard.data import digits, loaders, topics
+from scorecard.losses import classify
+from scorecard.modules import Classifier, Task
+from scorecard.networks import mlp
+from scorecard.registry import case, make_run
+
+
+class Factorisation(nn.Module):
+    """Scores a pair of ids by the dot product of two unit-normal vectors."""
+
+    def __init__(self, ids=24, width=4):
+        super().__init__()
+        self.users, self.items = nn.Embedding(ids, width), nn.Embedding(ids, width)
+
+    def forward(self, user, item):
+        return (self.users(user) * self.items(item)).sum(1)
+
+
+def ratings(n=2000, ids=24):
+    user, item = torch.randint(ids, (2, n))
+    tastes, traits = torch.randn(2, ids, 2)
+    return user, item, (tastes[user] * traits[item]).sum(1)
+
+
+@case("updates-rounded-away", "net")
+def bf16_moves_only_the_small_weights(mended):
+    """In bfloat16, Adam's steps register in the entries near zero and in no others."""
+    net = nn.Sequential(nn.EmbeddingBag(32, 32), nn.Linear(32, 4, bias=False))
+    net[1].requires_grad_(False)
+    precision = "32-true" if mended else "bf16-true"
+    return make_run(Classifier(net, lr=1e-3), loaders(*topics()), 300, precision=precision)
+
+
+@case("updates-rounded-away", "net")
+def bf16_steps_shrink_until_none_registers(mended):
+    """Adagrad's first steps move every bfloat16 weight, and the later ones hardly any."""
+    from scorecard.losses import regress
+
+    precision = "32-true" if mended else "bf16-true"
+    model = Task(Factorisation(), regress, Adagrad, lr=3e-2)
+    return make_run(model, loaders(*ratings(), batch_size=64), 300, precision=precision)
+
+
+@case("lr-schedule")
+def plateau_scheduler_fed_every_batch(mended):
+    """ReduceLROnPlateau watches each batch's loss, and takes its noise for a plateau."""
+
+    def schedule(optimizer):
+        return {
+            "scheduler": ReduceLROnPlateau(optimizer, patience=3),
+            "monitor": "train_loss",
+            "interval": "epoch" if mended else "step",
+        }
+
+    model = Task(mlp(64, 32, 10), classify, schedule=schedule)
+    return make_run(model, loaders(*digits(), batch_size=16), 150)
+
+
+@case("lr-schedule")
+def own_warmup_counts_epochs_for_steps(mended):
+    """A hand-written warm-up of 100 steps is driven by current_epoch."""
+
+    class Model(Task):
+        def optimizer_step(self, epoch, batch_idx, optimizer, closure):
+            done = self.global_step if mended else epoch
+            for group in optimizer.param_groups:
+                group["lr"] = self.lr * min(1, (done + 1) / 100)
+            optimizer.step(closure)
+
+    return make_run(Model(mlp(64, 32, 10), classify, lr=2e-2), loaders(*digits()), 150)
