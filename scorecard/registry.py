@@ -9,7 +9,7 @@ import lightning as L
 import torch
 from torch.utils.data import DataLoader
 
-DEVELOPMENT_GROUPS = ("base", "extra", "further", "varied")
+DEVELOPMENT_GROUPS = ("base", "extra", "further", "varied", "subtle")
 GROUPS = (*DEVELOPMENT_GROUPS, "held-out")
 
 
