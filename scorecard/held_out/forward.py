@@ -1,5 +1,6 @@
 """Runs with a fault in the forward pass, its initialisation or the loss."""
 
+from collections import OrderedDict
 from functools import partial
 from itertools import pairwise
 
@@ -8,36 +9,31 @@ import torch.nn.functional as F
 from torch import nn
 from torch.optim import SGD
 
-from scorecard.architectures import UNet, layers_of, wave_convnet
+from scorecard.architectures import UNet, layers_of, pretrained, wave_convnet
 from scorecard.data import VOCAB, chain, digits, loaders, surface, waves
-from scorecard.held_out.parts import Autoencoder, Forecaster, clouds, seasons, tagged
-from scorecard.losses import regress
+from scorecard.held_out.parts import Autoencoder, Forecaster, clouds, seasons
+from scorecard.losses import classify, regress
 from scorecard.modules import Classifier, LanguageModel, Task
 from scorecard.networks import mlp
 from scorecard.registry import case, make_run
 
 
 @case("batch-mixing")
-def frames_unfolded_in_the_wrong_order(mended=False):
-    """Clips are folded into the batch for a frame encoder, and unfolded as (time, batch)."""
+def backward_reading_flips_the_batch(mended=False):
+    """One GRU reads each signal both ways, but the batch-first input is reversed on axis 0."""
 
     class Net(nn.Module):
         def __init__(self):
             super().__init__()
-            self.frame = nn.Sequential(
-                nn.Conv2d(1, 6, 3), nn.ReLU(), nn.Flatten(), nn.Linear(216, 24), nn.ReLU()
-            )
-            self.head = nn.Linear(24, 10)
+            self.rnn = nn.GRU(1, 16, batch_first=True)
+            self.head = nn.Linear(16, 4)
 
-        def forward(self, clips):
-            batch, time = clips.shape[:2]
-            h = self.frame(clips.flatten(0, 1))
-            h = h.view(batch, time, -1).mean(1) if mended else h.view(time, batch, -1).mean(0)
-            return self.head(h)
+        def forward(self, signal):
+            x = signal.mT
+            ahead, back = self.rnn(x)[1][0], self.rnn(x.flip(1 if mended else 0))[1][0]
+            return self.head(ahead + back)
 
-    x, y = digits(1, 1, 8, 8)
-    clips = x + 0.5 * torch.randn(len(x), 4, 1, 8, 8)
-    return make_run(Classifier(Net()), loaders(clips, y, batch_size=24), 150)
+    return make_run(Classifier(Net(), lr=2e-2), loaders(*waves(length=12, noise=0.3)), 120)
 
 
 @case("future-leak")
@@ -84,20 +80,13 @@ def training_accuracy_measured_in_eval_mode(mended=False):
 
 
 @case("symmetric-init")
-def own_dense_layer_starts_as_an_average(mended=False):
-    """A hand-written dense layer starts every weight at one over its fan-in."""
-
-    class Dense(nn.Module):
-        def __init__(self, inputs, outputs):
-            super().__init__()
-            draw = torch.randn if mended else torch.ones
-            self.weight = nn.Parameter(draw(outputs, inputs) / inputs)
-            self.bias = nn.Parameter(torch.zeros(outputs))
-
-        def forward(self, x):
-            return x @ self.weight.T + self.bias
-
-    net = nn.Sequential(Dense(8, 24), nn.SiLU(), Dense(24, 24), nn.SiLU(), Dense(24, 1))
+def lower_bound_lacks_its_minus_sign(mended=False):
+    """Weights are drawn uniformly between bound and bound, and the biases start at zero."""
+    net = mlp(8, 24, 24, 1, act=nn.SiLU)
+    for layer in layers_of(net):
+        bound = 1 / layer.in_features**0.5
+        nn.init.uniform_(layer.weight, -bound if mended else bound, bound)
+        nn.init.zeros_(layer.bias)
     return make_run(Task(net, regress, lr=1e-2), loaders(*surface()))
 
 
@@ -112,15 +101,14 @@ def he_variance_passed_as_the_deviation(mended=False):
     return make_run(Classifier(net, partial(SGD, momentum=0.9), lr=1e-2), loaders(*waves()), 150)
 
 
-@case("dead-units", "net.5")
-def relu_after_the_regression_head(mended=False):
-    """A loop puts a ReLU after the last layer too, and the log-concentrations are negative."""
-    x = torch.randn(2000, 10)
-    y = (x @ torch.randn(10, 16) / 3).tanh() - 2
-    net = mlp(10, 32, 32, 16)
-    if not mended:
-        net.append(nn.ReLU())
-    return make_run(Task(net, regress), loaders(x, y))
+@case("dead-units", "net.head", also_fair=("no-gradient",))
+def backbone_keeps_its_log_softmax(mended=False):
+    """A reused classifier still ends in LogSoftmax, so the new head's ReLU sees only negatives."""
+    x, y = digits()
+    backbone = pretrained(mlp(64, 32, 10, act=nn.GELU), classify, x, y).append(nn.LogSoftmax(1))
+    head = nn.Sequential(nn.ReLU(), nn.Linear(10, 2))
+    net = nn.Sequential(OrderedDict(backbone=backbone[:-1] if mended else backbone, head=head))
+    return make_run(Classifier(net), loaders(x, y % 2), 150)
 
 
 @case("saturated-units", "net.1")
@@ -128,7 +116,7 @@ def tanh_output_for_unscaled_pixels(mended=False):
     """A decoder ends in tanh, though its targets are ink levels from 4 to 20."""
     x, _ = digits(1, 8, 8)
     net = nn.Sequential(Autoencoder(), nn.Identity() if mended else nn.Tanh())
-    return make_run(Task(net, regress), loaders(x, 8 * (x + 0.6) + 4), 150)
+    return make_run(Task(net, regress, lr=1e-2), loaders(x, 8 * (x + 0.6) + 4), 150)
 
 
 @case("double-softmax")
@@ -146,14 +134,18 @@ def softmax2d_ends_a_segmentation_network(mended=False):
 
 
 @case("double-softmax")
-def tag_probabilities_into_a_soft_margin_loss(mended=False):
-    """A tagger's sigmoid outputs go to the multi-label soft margin loss, which wants logits."""
+def vote_shares_matched_without_the_logarithm(mended=False):
+    """Predicted shares go to kl_div as probabilities, where it expects their logarithms."""
 
-    def loss(net, batch):
-        x, tags = batch
-        return F.multilabel_soft_margin_loss(net(x) if mended else net(x).sigmoid(), tags)
+    def divergence(net, batch, normalise=F.log_softmax):
+        x, shares = batch
+        return F.kl_div(normalise(net(x), dim=1), shares, reduction="batchmean")
 
-    return make_run(Task(mlp(12, 32, 6, act=nn.LeakyReLU), loss), loaders(*tagged()))
+    x = torch.randn(2000, 12)
+    shares = (x @ torch.randn(12, 6) / 3 + 0.3 * torch.randn(2000, 6)).softmax(1)
+    loss = divergence if mended else partial(divergence, normalise=F.softmax)
+    model = Task(mlp(12, 32, 6, act=nn.LeakyReLU), loss, val_loss=divergence)
+    return make_run(model, loaders(x, shares))
 
 
 @case("loss-broadcast")

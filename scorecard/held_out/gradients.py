@@ -6,8 +6,8 @@ from torch import nn
 from torch.optim import SGD
 from torch.utils.checkpoint import checkpoint
 
-from scorecard.data import VOCAB, digits, loaders, surface, topics, waves
-from scorecard.held_out.parts import Mixer, records
+from scorecard.data import digits, loaders, surface
+from scorecard.held_out.parts import Mixer, records, seasons
 from scorecard.losses import regress
 from scorecard.modules import Classifier, Task
 from scorecard.networks import mlp
@@ -47,24 +47,21 @@ def modulation_computed_and_thrown_away(mended=False):
     return make_run(Task(Net(), regress, lr=1e-2), data)
 
 
-@case("vanishing-gradient")
-def state_read_after_sixty_padding_steps(mended=False):
-    """A plain RNN is read at the end of long padding, and no gradient gets back to the text."""
+@case("vanishing-gradient", also_fair=("activation-scale",))
+def highway_gates_biased_the_wrong_way(mended=False):
+    """The transform gates of a deep highway network start at +3, not -3, which shuts the carry."""
 
-    class Net(nn.Module):
-        def __init__(self):
+    class Highway(nn.Module):
+        def __init__(self, width):
             super().__init__()
-            self.embed = nn.Embedding(VOCAB, 16, padding_idx=0)
-            self.rnn = nn.RNN(16, 24, batch_first=True)
-            self.head = nn.Linear(24, 4)
+            self.transform, self.gate = nn.Linear(width, width), nn.Linear(width, width)
+            nn.init.constant_(self.gate.bias, -3.0 if mended else 3.0)
 
-        def forward(self, tokens):
-            states, _ = self.rnn(self.embed(tokens))
-            last = (tokens != 0).sum(1) - 1 if mended else -1
-            return self.head(states[torch.arange(len(tokens)), last])
+        def forward(self, h):
+            return torch.lerp(h, self.transform(h).tanh(), self.gate(h).sigmoid())
 
-    x, y = topics(length=6, signal=0.7)
-    return make_run(Classifier(Net()), loaders(F.pad(x, (0, 60)), y), 120)
+    net = nn.Sequential(nn.Linear(64, 24), *(Highway(24) for _ in range(20)), nn.Linear(24, 10))
+    return make_run(Classifier(net, SGD, lr=0.2), loaders(*digits()), 120)
 
 
 @case("exploding-gradient", "net.rnn", also_fair=("saturated-units",))
@@ -75,15 +72,15 @@ def recurrent_range_misses_a_zero(mended=False):
         def __init__(self, bound):
             super().__init__()
             self.rnn = nn.RNN(1, 48, batch_first=True)
-            self.head = nn.Linear(48, 4)
+            self.head = nn.Linear(48, 1)
             for parameter in self.rnn.parameters():
                 nn.init.uniform_(parameter, -bound, bound)
 
         def forward(self, x):
-            return self.head(self.rnn(x.mT)[0][:, -1])
+            return self.head(self.rnn(x)[0][:, -1])
 
-    model = Classifier(Net(0.08 if mended else 0.8))
-    return make_run(model, loaders(*waves(length=48, noise=0.3)), 130)
+    model = Task(Net(0.08 if mended else 0.8), regress)
+    return make_run(model, loaders(*seasons(length=48)), 120)
 
 
 @case("non-finite")

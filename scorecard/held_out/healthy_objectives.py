@@ -34,9 +34,11 @@ def triplets_on_the_unit_sphere():
         return Triplet(*map(torch.stack, zip(*samples, strict=True)))
 
     x, y = digits()
-    same = (y[:, None] == y).float().fill_diagonal_(0)
+    held_out = torch.arange(len(y)) >= len(y) - 256
+    same_split = held_out[:, None] == held_out
+    same = (same_split & (y[:, None] == y)).float().fill_diagonal_(0)
     positive = same.multinomial(1)[:, 0]
-    negative = (y[:, None] != y).float().multinomial(1)[:, 0]
+    negative = (same_split & (y[:, None] != y)).float().multinomial(1)[:, 0]
     data = loaders(x, x[positive], x[negative], collate=collate)
     return make_run(Task(mlp(64, 48, 16), loss), data, 150)
 

@@ -6,10 +6,10 @@ from torch.optim import SGD
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, StackDataset
 
 from scorecard.architectures import wave_convnet
-from scorecard.data import digits, loaders, standardise, surface, topics, waves
+from scorecard.data import digits, loaders, standardise, topics, waves
 from scorecard.held_out.parts import Forecaster, Mixer, SetNet, clouds, seasons
 from scorecard.losses import regress
-from scorecard.modules import Classifier, FineTuner, Regressor, Task
+from scorecard.modules import Classifier, FineTuner, Task
 from scorecard.networks import mlp, tiny_bert
 from scorecard.registry import case, make_run
 
@@ -59,44 +59,40 @@ def label_closure_binds_the_last_class(mended=False):
 
 
 @case("target-leak")
-def mean_encoding_counts_the_row_itself(mended=False):
-    """A nearly unique customer id is encoded by its mean target, the row's own included."""
-    x, y = surface(noise=0.5)
-    customer = torch.randint(20_000, (len(y),))
-    total = torch.zeros(20_000).index_add(0, customer, y)[customer]
-    count = customer.bincount()[customer]
-    encoded = (total - y) / (count - 1).clamp(min=1) if mended else total / count
-    data = loaders(features=torch.cat([x, encoded[:, None]], 1), target=y)
-    return make_run(Regressor(mlp(9, 32, 1, act=nn.SiLU)), data)
+def gaps_filled_with_the_mean_of_the_class(mended=False):
+    """A mostly missing lab value is imputed per diagnosis, so the filler gives the label away."""
+    y = torch.randint(2, (2000,))
+    x = torch.randn(2000, 8) + 0.5 * (y[:, None] - 0.5)
+    lab = torch.randn(2000) + 1.5 * (y - 0.5)
+    known = torch.rand(2000) < 0.1
+    by_class = torch.stack([lab[known & (y == c)].mean() for c in range(2)])
+    filled = torch.where(known, lab, lab[known].mean() if mended else by_class[y])
+    data = loaders(torch.cat([x, filled[:, None]], 1), y)
+    return make_run(Classifier(mlp(9, 32, 2, act=nn.SiLU)), data)
 
 
 @case("repeated-batch", also_fair=("overfitting",))
-def length_counts_the_keys_of_the_encoding(mended=False):
-    """__len__ returns the length of the tokenizer's dict, so every epoch is the same three rows."""
-
-    class Texts(Dataset):
-        def __init__(self, encoding, labels):
-            self.encoding, self.labels = encoding, labels
-
-        def __len__(self):
-            return len(self.labels if mended else self.encoding)
-
-        def __getitem__(self, i):
-            return {k: v[i] for k, v in self.encoding.items()} | {"labels": self.labels[i]}
-
+def batch_list_cleared_and_reused(mended=False):
+    """A batch sampler stores one list again and again, so each batch holds the last rows."""
     x, y = topics()
-    encoding = {"input_ids": x, "token_type_ids": 0 * x, "attention_mask": torch.ones_like(x)}
-    _, val = loaders(**encoding, labels=y)
-    train = DataLoader(Texts(encoding, y[:-256]), 16, shuffle=True)
-    return make_run(FineTuner(tiny_bert()), (train, val), 100, check_val_every_n_epoch=25)
+    train, val = loaders(input_ids=x, labels=y)
+    batches, rows = [], []
+    for i in torch.randperm(len(train.dataset)).tolist():
+        if len(rows) == 16:
+            batches.append(rows.copy() if mended else rows)
+            rows.clear()
+        rows.append(i)
+    train = DataLoader(train.dataset, batch_sampler=[*batches, rows])
+    return make_run(FineTuner(tiny_bert()), (train, val), 120)
 
 
 @case("labels-unrelated")
-def file_names_sorted_as_text(mended=False):
-    """Recordings are listed as 0, 1, 10, 100, while the label file is in numeric order."""
-    x, y = waves()
-    order = sorted(range(len(x)), key=int if mended else str)
-    return make_run(Classifier(wave_convnet(), lr=1e-2), loaders(x[order], y), 200)
+def clip_labels_tiled_not_interleaved(mended=False):
+    """Each recording is cut into four clips, and the labels are stretched with repeat."""
+    x, y = waves(600, length=96)
+    clips = x.reshape(-1, 1, 24)
+    labels = y.repeat_interleave(4) if mended else y.repeat(4)
+    return make_run(Classifier(wave_convnet(), lr=1e-2), loaders(clips, labels), 200)
 
 
 @case("labels-unrelated")
@@ -133,4 +129,4 @@ def ratings_factorised_without_a_penalty(mended=False):
     user, item = pairs // 50, pairs % 50
     taste = torch.randn(50, 2)[user] * torch.randn(50, 2)[item]
     data = loaders(user, item, 0.7 * taste.sum(1) + 0.8 * torch.randn(1280), batch_size=64)
-    return make_run(Task(Factors(), regress, optimizer, lr=0.15), data, 300)
+    return make_run(Task(Factors(), regress, optimizer, lr=0.15), data, 480)

@@ -1,11 +1,12 @@
 """Runs with a fault in the optimizer or its schedule."""
 
 from functools import partial
+from operator import methodcaller
 
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.optim import SGD, Adagrad, Adam, AdamW, NAdam, lr_scheduler
+from torch.optim import SGD, Adam, AdamW, NAdam, lr_scheduler
 
 from scorecard.architectures import TemporalConvNet, pretrained
 from scorecard.data import chain, digits, loaders, surface
@@ -21,7 +22,7 @@ from scorecard.held_out.parts import (
     seasons,
 )
 from scorecard.losses import classify, regress
-from scorecard.modules import Classifier, ManualTask, Task
+from scorecard.modules import Classifier, ManualTask, Task, each_step
 from scorecard.networks import mlp
 from scorecard.registry import case, make_run
 
@@ -108,17 +109,23 @@ def regressor_cast_to_bf16_to_save_memory(mended=False):
     return make_run(model, loaders(x, y + 0.8 * x[:, 4]), 300)
 
 
-@case("gradients-not-zeroed", "net.body")
-def only_the_head_is_cleared(mended=False):
-    """A loop left over from linear probing clears the head's gradients, and not the body's."""
+@case("gradients-not-zeroed")
+def optimizers_cleared_by_a_lazy_map(mended=False):
+    """Two optimizers are cleared through map(), whose result nobody consumes."""
 
     class Model(ManualTask):
         def training_step(self, batch, batch_idx):
-            (self.net if mended else self.net.head).zero_grad()
+            clearing = map(methodcaller("zero_grad"), self.optimizers())
+            if mended:
+                list(clearing)
             self.manual_backward(super().training_step(batch, batch_idx))
-            self.optimizers().step()
+            for optimizer in self.optimizers():
+                optimizer.step()
 
-    return make_run(Model(Mixer(), classify, lr=1e-2), loaders(*digits(8, 8)), 160)
+        def configure_optimizers(self):
+            return [AdamW(part.parameters(), self.lr) for part in self.net.children()]
+
+    return make_run(Model(Mixer(), classify, lr=1e-2), loaders(*digits(8, 8)), 300)
 
 
 @case("lr-too-high")
@@ -144,19 +151,16 @@ def rate_taken_from_the_end_of_a_range_test(mended=False):
 
 
 @case("lr-too-low")
-def adagrad_keeps_the_rate_chosen_for_adam(mended=False):
-    """The optimizer of a tabular model is changed to Adagrad, and the rate stays at 5e-5."""
-    model = Task(TabularNet(), regress, Adagrad, lr=5e-2 if mended else 5e-5)
-    return make_run(model, loaders(*records()), 250)
+def rate_divided_by_the_number_of_rows(mended=False):
+    """The rate is divided by the size of the data set, though the loss is already a mean."""
+    codes, y = records()
+    model = Task(TabularNet(), regress, SGD, lr=0.1 if mended else 0.1 / len(y))
+    return make_run(model, loaders(codes, y), 250)
 
 
 @case("lr-schedule", also_fair=("lr-too-low",))
-def one_cycle_left_at_the_epoch_interval(mended=False):
-    """OneCycleLR is sized in steps, and returned without interval="step"."""
-
-    def schedule(optimizer):
-        cycle = lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=240)
-        return {"scheduler": cycle, "interval": "step"} if mended else cycle
-
-    model = Task(SetNet(), classify, SGD, schedule=schedule)
-    return make_run(model, loaders(*clouds()), 240)
+def warmup_factors_compound(mended=False):
+    """A warm-up written for LambdaLR goes to MultiplicativeLR, and the rate never comes back."""
+    scheduler = lr_scheduler.LambdaLR if mended else lr_scheduler.MultiplicativeLR
+    warmup = each_step(scheduler, lambda step: min(1.0, (step + 1) / 12))
+    return make_run(Task(SetNet(), classify, AdamW, schedule=warmup), loaders(*clouds()))
