@@ -76,8 +76,9 @@ class Fit:
         self._identities = self._identify(optimized)
         for optimizer in map(self.backend.inner, self.optimizers[len(self.history.tracks) :]):
             adaptive = not isinstance(optimizer, torch.optim.SGD)
-            rate = float(getattr(optimizer, "defaults", {}).get("lr") or 0.0)
-            self.history.tracks.append(Track(type(optimizer).__name__, adaptive, rate))
+            defaults = getattr(optimizer, "defaults", {})
+            rate, maximizes = float(defaults.get("lr") or 0.0), bool(defaults.get("maximize"))
+            self.history.tracks.append(Track(type(optimizer).__name__, adaptive, rate, maximizes))
 
     def _identify(self, optimized: list[list[nn.Parameter]]) -> list[Any]:
         modules = self.modules.values()

@@ -140,10 +140,14 @@ class Monitor:
         if sampler.forward is not None:
             sampler.forward.paused = True
         self._window_is_open = False
-        probes = sampler.owed.pop(index, None) if sampler.owed else None
+        probes = None
+        if sampler.owed and not (earlier and earlier.is_joint):
+            probes = sampler.owed.pop(index, None)
         if probes is not None:
             self.fit.backend.compare_norms(self.fit.optimized[index])
-        reading = self.meter.measure(index) if earlier is None else self.meter.redate(earlier)
+        reading = (
+            self.meter.redate(earlier) if earlier else self.meter.measure(index, probes is None)
+        )
         if probes is None and self._postpones and self.meter.postpone(reading, self._looks_first):
             return False
         self.meter.drain()

@@ -75,8 +75,15 @@ class Point(NamedTuple):
 class Track:
     """The steps of one optimizer: the first, the latest, and a thinned curve of all."""
 
-    def __init__(self, kind: str = "", adaptive: bool = False, given_rate: float = 0.0) -> None:
+    def __init__(
+        self,
+        kind: str = "",
+        adaptive: bool = False,
+        given_rate: float = 0.0,
+        maximizes: bool = False,
+    ) -> None:
         self.given_rate = given_rate
+        self.maximizes = maximizes
         self.kind = kind
         self.adaptive = adaptive
         self.count = 0

@@ -196,6 +196,6 @@ def test_runs_without_a_common_step_are_an_error():
 
 def test_what_a_record_lacks_is_not_passed_off_as_equal():
     for name in "ab":
-        fit(Classifier(), callbacks=[nnd.LossCheck()], max_steps=3, default_root_dir=name)
+        fit(Classifier(), callbacks=[nnd.NonFiniteGuard()], max_steps=3, default_root_dir=name)
 
     assert "layers" in nnd.compare("a", "b").not_compared

@@ -64,7 +64,7 @@ class Counting(L.Callback):
             )
 
 
-def added_work(callbacks, step, depth, monkeypatch):
+def added_work(callbacks, step, depth, monkeypatch, **options):
     counts = []
     for watching in ([], callbacks):
         counting = Counting(step, monkeypatch)
@@ -75,10 +75,11 @@ def added_work(callbacks, step, depth, monkeypatch):
             [counting, *watching],
             logger=TensorBoardLogger("logs"),
             max_steps=step + 2,
+            **options,
         )
         counts.append(counting.operations.counts)
     added = counts[1] - counts[0]
-    del added["detach"]
+    del added["detach"], added["view"]
     return dict(added), counting.hooks
 
 
@@ -88,9 +89,17 @@ def test_an_ordinary_step_is_one_pass_one_transfer_and_no_hook(depth, monkeypatc
 
     added, hooks = added_work(suite, ORDINARY, depth, monkeypatch)
 
-    # The two copies are BatchNorm's statistics and its counter.
-    assert added == {"_foreach_norm": 1, "stack": 1, "tolist": 1, "_foreach_copy_": 2}
+    # One join is of the gradients. The other and the clone save BatchNorm's statistics and count.
+    assert added == {"dot": 1, "stack": 1, "tolist": 1, "cat": 2, "clone": 1}
     assert hooks == 0
+
+
+def test_other_gradients_than_float32_on_a_cpu_take_one_batched_kernel(monkeypatch):
+    suite = nnd.default_callbacks(preflight=False)
+
+    added, _ = added_work(suite, ORDINARY, 12, monkeypatch, precision="bf16-true")
+
+    assert (added["_foreach_norm"], added["tolist"], added.get("dot")) == (1, 1, None)
 
 
 def test_a_sampled_step_has_hooks_and_a_number_of_transfers_that_ignores_depth(monkeypatch):

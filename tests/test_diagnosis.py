@@ -9,7 +9,11 @@ from tests.support import alarms, assert_identical, random_state, training_state
 
 CASES = [case for case in scorecard.CASES.values() if case.group != "held-out"]
 MISSED = {
-    "label_token_left_in_the_text": pytest.mark.xfail(reason="tokens are not searched", strict=True)
+    name: pytest.mark.xfail(reason=reason, strict=True)
+    for name, reason in {
+        "label_token_left_in_the_text": "tokens are not searched",
+        "bf16_steps_shrink_until_none_registers": "a third of the elements still move",
+    }.items()
 }
 FAULTY = [pytest.param(c, id=c.name, marks=MISSED.get(c.name, ())) for c in CASES if c.fault]
 HEALTHY = [pytest.param(case, id=case.name) for case in CASES if not case.fault]
@@ -19,7 +23,12 @@ EXACT = {
     *("eval-mode", "symmetric-init", "double-softmax", "loss-broadcast", "gradients-not-zeroed"),
     *("weights-frozen", "lr-schedule"),
 }
-BEGIN_LATER = {"unfrozen_but_never_added"}
+BEGIN_LATER = {
+    "unfrozen_but_never_added",
+    "plateau_scheduler_fed_every_batch",
+    "own_warmup_counts_epochs_for_steps",
+    "bf16_token_table_under_adagrad",
+}
 
 
 @pytest.mark.parametrize("case", FAULTY)

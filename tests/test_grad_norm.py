@@ -240,3 +240,11 @@ def test_a_short_last_window_is_no_vanishing_gradient():
         < min(values(logged, "nndebug/grad_norm_max")) / 2
     )
     assert rules(trainer) == []
+
+
+def test_ordinary_steps_give_true_norms_for_short_and_very_long_tensors():
+    net = nn.Sequential(nn.Linear(8, 600), nn.Linear(600, 600), nn.Tanh(), nn.Linear(600, 3))
+
+    _, reference, logged = run(Classifier(net, lr=1e-4), max_steps=40, log_every_n_steps=1)
+
+    assert values(logged, "nndebug/grad_norm_last") == pytest.approx(reference.norms, rel=1e-5)

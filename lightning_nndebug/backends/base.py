@@ -1,7 +1,7 @@
 """How to reach the tensors of a model that lives whole in this process."""
 
 from collections.abc import Callable, Mapping, Sequence
-from math import inf
+from math import inf, isfinite, sqrt
 from typing import Any, TypeVar
 
 import numpy as np
@@ -9,7 +9,15 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_nndebug.backends import private
-from lightning_nndebug.backends.norms import exact_norm, gather, is_plain, make_plain, plain_norms
+from lightning_nndebug.backends.norms import (
+    exact_norm,
+    gather,
+    is_plain,
+    make_plain,
+    plain_norms,
+    plan_bundles,
+    squared_sums,
+)
 from lightning_nndebug.backends.optimizers import parameters_of
 from lightning_nndebug.backends.sandbox import Sandbox
 from lightning_nndebug.errors import Unavailable
@@ -25,9 +33,9 @@ class GradientReader:
         self._all = list(range(len(parameters)))
         self._present: list[int] = []
         self._awkward: list[int] = []
+        self._bundles: list[list[int]] = []
 
-    def read(self, extras: list[Tensor]) -> tuple[list[int], Tensor | None]:
-        """The indices that have a gradient, and a vector of their norms followed by ``extras``."""
+    def _gradients(self) -> list[Tensor]:
         found = [parameter.grad for parameter in self.parameters]
         gradients = [gradient for gradient in found if gradient is not None]
         present = self._all
@@ -36,10 +44,31 @@ class GradientReader:
         if present != self._present:
             self._present = present
             self._awkward = [i for i, gradient in enumerate(gradients) if not is_plain(gradient)]
+            self._bundles = plan_bundles(gradients)
+        return gradients
+
+    def read(self, extras: list[Tensor]) -> tuple[list[int], Tensor | None]:
+        """The indices that have a gradient, and a vector of their norms followed by ``extras``."""
+        gradients = self._gradients()
         for index in self._awkward:
             gradients[index] = make_plain(gradients[index])
         scalars = plain_norms(gradients) + extras
-        return present, gather(scalars) if scalars else None
+        return self._present, gather(scalars) if scalars else None
+
+    def glance(self, extras: list[Tensor]) -> tuple[list[int], list[float]] | None:
+        """Like ``read``, but with the joint norm alone, which a CPU takes faster.
+
+        None if it would not be faster, or if the numbers call for a look at each tensor.
+        """
+        gradients = self._gradients() if self._bundles else []
+        if not self._bundles:
+            return None
+        numbers = gather(squared_sums(gradients, self._bundles) + extras).tolist()
+        count = len(numbers) - len(extras)
+        square = sum(numbers[:count])
+        if square and isfinite(sum(numbers)):
+            return self._present, [sqrt(square), *numbers[count:]]
+        return None
 
     def exact(self, present: list[int], norms: list[float]) -> list[float]:
         """Take again the norms that came out as zero or infinite. A collective when sharded."""

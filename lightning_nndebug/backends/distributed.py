@@ -139,6 +139,9 @@ class _Reader(GradientReader):
         present = holders.nonzero().flatten().tolist()
         return present, torch.cat([norms[present], rest])
 
+    def glance(self, extras: list[Tensor]) -> tuple[list[int], list[float]] | None:
+        return None if self._backend.reduces_norms else super().glance(extras)
+
     def _add_up(self, held: list[int], norms: Tensor) -> Tensor:
         """Each parameter's whole norm, followed by how many ranks have a gradient for each."""
         self._shares = shares = self._shares.to(norms.device)

@@ -1,12 +1,16 @@
 """L2 norms of many tensors in one pass."""
 
+from collections import defaultdict
+
 import torch
 from torch import Tensor
 
-from lightning_nndebug.backends.private import foreach_norm
+from lightning_nndebug.backends.private import flatten, foreach_norm
 
 # The CPU kernel sums in float32 from left to right, which loses digits on longer tensors.
 _LONG = 2**18
+# Up to here, copying a tensor takes less time than a call of its own.
+_SHORT = 2**13
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -40,6 +44,37 @@ def make_plain(tensor: Tensor) -> Tensor:
 def plain_norms(tensors: list[Tensor]) -> list[Tensor]:
     # float32, because a float16 norm overflows at 65504.
     return foreach_norm(tensors, torch.float32) if tensors else []
+
+
+def _suits_a_dot_product(tensor: Tensor) -> bool:
+    if type(tensor) is not Tensor or tensor.layout is not torch.strided or not tensor.is_cpu:
+        return False
+    return tensor.dtype is torch.float32 and (tensor.numel() <= _LONG or tensor.is_contiguous())
+
+
+def plan_bundles(tensors: list[Tensor]) -> list[list[int]]:
+    """Positions to join for ``squared_sums``. Empty where the batched kernel is the faster way."""
+    if not all(map(_suits_a_dot_product, tensors)):
+        return []
+    short: dict[int, list[int]] = defaultdict(list)
+    long, total = [], 0
+    for position, tensor in enumerate(tensors):
+        if tensor.numel() > _SHORT:
+            long.append([position])
+        else:
+            total += tensor.numel()
+            short[total // (_LONG - _SHORT)].append(position)
+    return [*short.values(), *long]
+
+
+def squared_sums(tensors: list[Tensor], bundles: list[list[int]]) -> list[Tensor]:
+    """Numbers that add up to the square of the tensors' joint norm."""
+    sums = []
+    for bundle in bundles:
+        flat = flatten([tensors[position] for position in bundle])
+        for piece in (flat,) if flat.numel() <= _LONG else flat.split(_LONG):
+            sums.append(piece.dot(piece))
+    return sums
 
 
 def norms_of(tensors: list[Tensor]) -> list[float]:

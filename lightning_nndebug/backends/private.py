@@ -1,6 +1,7 @@
 """torch's private names, in one place."""
 
 import sys
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from traceback import walk_stack
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 from lightning_nndebug.backends.reach import is_user_code, values_in_reach
 
@@ -22,8 +24,9 @@ def foreach_norm(tensors: list[Tensor], dtype: torch.dtype | None = None) -> lis
     return list(torch._foreach_norm(tensors, 2, dtype))
 
 
-def foreach_copy(targets: list[Tensor], sources: list[Tensor]) -> None:
-    torch._foreach_copy_(targets, sources)
+def flatten(tensors: list[Tensor]) -> Tensor:
+    """The elements of tensors of one type and device, end to end. For one tensor, maybe a view."""
+    return torch._C._nn.flatten_dense_tensors(tensors)
 
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:
@@ -150,6 +153,19 @@ def gradient_hook(parameter: Tensor, hook: Callable[[Any], None]) -> Iterator[No
     finally:
         if not had_table and not parameter._backward_hooks:
             parameter._backward_hooks = None
+
+
+@contextmanager
+def forward_hooks(modules: list[nn.Module], hook: Callable[..., None]) -> Iterator[None]:
+    """``register_forward_hook`` for many modules, in a twentieth of the time."""
+    key, tables = RemovableHandle(OrderedDict()).id, [module._forward_hooks for module in modules]
+    for table in tables:
+        table[key] = hook
+    try:
+        yield
+    finally:
+        for table in tables:
+            table.pop(key, None)
 
 
 def in_custom_function() -> bool:

@@ -34,6 +34,7 @@ class Objective:
         baseline: The loss of the best constant prediction for the targets seen.
         classes: The number of classes, for a classification loss.
         terms: How many elements the loss adds up; 1 for a mean.
+        emphasis: How many times more its weights make one class count than another.
         first_output_std: Spread of the first batch's predictions; for logits, over the classes.
         reconstructs: Whether the target is made from the input, as in an autoencoder.
         is_dense: Whether a sample has many targets, as with a mask or a sequence.
@@ -47,6 +48,7 @@ class Objective:
     baseline: float | None = None
     classes: int | None = None
     terms: int = 1
+    emphasis: float = 1.0
     first_output_std: float | None = None
     reconstructs: bool = False
     is_dense: bool = False

@@ -74,7 +74,7 @@ class LoopCheck(Check):
         """The unscaled norm when backward ended and now, if both are of use."""
         if reading is None or count >= _AUDITED_STEPS or self._fit.history.age > _LAST_AUDIT:
             return None
-        now = monitor.meter.measure(index)
+        now = monitor.meter.measure(index, is_ordinary=True)
         for each in (reading, now):
             monitor.meter.resolve(each, gradients_at_hand=False)
         norms = reading.step.norm, now.step.norm

@@ -68,11 +68,11 @@ class Accumulation:
         private.after_backward(self._measure)
 
     def _measure(self) -> None:
-        meter = self._monitor.meter
+        meter, owed = self._monitor.meter, self._monitor.sampler.owed
         with torch.no_grad():
             for index, window in enumerate(self._windows):
                 meter.losses = list(window.losses)
-                reading = window.reading = meter.measure(index)
+                reading = window.reading = meter.measure(index, is_ordinary=index not in owed)
                 parameters = self._fit.optimized[index]
                 held = (parameters[position] for position in reading.present)
                 window.witness = next((p for p in held if p.grad is not None), None)

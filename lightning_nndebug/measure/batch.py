@@ -40,7 +40,8 @@ def tensors(value: Any) -> list[Tensor]:
 
 def first_float(value: Any) -> Tensor | None:
     """The main output of a module that may return a tuple or a dict."""
-    for _, tensor in named_tensors(value):
+    is_plain = type(value) is Tensor and value.layout is torch.strided and not value.is_nested
+    for tensor in (value,) if is_plain else (tensor for _, tensor in named_tensors(value)):
         if tensor.is_floating_point() and tensor.ndim and tensor.numel():
             return tensor
     return None

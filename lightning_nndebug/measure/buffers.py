@@ -1,8 +1,9 @@
 """A copy of the buffers that a forward pass changes, so that a skipped step can be undone."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from itertools import starmap
-from operator import getitem, is_not
+from operator import attrgetter, getitem, is_not
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from lightning_nndebug.backends import private
 from lightning_nndebug.fit import Fit
 
 _Slot = tuple[nn.Module, str]
+_SHAPE = attrgetter("shape")
 
 
 class BufferSnapshot:
@@ -24,8 +26,10 @@ class BufferSnapshot:
         self._slots: list[_Slot] = []
         self._tables: list[tuple[dict[str, Any], str]] = []
         self._originals: list[Tensor] = []
-        self._copies: list[Tensor] = []
-        self._by_kind: list[tuple[list[Tensor], list[Tensor]]] = []
+        self._shapes: list[torch.Size] = []
+        # Buffers of one type and device are copied end to end, by one kernel.
+        self._kinds: list[dict[int, Tensor]] = []
+        self._flats: list[Tensor] = []
         self._planned: tuple[int, bool] | None = None
 
     def take(self, everything: bool) -> None:
@@ -35,10 +39,8 @@ class BufferSnapshot:
             return
         elif any(map(is_not, starmap(getitem, self._tables), self._originals)):
             self._plan(everything)
-        else:
-            with torch.no_grad():
-                for copies, originals in self._by_kind:
-                    private.foreach_copy(copies, originals)
+        self._shapes = list(map(_SHAPE, self._originals))
+        self._flats = [_copy_of(list(kind.values())) for kind in self._kinds]
 
     def _plan(self, everything: bool) -> None:
         if self._planned is not None and self._planned[1]:
@@ -53,34 +55,42 @@ class BufferSnapshot:
         ]
         self._tables = [(private.own_buffers(module), key) for module, key in self._slots]
         self._originals = [table[key] for table, key in self._tables]
-        self._copies = [original.detach().clone() for original in self._originals]
-        # The batched copy is one kernel only if its tensors share a device and a type.
-        kinds: dict[Any, tuple[list[Tensor], list[Tensor]]] = defaultdict(lambda: ([], []))
-        for copy, original in zip(self._copies, self._originals, strict=True):
-            kinds[copy.device, copy.dtype][0].append(copy)
-            kinds[copy.device, copy.dtype][1].append(original)
-        self._by_kind = list(kinds.values())
+        kinds: dict[Any, dict[int, Tensor]] = defaultdict(dict)
+        for position, buffer in enumerate(self._originals):
+            is_plain = type(buffer) is Tensor and not buffer.requires_grad
+            kinds[(buffer.device, buffer.dtype) if is_plain else position][position] = buffer
+        self._kinds = list(kinds.values())
+
+    def _copies(self) -> Iterator[tuple[_Slot, Tensor, Tensor]]:
+        """Each buffer's place, the tensor that was there, and its values at the time."""
+        for kind, flat in zip(self._kinds, self._flats, strict=True):
+            shapes = [self._shapes[position] for position in kind]
+            pieces = flat.split([s.numel() for s in shapes]) if len(kind) > 1 else [flat]
+            for (position, original), piece, shape in zip(
+                kind.items(), pieces, shapes, strict=True
+            ):
+                yield self._slots[position], original, piece.view(shape)
 
     def _learn(self) -> None:
-        for (module, key), original, copy in zip(
-            self._slots, self._originals, self._copies, strict=True
-        ):
+        for (module, key), original, copy in self._copies():
             table = private.own_buffers(module)  # A ScriptModule's has no ``get``.
             if key not in table or table[key] is not original or not original.equal(copy):
                 self._changing.add((id(module), key))
 
     def restore(self) -> None:
         with torch.no_grad():
-            for (table, key), original, copy in zip(
-                self._tables, self._originals, self._copies, strict=True
-            ):
+            for (module, key), original, copy in self._copies():
                 if original.shape == copy.shape:
-                    table[key] = original.copy_(copy)
+                    private.own_buffers(module)[key] = original.copy_(copy)
 
     def by_name(self) -> dict[str, Tensor]:
         """The buffers as they were, by their names in the model. Others have not changed."""
         names = self._fit.module_names
         return {
-            f"{names[id(module)]}.{key}".lstrip("."): copy
-            for (module, key), copy in zip(self._slots, self._copies, strict=True)
+            f"{names[id(module)]}.{key}".lstrip("."): copy.clone()
+            for (module, key), _, copy in self._copies()
         }
+
+
+def _copy_of(buffers: list[Tensor]) -> Tensor:
+    return private.flatten(buffers) if len(buffers) > 1 else buffers[0].detach().clone()

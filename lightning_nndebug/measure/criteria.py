@@ -21,6 +21,7 @@ class Criterion:
     Attributes:
         value: Its result, if that is one number.
         is_plain: Whether it has no class weights, smoothing or other option that moves its level.
+        emphasis: How many times more its weights make one class count than another.
         input_leaves: Positions of the batch's tensors that went into the prediction.
         target_leaves: The same for the target. Empty if the model or a constant made it.
     """
@@ -31,6 +32,7 @@ class Criterion:
     value: Tensor | None = None
     ignore_index: int = -100
     is_plain: bool = True
+    emphasis: float = 1.0
     is_sum: bool = False
     is_rectified: bool = False
     input_leaves: frozenset[int] = frozenset()
@@ -103,7 +105,16 @@ def read_criterion(
         and options.get("pos_weight") is None
         and not options.get("label_smoothing")
         and options.get("beta", 1.0) == options.get("delta", 1.0) == 1.0,
+        emphasis=_emphasis(options.get("weight" if name in _CLASSIFYING else "pos_weight")),
     )
+
+
+def _emphasis(weights: Tensor | None) -> float:
+    if weights is None or not (weights > 0).any():
+        return 1.0
+    ratio = weights.max().item() / min(1.0, weights[weights > 0].min().item())
+    # A larger one is the inverse frequency of a class that never occurs.
+    return ratio if ratio < 1e4 else 1.0
 
 
 def read_gather(args: Any, kwargs: dict[str, Any], picked: Tensor) -> Criterion | None:

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from functools import cache, partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -31,6 +32,12 @@ def is_layer(module: nn.Module) -> bool:
     )
 
 
+def _is_matrix_layer(modules: dict[str, nn.Module], name: str) -> bool | None:
+    """None unless it is a layer with parameters. Ask after its forward, in case it is lazy."""
+    module = modules[name]
+    return has_matrix(module) if private.own_parameters(module) and is_layer(module) else None
+
+
 class Names:
     """The user's own names for the modules and parameters of a model or of its copy."""
 
@@ -39,6 +46,7 @@ class Names:
         self.of_parameter = {id(p): clean_name(name) for name, p in model.named_parameters()}
         self.modules = {self.of_module[id(module)]: module for module in model.modules()}
         self.has_fused_layers = any(isinstance(m, _FUSED_IN_EVAL) for m in self.modules.values())
+        self.is_matrix_layer = cache(partial(_is_matrix_layer, self.modules))
 
 
 class _Functions(TorchFunctionMode):
@@ -113,11 +121,8 @@ class ForwardPass:
 
     def _hook_only(self, names: set[str]) -> None:
         modules = self.names.modules
-        if 2 * len(names) > len(modules):  # Then one hook for all is cheaper than one each.
-            self._exit.enter_context(register_module_forward_hook(self._after_module))
-            return
-        for name in names & modules.keys():
-            self._exit.enter_context(modules[name].register_forward_hook(self._after_module))
+        chosen = [modules[name] for name in names & modules.keys()]
+        self._exit.enter_context(private.forward_hooks(chosen, self._after_module))
 
     def __exit__(self, *exception: object) -> None:
         self.paused = True
@@ -158,9 +163,9 @@ class ForwardPass:
                     probe.on_module(self, "" if name is None else name, module, output)
                 except Exception as error:
                     self._drop(probe, error)
-        if name and private.own_parameters(module) and is_layer(module):
+        if name and (is_matrix := self.names.is_matrix_layer(name)) is not None:
             self.layer = name, module
-            self.matrix_calls += has_matrix(module)
+            self.matrix_calls += is_matrix
 
     def show_function(self, name: str, args: Any, kwargs: Any, result: Any) -> None:
         listeners = [p for p, i in self._listeners if i.every_function or name in i.functions]

@@ -80,6 +80,7 @@ class ObjectiveProbe(Probe):
         objective, lineage = self.history.objective, forward.lineage
         objective.squashed = objective.squashed or lineage.squashed
         objective.broadcast = objective.broadcast or lineage.broadcast
+        objective.emphasis = max([objective.emphasis, *(c.emphasis for c in lineage.criteria)])
         self.history.touch("objective")
         self.history.unmeasured["targets"] = "no target from the batch was seen in the loss"
         self.history.unmeasured["baseline"] = "the loss of guessing is not known for this loss"

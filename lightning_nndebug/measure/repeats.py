@@ -49,9 +49,14 @@ def can_coincide(batch: Any) -> bool:
         for t in tensors(batch)
         if t.is_floating_point() and t.ndim and t.numel()
     ]
-    return not any(
-        len(rows.unique()) > 4 * len(rows) or rows.unique(dim=1).shape[1] >= 32 for rows in found
-    )
+    return not any(map(_is_varied, found))
+
+
+def _is_varied(rows: Tensor) -> bool:
+    if len(rows.unique()) > 4 * len(rows):
+        return True
+    # However many columns one-hot rows have, few of them are set.
+    return rows.unique(dim=1).shape[1] >= 32 and int(rows.count_nonzero()) >= 8 * len(rows)
 
 
 def _is_unbatched(loader: Any) -> bool:

@@ -27,14 +27,22 @@ class Reading:
     Attributes:
         present: The positions, in the optimizer's parameter list, that have a gradient.
         values: Their norms, unscaled.
+        is_joint: Whether ``values`` holds just their joint norm. Such a step is finite.
         loss_is_bad: Whether a loss was seen and is not finite.
     """
 
-    __slots__ = ("_numbers", "_vector", "index", "loss_is_bad", "present", "raw", "step", "values")
+    __slots__ = ("_numbers", "index", "is_joint", "loss_is_bad", "present", "raw", "step", "values")
 
-    def __init__(self, index: int, present: list[int], vector: Tensor | None, raw: tuple) -> None:
-        self._vector = vector
-        self._numbers: list[float] | None = None
+    def __init__(
+        self,
+        index: int,
+        present: list[int],
+        numbers: Tensor | list[float] | None,
+        raw: tuple,
+        is_joint: bool = False,
+    ) -> None:
+        self._numbers = numbers
+        self.is_joint = is_joint
         self.index = index
         self.present = present
         self.raw = raw
@@ -44,8 +52,8 @@ class Reading:
 
     def transfer(self) -> list[float]:
         """The norms, then the losses, then any loss scale. Waits for the device the first time."""
-        if self._numbers is None:
-            self._numbers = [] if self._vector is None else self._vector.tolist()
+        if not isinstance(self._numbers, list):
+            self._numbers = [] if self._numbers is None else self._numbers.tolist()
         return self._numbers
 
 
@@ -62,8 +70,12 @@ class StepMeter:
         self._layout = -1
         self._waiting: list[Reading] = []
 
-    def measure(self, index: int) -> Reading:
-        """Launch the pass over the gradients of optimizer ``index``. Does not wait for it."""
+    def measure(self, index: int, is_ordinary: bool) -> Reading:
+        """Launch the pass over the gradients of optimizer ``index``. Does not wait for a device.
+
+        Args:
+            is_ordinary: Whether no probe needs the norm of each tensor.
+        """
         fit = self._fit
         optimizer, backend = fit.optimizers[index], fit.backend
         groups = optimizer.param_groups
@@ -74,9 +86,11 @@ class StepMeter:
         scaled = False
         if backend.scaler is not None and (scale := backend.loss_scale()) is not None:
             extras, scaled = [*losses, scale], backend.gradients_are_scaled(optimizer)
-        present, vector = self._readers[index].read(extras)
         raw = len(losses), scaled, backend.engine_scale, _rate(groups), fit.history.step
-        return Reading(index, present, vector, raw)
+        reader = self._readers[index]
+        if is_ordinary and extras is losses and (glance := reader.glance(losses)):
+            return Reading(index, *glance, raw, is_joint=True)
+        return Reading(index, *reader.read(extras), raw)
 
     def redate(self, reading: Reading) -> Reading:
         """Give a reading that was taken before its step that step's rate and number."""
@@ -95,7 +109,7 @@ class StepMeter:
     def resolve(self, reading: Reading, gradients_at_hand: bool = True) -> None:
         """Bring the reading to the host."""
         batches, scaled, engine_scale, rate, number = reading.raw
-        numbers, count = reading.transfer(), len(reading.present)
+        numbers, count = reading.transfer(), 1 if reading.is_joint else len(reading.present)
         values, losses, rest = (
             numbers[:count],
             numbers[count : count + batches],
@@ -141,7 +155,7 @@ class StepMeter:
 
     def postpone(self, reading: Reading, looks_first: bool) -> bool:
         """Leave the bookkeeping for later, unless a look shows that the step needs attention."""
-        if looks_first:
+        if looks_first and not reading.is_joint:
             values = reading.transfer()
             if not (isfinite(sum(values)) and any(values[: len(reading.present)])):
                 return False

@@ -139,22 +139,27 @@ class RectifierProbe(_SiteProbe):
         self.history.unmeasured["rectifiers"] = "too few samples were seen"
         # NaN is not equal to zero, so a poisoned batch does not count as silence.
         silent = to_host([peak for *_, peak in peaks.values()]) == 0
-        start = 0
+        flags, end, has_verdict = silent.tobytes(), 0, False
         for site, (where, samples, peak) in peaks.items():
-            now, start = silent[start : start + len(peak)], start + len(peak)
+            start, end = end, end + peak.numel()
+            units, quiet = end - start, flags.count(1, start, end)
             known = self.history.rectifiers.get(site)
-            if known is None or known.units != len(now):
-                known = Rectifier(where, len(now), 0, float(now.mean()), self._open_shares[site])
-                self.history.rectifiers[site] = known
-                self._silent_for[site] = np.zeros(len(now), int)
+            before = self._silent_for.pop(site, 0)
+            if known is None or known.units != units:
+                known = Rectifier(where, units, 0, quiet / units, self._open_shares[site])
+                self.history.rectifiers[site], before = known, 0
             known.samples += samples
-            counts = self._silent_for[site] = (self._silent_for[site] + samples) * now
+            known.dead_share = 0.0
             enough = min(max(known.samples, SILENT_SAMPLES // 2), SILENT_SAMPLES)
-            if known.samples >= SILENT_SAMPLES // 8 and counts.min() == known.samples:
-                enough = known.samples  # A whole layer is not silent by chance.
-            known.dead_share = int(np.count_nonzero(counts >= enough)) / len(now)
-            if known.samples >= enough:
-                self.history.touch("rectifiers")
+            if quiet:
+                counts = self._silent_for[site] = (before + samples) * silent[start:end]
+                is_all_silent = quiet == units and counts.min() == known.samples
+                if is_all_silent and known.samples >= SILENT_SAMPLES // 8:
+                    enough = known.samples  # A whole layer is not silent by chance.
+                known.dead_share = int(np.count_nonzero(counts >= enough)) / units
+            has_verdict |= known.samples >= enough
+        if has_verdict:
+            self.history.touch("rectifiers")
 
     def show(self, sample: Sample) -> None:
         known = {

@@ -7,7 +7,7 @@ import numpy as np
 
 from lightning_nndebug.finding import Finding
 from lightning_nndebug.record import History
-from lightning_nndebug.rules.progress import progress
+from lightning_nndebug.rules.progress import progress, stalled
 from lightning_nndebug.rules.rule import place, rule, some
 from lightning_nndebug.thresholds import Thresholds
 
@@ -107,7 +107,8 @@ def loss_diverges(history: History, limits: Thresholds) -> Finding | None:
 
     Evidence:
         Its median over the last forty steps is three times where it began, or it had fallen to
-        under half of that and is back at the loss of guessing. Or it is minus a loss function.
+        under half of that and is back at the loss of guessing. Or a loss function is maximised,
+        by its sign or by the optimizer.
 
     Fix:
         Lower the rate, clip the gradient, and check the sign of each term of the loss.
@@ -116,6 +117,13 @@ def loss_diverges(history: History, limits: Thresholds) -> Finding | None:
         A term whose weight is ramped up, and a curriculum. A new head, and a loss that is on its
         way down again, are recognised.
     """
+    criterion = history.objective.criterion
+    if criterion and all(track.maximizes for track in history.tracks):
+        return Finding(
+            message=f"The optimizer has maximize=True, so it makes {criterion} as large as it can.",
+            fix="Remove maximize=True.",
+            evidence={"criterion": criterion},
+        )
     run = progress(history)
     if run is None or len(run.track.curve) < 2:
         return None
@@ -174,6 +182,15 @@ def loss_oscillates(history: History, limits: Thresholds) -> Finding | None:
     )
 
 
+def collapsed_matrices(history: History) -> np.ndarray | None:
+    """Which matrices are down to a tenth, if most are and the loss is not falling."""
+    weights = history.weights
+    assert weights is not None
+    known = weights.is_matrix & (weights.first_scale > 0)
+    shrunk = known & (weights.scale < weights.first_scale / 10)
+    return shrunk if stalled(history) and shrunk.sum() >= max(known.sum() / 2, 1) else None
+
+
 @rule("weight-scale", _COURSE, ("weights",), min_steps=10)
 def weight_scale(history: History, limits: Thresholds) -> Finding | None:
     """A weight matrix has exploded, or has collapsed towards zero.
@@ -188,13 +205,11 @@ def weight_scale(history: History, limits: Thresholds) -> Finding | None:
     False alarms:
         A penalty that is meant to empty whole layers.
     """
-    weights, run = history.weights, progress(history)
+    weights, shrunk = history.weights, collapsed_matrices(history)
     assert weights is not None
-    known = weights.is_matrix & (weights.first_scale > 0)
-    grown = known & (weights.scale > np.maximum(100 * weights.first_scale, 10))
-    shrunk = known & (weights.scale < weights.first_scale / 10)
-    collapsed = run is not None and run.is_stalled and shrunk.sum() >= known.sum() / 2
-    positions = np.flatnonzero(shrunk if collapsed else grown)
+    grown = (weights.scale > np.maximum(100 * weights.first_scale, 10)) & (weights.first_scale > 0)
+    collapsed = shrunk is not None
+    positions = np.flatnonzero(weights.is_matrix & grown if shrunk is None else shrunk)
     names = history.heeded(weights.names[position] for position in positions)
     if not names:
         return None

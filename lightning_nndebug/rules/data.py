@@ -99,7 +99,7 @@ def constant_target(history: History, limits: Thresholds) -> Finding | None:
 
     False alarms:
         A class so rare that the first batches hold none. The finding is withdrawn when one comes.
-        Candidates that are scored with the right one first are recognised.
+        Class weights, and candidates that are scored with the right one first, are allowed for.
     """
     targets = history.targets
     if targets.batches < 10:
@@ -118,7 +118,8 @@ def constant_target(history: History, limits: Thresholds) -> Finding | None:
             fix="Pass shuffle=True to the training loader.",
             evidence={"value": targets.first_value},
         )
-    if targets.same_share < 1 or targets.elements < 32:
+    # A heavy class weight says that the class is known to be rare.
+    if targets.same_share < 1 or targets.elements < max(32, 10 * history.objective.emphasis):
         return None
     return Finding(
         message=f"All {targets.elements} targets seen so far are {targets.first_value:g}, so the "
@@ -210,6 +211,12 @@ def repeated_batch(history: History, limits: Thresholds) -> Finding | None:
     )
 
 
+def _is_on_its_way_down(run: Progress, baseline: float) -> bool:
+    """Whether a model that began far worse than guessing has yet to get there."""
+    levels = [point.loss for point in run.track.curve]
+    return run.now > 1.15 * baseline and fmean(levels[-2:]) < 0.9 * fmean(levels[-5:-3] or [0.0])
+
+
 def _ignores_the_pairing(history: History, run: Progress) -> bool:
     """Whether another sample's targets fit the predictions as well as their own."""
     pairings = history.objective.pairings
@@ -253,7 +260,7 @@ def labels_unrelated(history: History, limits: Thresholds) -> Finding | None:
         return None
     level = fmean(step.loss for step in run.track.typical)
     guessing = 0.95 * run.baseline < min(level, 1.03 * run.now) and level < 1.5 * run.baseline
-    guessing = guessing and not run.beats_guessing
+    guessing = guessing and not (run.beats_guessing or _is_on_its_way_down(run, run.baseline))
     losses = [loss for _, loss in history.validation_losses]
     # A validation loss on another scale says nothing about this baseline.
     comparable = bool(losses) and 0.5 * run.baseline < losses[0] < 2 * run.baseline
@@ -262,7 +269,9 @@ def labels_unrelated(history: History, limits: Thresholds) -> Finding | None:
         # From the second epoch on, the training loss can fall by memorising alone.
         is_recent = history.validation_losses[-1][0] > 0.7 * history.step
         memorising = history.epochs > 1 and is_recent and best < losses[-1] and level < run.baseline
-        guessing = (guessing or memorising) and best > 0.93 * run.baseline
+        # A few hundred real-valued targets may happen to vary much less than the training set's.
+        near = 0.8 if guessing and not history.objective.classes else 0.93
+        guessing = (guessing or memorising) and best > near * run.baseline
     # A few hundred rows are memorised whatever their labels, so they prove nothing about them.
     rows = history.plan.dataset_size or _FEWEST_SAMPLES
     guessing = guessing and not (rows < _FEWEST_SAMPLES / 2 and run.now < 0.5 * run.baseline)

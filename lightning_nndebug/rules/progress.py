@@ -65,9 +65,9 @@ class Progress:
 
 
 def progress(history: History) -> Progress | None:
-    """None without a loss, and with several: adversaries' losses are not meant to fall."""
+    """None without a loss, or where it is not meant to fall: a reward, or one of adversaries."""
     tracks = [track for track in history.tracks if track.first and isfinite(track.first[0].loss)]
-    if len(tracks) != 1:
+    if len(tracks) != 1 or tracks[0].maximizes:
         return None
     (track,) = tracks
     first = track.first[0].loss

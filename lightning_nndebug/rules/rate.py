@@ -9,6 +9,7 @@ from lightning_nndebug.facts.run import Overfit
 from lightning_nndebug.finding import Finding
 from lightning_nndebug.record import History, last
 from lightning_nndebug.rules.activations import dead_rectifiers
+from lightning_nndebug.rules.course import collapsed_matrices
 from lightning_nndebug.rules.gradients import fading
 from lightning_nndebug.rules.progress import Progress, progress, verdict_step
 from lightning_nndebug.rules.rule import rule
@@ -108,7 +109,8 @@ def lr_too_high(history: History, limits: Thresholds) -> Finding | None:
     is_sizeable = ratio > limits.max_update_ratio / 20
     if harm is None and is_sizeable and run.is_stalled and fading(history) > limits.max_depth_ratio:
         harm = f"the gradient no longer reaches the early layers: {run}"
-    if harm is None:
+    # Large steps make weights grow. Only a penalty empties them.
+    if harm is None or collapsed_matrices(history) is not None:
         return None
     lower = rate / (10 if limits.max_update_ratio < ratio < 1 else 100)
     return Finding(

@@ -79,8 +79,8 @@ def gradient_spike(history: History, limits: Thresholds) -> Finding | None:
 
     False alarms:
         A rare but valid batch. A spike that the guard skipped, that clipping cut down, that an
-        epoch's short last batch accounts for, or that is marginal and has an ordinary loss, is
-        information only, unless skips are frequent.
+        epoch's short last batch or a class weight accounts for, or that is marginal and has an
+        ordinary loss, is information only, unless skips are frequent.
     """
     found = [
         finding
@@ -110,10 +110,11 @@ def _applied(history: History, track: Track, limits: Thresholds) -> Finding | No
     step, usual = found
     clipped = history.plan.clip_norm is not None and step.norm < 10 * limits.spike_ratio * usual
     is_hard_batch = step.norm < 2 * limits.spike_ratio * usual and step.loss < track.first[0].loss
+    is_weighted = step.norm < 3 * history.objective.emphasis * usual
     # A mean over a few samples is noisy, and weighs each of them more.
     is_short = step.norm * _batch_share(history.plan, step) < limits.spike_ratio * usual
     return Finding(
-        severity="info" if clipped or is_hard_batch or is_short else "warning",
+        severity="info" if clipped or is_hard_batch or is_weighted or is_short else "warning",
         message=f"At step {step.step} the gradient norm was {step.norm:.3g}, "
         f"{step.norm / usual:.0f} times its usual level, and the loss {step.loss:.3g}.",
         fix=f"That batch held only {history.plan.last_batch_size} samples. Pass drop_last=True."
@@ -145,7 +146,7 @@ def _spikes(history: History, track: Track, limits: Thresholds) -> Iterator[tupl
         after = [s.norm for s in recent[position + 1 : position + FIRST_STEPS] if s.is_typical]
         # A bad batch may throw the weights so far that the norm never comes down again. The very
         # next step still tells it from a divergence, which only grows.
-        if len(before) > 1 and after and step.norm > 3 * after[0]:
+        if len(before) > 1 and after and _towers_over(step, recent[position + 1], after[0]):
             usual = usual_norm(before, track)
             if 0 < 3 * ratio * usual < step.norm:
                 yield step, usual
@@ -157,10 +158,16 @@ def _spikes(history: History, track: Track, limits: Thresholds) -> Iterator[tupl
         aftermath = after[:_AFTERMATH] or [0.0]
         # A large first gradient that dies down is the start of training, not a spike.
         stands_alone = bool(before) or (
-            step.norm > 100 * max(aftermath) and _loss_jumped(recent, position)
+            step.norm > 100 * max(aftermath)
+            and _loss_jumped(recent, position)
+            and history.plan.steps_per_epoch != 1
         )
         if stands_alone and 0 < ratio * usual < step.norm > ratio / 2 * median(aftermath):
             yield step, usual
+
+
+def _towers_over(step: Step, following: Step, next_norm: float) -> bool:
+    return step.norm > 3 * next_norm or step.loss > 30 * abs(following.loss)
 
 
 def _loss_jumped(steps: list[Step], position: int) -> bool:

@@ -13,7 +13,7 @@ from scorecard.networks import mlp
 from scorecard.registry import case, make_run
 
 
-@case("symmetric-init", "net.0")
+@case("symmetric-init", "net")
 def own_dense_layer_filled_with_a_constant(mended):
     """A hand-written layer computes x @ kernel, and every entry of the kernel starts at 0.05."""
 
@@ -115,6 +115,8 @@ def attention_dropout_passed_in_every_mode(mended):
             key, value = self.key_value(self.embed(tokens)).chunk(2, -1)
             query = self.query.expand(len(tokens), -1, -1)
             rate = 0.0 if mended and not self.training else 0.4
-            return self.head(F.scaled_dot_product_attention(query, key, value, dropout_p=rate)[:, 0])
+            return self.head(
+                F.scaled_dot_product_attention(query, key, value, dropout_p=rate)[:, 0]
+            )
 
     return make_run(Task(Net(), classify, lr=1e-2), loaders(*topics()), 100)

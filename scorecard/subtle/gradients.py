@@ -1,13 +1,15 @@
 """Runs with a fault in the gradients."""
 
+from functools import partial
+
 import torch
 from torch import nn
 from torch.optim import SGD
 
-from scorecard.data import digits, loaders, topics, waves
 from scorecard.architectures import RecurrentClassifier
-from scorecard.losses import classify
-from scorecard.modules import Classifier, ManualTask
+from scorecard.data import digits, loaders, surface, topics, waves
+from scorecard.losses import classify, regress
+from scorecard.modules import Classifier, ManualTask, Task
 from scorecard.networks import mlp
 from scorecard.registry import case, make_run
 
@@ -55,3 +57,13 @@ def last_state_read_after_long_padding(mended):
     x, y = topics(length=6)
     data = loaders(nn.functional.pad(x, (0, 34)), y)
     return make_run(Classifier(Net(nn.RNN, width=12)), data, 100)
+
+
+@case("gradient-spike")
+def outlier_target_throws_sgd_for_good(mended):
+    """After the batch with one huge target, the gradient stays almost as large."""
+    x, y = surface()
+    if not mended:
+        y[100] = 5000.0
+    model = Task(mlp(8, 32, 1, act=nn.Tanh), regress, partial(SGD, momentum=0.9), 0.02)
+    return make_run(model, loaders(x, y), 165)

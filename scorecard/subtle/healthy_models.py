@@ -127,7 +127,9 @@ def contrast_against_a_queue_of_keys():
 
     class Model(Task):
         def on_train_batch_end(self, outputs, batch, batch_idx):
-            for key, query in zip(self.net.key.parameters(), self.net.query.parameters(), strict=True):
+            for key, query in zip(
+                self.net.key.parameters(), self.net.query.parameters(), strict=True
+            ):
                 key.lerp_(query.detach(), 0.05)
 
     def loss(net, batch):

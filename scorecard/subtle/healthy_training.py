@@ -9,7 +9,7 @@ from torch.optim import LBFGS, SGD, Adam
 from torch.optim.lr_scheduler import LambdaLR
 from torch.utils.data import DataLoader
 
-from scorecard.data import digits, diabetes, loaders, surface
+from scorecard.data import diabetes, digits, loaders, surface
 from scorecard.losses import classify, regress
 from scorecard.modules import Classifier, ManualTask, Task
 from scorecard.networks import mlp
@@ -148,3 +148,23 @@ def rare_positives_with_a_large_weight():
     y = (torch.rand(6000) < 0.005).float()
     x += 1.2 * y[:, None]
     return make_run(Task(mlp(8, 16, 1), loss, lr=1e-2), loaders(x, y), 200)
+
+
+@case()
+def optimizer_climbs_a_log_likelihood():
+    """The step returns a log-likelihood, and the optimizer has maximize=True."""
+    model = Task(
+        mlp(64, 32, 10),
+        lambda net, batch: -classify(net, batch),
+        partial(Adam, maximize=True),
+        val_loss=classify,
+    )
+    return make_run(model, loaders(*digits()), 120)
+
+
+@case()
+def one_hot_rows_recur_in_validation():
+    """With 300 categories in 3,000 rows, most validation rows must equal a training row."""
+    category = torch.randint(300, (3000,))
+    data = loaders(F.one_hot(category).float(), category % 4, batch_size=64)
+    return make_run(Classifier(mlp(300, 16, 4), lr=1e-2), data, 100)

@@ -1,9 +1,8 @@
 """Runs with a fault in the data."""
 
 import torch
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader
 
-from scorecard.architectures import UNet
 from scorecard.data import digits, loaders, strokes, surface
 from scorecard.losses import segment
 from scorecard.modules import Classifier, Regressor, Task
@@ -18,7 +17,9 @@ def masks_listed_in_another_order(mended):
     _, test = loaders(image=image, mask=mask)
     order = torch.randperm(len(mask))
     data = loaders(image=image, mask=mask if mended else mask[order], batch_size=16)
-    net = torch.nn.Sequential(torch.nn.Flatten(), *mlp(64, 32, 64), torch.nn.Unflatten(1, (1, 8, 8)))
+    net = torch.nn.Sequential(
+        torch.nn.Flatten(), *mlp(64, 32, 64), torch.nn.Unflatten(1, (1, 8, 8))
+    )
     return make_run(Task(net, segment, lr=1e-2), data, 160, test=test)
 
 

@@ -4,11 +4,11 @@ from functools import partial
 
 import torch
 from torch import nn
-from torch.optim import SGD, Adagrad, Adam
+from torch.optim import Adagrad, Adam, AdamW
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from scorecard.data import digits, loaders, topics
-from scorecard.losses import classify
+from scorecard.losses import classify, regress
 from scorecard.modules import Classifier, Task
 from scorecard.networks import mlp
 from scorecard.registry import case, make_run
@@ -43,8 +43,6 @@ def bf16_moves_only_the_small_weights(mended):
 @case("updates-rounded-away", "net")
 def bf16_steps_shrink_until_none_registers(mended):
     """Adagrad's first steps move every bfloat16 weight, and the later ones hardly any."""
-    from scorecard.losses import regress
-
     precision = "32-true" if mended else "bf16-true"
     model = Task(Factorisation(), regress, Adagrad, lr=3e-2)
     return make_run(model, loaders(*ratings(), batch_size=64), 300, precision=precision)
@@ -77,3 +75,17 @@ def own_warmup_counts_epochs_for_steps(mended):
             optimizer.step(closure)
 
     return make_run(Model(mlp(64, 32, 10), classify, lr=2e-2), loaders(*digits()), 150)
+
+
+@case("loss-diverges")
+def optimizer_maximises_a_loss(mended):
+    """Adam(maximize=True) has come along from code that climbs a reward."""
+    model = Classifier(mlp(64, 32, 10), partial(Adam, maximize=not mended))
+    return make_run(model, loaders(*digits()), 60)
+
+
+@case("weight-scale", "net")
+def decoupled_decay_applied_as_a_penalty(mended):
+    """A decay that suits AdamW goes to Adam, where it outweighs the loss."""
+    optimizer = partial(AdamW if mended else Adam, weight_decay=0.3)
+    return make_run(Classifier(mlp(64, 48, 48, 10), optimizer), loaders(*digits()), 220)
