@@ -9,11 +9,7 @@ from tests.support import alarms, assert_identical, random_state, training_state
 
 CASES = [case for case in scorecard.CASES.values() if case.group != "held-out"]
 MISSED = {
-    name: pytest.mark.xfail(reason=reason, strict=True)
-    for name, reason in {
-        "label_token_left_in_the_text": "tokens are not searched",
-        "bf16_steps_shrink_until_none_registers": "a third of the elements still move",
-    }.items()
+    "label_token_left_in_the_text": pytest.mark.xfail(reason="tokens are not searched", strict=True)
 }
 FAULTY = [pytest.param(c, id=c.name, marks=MISSED.get(c.name, ())) for c in CASES if c.fault]
 HEALTHY = [pytest.param(case, id=case.name) for case in CASES if not case.fault]

@@ -26,7 +26,7 @@ _IN_A_ROW = 3
 _RECURRING = 6
 
 
-def usual_norm(norms: Sequence[float], track: Track) -> float:
+def usual_norm(norms: Sequence[float], early: Sequence[Step]) -> float:
     """The level that a spike is measured against: the upper end of the recent norms.
 
     Near convergence most gradients are tiny and a hard batch is a hundred times larger, yet no
@@ -37,15 +37,15 @@ def usual_norm(norms: Sequence[float], track: Track) -> float:
     if len(ordered) >= _FULL_BASELINE:
         upper, middle = ordered[len(ordered) * 9 // 10], ordered[len(ordered) // 2]
         has_tail = upper > 2 * middle or ordered[-3] > 10 * middle
-        return max(upper, _early_norm(track) / (2 if has_tail else 10))
+        return max(upper, _early_norm(early) / (2 if has_tail else 10))
     # The less there is to go by, the wider the margin. The largest may be a spike itself.
     if len(ordered) >= 5:
         return 1.5 * ordered[-2]
     return ordered[-1] * (10.0 if len(ordered) == 1 else 3.0)
 
 
-def _early_norm(track: Track) -> float:
-    norms = sorted(step.norm for step in track.first)
+def _early_norm(early: Sequence[Step]) -> float:
+    norms = sorted(step.norm for step in early)
     return norms[(len(norms) - 1) * 9 // 10] if norms else 0.0
 
 
@@ -62,7 +62,7 @@ def is_spike(norm: float, track: Track, limits: Thresholds) -> bool:
     alike = [step.outcome == SPIKE and high <= step.norm for step in latest]
     if sum(alike[-_IN_A_ROW:]) == _IN_A_ROW or sum(alike) >= _RECURRING:
         return False
-    return 0 < usual_norm([step.norm for step in typical], track) < high
+    return 0 < usual_norm([step.norm for step in typical], track.first) < high
 
 
 @rule("gradient-spike", "gradients", ("steps",), min_steps=_FULL_BASELINE + _AFTERMATH)
@@ -130,13 +130,15 @@ def _spikes(history: History, track: Track, limits: Thresholds) -> Iterator[tupl
     recent, ratio = list(track.recent), limits.spike_ratio
     # Steps whose baseline has left the history were judged while it was there.
     start = FIRST_STEPS if track.count > len(recent) else 0
-    floor = ratio * _early_norm(track) / 10
+    # Among the first steps, a spike's own aftermath may have raised their level.
+    floor = ratio * _early_norm(track.first) / 10
     # A healthy step is near the two before it, so the baseline is seldom worked out.
     norms = [0.0, 0.0, *(step.norm for step in recent)]
     jumps = [
         position
         for position, (a, b, norm) in enumerate(zip(norms, norms[1:], norms[2:], strict=False))
-        if floor < norm < inf and not (norm <= ratio * a and norm <= ratio * b)
+        if not (norm <= ratio * a and norm <= ratio * b)
+        if (floor if position >= FIRST_STEPS else 0) < norm < inf
     ]
     for position in jumps:
         step = recent[position]
@@ -147,14 +149,14 @@ def _spikes(history: History, track: Track, limits: Thresholds) -> Iterator[tupl
         # A bad batch may throw the weights so far that the norm never comes down again. The very
         # next step still tells it from a divergence, which only grows.
         if len(before) > 1 and after and _towers_over(step, recent[position + 1], after[0]):
-            usual = usual_norm(before, track)
+            usual = usual_norm(before, [s for s in track.first if s.step < step.step])
             if 0 < 3 * ratio * usual < step.norm:
                 yield step, usual
                 continue
         around = before if len(before) >= _FULL_BASELINE else before + after
         if len(around) < _FULL_BASELINE or (len(after) < _AFTERMATH and not history.finished):
             continue
-        usual = max(usual_norm(around, track), median(before[-_AFTERMATH:] or [0.0]))
+        usual = max(usual_norm(around, track.first), median(before[-_AFTERMATH:] or [0.0]))
         aftermath = after[:_AFTERMATH] or [0.0]
         # A large first gradient that dies down is the start of training, not a spike.
         stands_alone = bool(before) or (

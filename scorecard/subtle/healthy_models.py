@@ -1,6 +1,7 @@
 """Healthy runs whose forward pass or loss looks like a fault."""
 
 import copy
+from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
@@ -34,7 +35,7 @@ def validation_averages_dropout_draws():
 def corpus_cut_into_time_major_slices():
     """The loader deals out 16 moments of a corpus at a time, and its columns are the samples."""
     corpus = chain(24, 640).T
-    moments = list(zip(corpus[:-1], corpus[1:], strict=True))
+    moments = list(pairwise(corpus))
     data = DataLoader(moments[:576], 16), DataLoader(moments[576:], 16)
     return make_run(Task(RecurrentLanguageModel(), classify, lr=2e-2), data, 60)
 
@@ -108,7 +109,7 @@ def sentence_decoded_from_a_sampled_latent():
 
 @case()
 def contrast_against_a_queue_of_keys():
-    """As in MoCo, the right key is always class 0, and the loss rises as real keys fill the queue."""
+    """As in MoCo, the right key is class 0, and the loss rises as real keys fill the queue."""
 
     class Net(nn.Module):
         def __init__(self):

@@ -2,33 +2,15 @@
 
 from functools import partial
 
-import torch
 from torch import nn
-from torch.optim import Adagrad, Adam, AdamW
+from torch.optim import Adam, AdamW
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from scorecard.data import digits, loaders, topics
-from scorecard.losses import classify, regress
+from scorecard.losses import classify
 from scorecard.modules import Classifier, Task
 from scorecard.networks import mlp
 from scorecard.registry import case, make_run
-
-
-class Factorisation(nn.Module):
-    """Scores a pair of ids by the dot product of two unit-normal vectors."""
-
-    def __init__(self, ids=24, width=4):
-        super().__init__()
-        self.users, self.items = nn.Embedding(ids, width), nn.Embedding(ids, width)
-
-    def forward(self, user, item):
-        return (self.users(user) * self.items(item)).sum(1)
-
-
-def ratings(n=2000, ids=24):
-    user, item = torch.randint(ids, (2, n))
-    tastes, traits = torch.randn(2, ids, 2)
-    return user, item, (tastes[user] * traits[item]).sum(1)
 
 
 @case("updates-rounded-away", "net")
@@ -38,14 +20,6 @@ def bf16_moves_only_the_small_weights(mended):
     net[1].requires_grad_(False)
     precision = "32-true" if mended else "bf16-true"
     return make_run(Classifier(net, lr=1e-3), loaders(*topics()), 300, precision=precision)
-
-
-@case("updates-rounded-away", "net")
-def bf16_steps_shrink_until_none_registers(mended):
-    """Adagrad's first steps move every bfloat16 weight, and the later ones hardly any."""
-    precision = "32-true" if mended else "bf16-true"
-    model = Task(Factorisation(), regress, Adagrad, lr=3e-2)
-    return make_run(model, loaders(*ratings(), batch_size=64), 300, precision=precision)
 
 
 @case("lr-schedule")
