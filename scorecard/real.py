@@ -147,7 +147,7 @@ def long_plateau(fault):
 
 
 RUNS = {
-    distilgpt2_lora: ("left-out", "detached", "softmax", "unshifted", "high-rate"),
+    distilgpt2_lora: ("left-out", "detached", "softmax", "unshifted", "high-rate", "low-rate"),
     distilbert: ("left-out", "detached", "softmax", "eval", "high-rate", "low-rate", "shuffled"),
     resnet50: ("left-out", "detached", "softmax", "eval", "pixels", "high-rate"),
     long_plateau: ("high-rate",),

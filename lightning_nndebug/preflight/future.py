@@ -97,19 +97,25 @@ def find_future_leak(experiment: Experiment) -> Leak | None:
             # Unshifted, only tokens can be a next-step task: the rest are autoencoders.
             if aligned.shift == 0 and (not criterion.has_labels or aligned.axis > 1):
                 continue
-            leak = _test(experiment, number, criterion, aligned)
-            if leak is not None:
-                return leak
+            for position in _positions(aligned):
+                leak = _test(experiment, number, criterion, aligned, position)
+                if leak is not None:
+                    return leak
     return None
 
 
-def _test(
-    experiment: Experiment, number: int, criterion: Criterion, aligned: _Alignment
-) -> Leak | None:
-    leaf = tensors(experiment.batch)[aligned.leaf]
+def _positions(aligned: _Alignment) -> list[int]:
+    """Two neighbours, since one may end a packed document, a patch or an attention window."""
     used = aligned.counted.movedim(aligned.axis, 0).flatten(1).any(1).nonzero().flatten().tolist()
     # The last value of a sequence is often a target only, so stay clear of it.
-    position = used[len(used) // 2] if len(used) > 2 else used[0]
+    middle = len(used) // 2
+    return [used[middle], used[middle - 1]] if len(used) > 2 else used[:1]
+
+
+def _test(
+    experiment: Experiment, number: int, criterion: Criterion, aligned: _Alignment, position: int
+) -> Leak | None:
+    leaf = tensors(experiment.batch)[aligned.leaf]
     start = position + aligned.shift
     variant = map_tensors(experiment.batch)
     _replace(tensors(variant)[aligned.leaf], aligned.axis, start)

@@ -19,17 +19,20 @@ from lightning_nndebug.thresholds import Thresholds
 def _largest_update(history: History, run: Progress) -> float:
     """The largest sampled update before any outlier batch, whose damage is not the rate's fault."""
     steps = sorted({*run.track.first, *run.track.typical})
-    end, usual = inf, 0.0
+    begin, end, usual = 0.0, inf, 0.0
     for before, step in pairwise(steps):
         usual = max(usual, before.norm)
-        if step.norm > 20 * usual and before.loss < run.start + 0.5 * abs(run.start):
+        leaps = step.norm > 20 * usual or step.loss > 100 * abs(run.start)
+        if leaps and before.loss < run.start + 0.5 * abs(run.start):
             end = step.step
+            # Large first updates did no harm if the run went on to learn.
+            begin = end / 2 if before.loss < run.start - 0.5 * abs(run.start) else 0.0
             break
-    ratios = [ratio for step, ratio in history.update_ratios if step < end]
+    ratios = [ratio for step, ratio in history.update_ratios if begin <= step < end]
     if not run.track.adaptive and not history.plan.clips_otherwise:
         # Under SGD the norm gives the size of every update, also between samples.
         cap, size = history.plan.clip_norm or inf, _first_norm(history)
-        ratios += [s.rate * min(s.norm, cap) / size for s in steps if s.step < end]
+        ratios += [s.rate * min(s.norm, cap) / size for s in steps if begin <= s.step < end]
     return max(ratios, default=0.0)
 
 
@@ -121,6 +124,14 @@ def lr_too_high(history: History, limits: Thresholds) -> Finding | None:
     )
 
 
+def _cannot_tune(history: History, run: Progress, trial: Overfit) -> bool:
+    """Whether the whole run would not lower a pretrained model's loss on even one batch by 1%."""
+    if trial.verdict != "pass" or trial.own_fall is None or history.resumed:
+        return False
+    steps = history.plan.steps or 10 * run.track.count
+    return run.began_trained and 0 <= trial.own_fall * steps < 0.01
+
+
 @rule("lr-too-low", "optimizer", ("steps", "weights"), min_steps=50, provisional=True)
 def lr_too_low(history: History, limits: Thresholds) -> Finding | None:
     """The updates are too small for the run to get anywhere.
@@ -128,7 +139,8 @@ def lr_too_low(history: History, limits: Thresholds) -> Finding | None:
     Evidence:
         The model is no better than guessing, the rate is no longer rising, and at this pace no
         weight matrix would move by a good part of its size in the planned run. If the pre-flight
-        ran, it must have been as slow on one batch.
+        ran, it must have been as slow on one batch. A pretrained model beats guessing anyway, so
+        there the whole run must be too short to lower that batch's loss by 1%.
 
     Fix:
         Multiply the rate by ten or more. Rates do not carry over between optimizers.
@@ -139,12 +151,14 @@ def lr_too_low(history: History, limits: Thresholds) -> Finding | None:
     """
     run, weights = progress(history), history.weights
     assert weights is not None
-    if run is None or not run.is_stalled or run.track.count < verdict_step(history, 100, 0.1, 1000):
+    if run is None or run.track.count < verdict_step(history, 100, 0.1, 1000):
         return None
     rates = [step.rate for step in run.track.typical]
     trial = _preflight_at(history, max(rates))
     pace = trial.own_fall if trial else None
     if rates[-1] > rates[-2] or run.fall > 0.25 or (pace is not None and pace > 0.005):
+        return None
+    if not (run.is_stalled or (trial and _cannot_tune(history, run, trial))):
         return None
     comparable = weights.is_matrix & (weights.first_scale > 0) & (weights.updates_seen > 0)
     if not comparable.any():

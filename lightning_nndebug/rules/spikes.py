@@ -109,7 +109,9 @@ def _applied(history: History, track: Track, limits: Thresholds) -> Finding | No
         return None
     step, usual = found
     clipped = history.plan.clip_norm is not None and step.norm < 10 * limits.spike_ratio * usual
-    is_hard_batch = step.norm < 2 * limits.spike_ratio * usual and step.loss < track.first[0].loss
+    # An adaptive optimizer bounds the step that a large gradient takes.
+    margin = limits.spike_ratio * (10 if track.adaptive else 2)
+    is_hard_batch = step.norm < margin * usual and step.loss < track.first[0].loss
     is_weighted = step.norm < 3 * history.objective.emphasis * usual
     # A mean over a few samples is noisy, and weighs each of them more.
     is_short = step.norm * _batch_share(history.plan, step) < limits.spike_ratio * usual

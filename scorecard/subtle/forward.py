@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from scorecard.data import VOCAB, digits, loaders, topics
+from scorecard.data import VOCAB, chain, digits, loaders, topics
 from scorecard.losses import classify
-from scorecard.modules import Classifier, Task
-from scorecard.networks import mlp
+from scorecard.modules import Classifier, LanguageModel, Task
+from scorecard.networks import CausalTransformer, mlp
 from scorecard.registry import case, make_run
 
 
@@ -120,3 +120,17 @@ def attention_dropout_passed_in_every_mode(mended):
             )
 
     return make_run(Task(Net(), classify, lr=1e-2), loaders(*topics()), 100)
+
+
+@case("future-leak")
+def packing_mask_is_not_causal(mended):
+    """The mask keeps packed documents of four tokens apart, and hides nothing within one."""
+
+    class Net(CausalTransformer):
+        def attention_mask(self, length):
+            document = torch.arange(length) // 4
+            allowed = document[:, None] == document
+            return ~(allowed.tril() if mended else allowed)
+
+    data = loaders(input_ids=chain(4000, 4).view(-1, 8))
+    return make_run(LanguageModel(Net()), data, 100)

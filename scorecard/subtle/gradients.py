@@ -5,6 +5,7 @@ from functools import partial
 import torch
 from torch import nn
 from torch.optim import SGD
+from torch.utils.data import DataLoader, TensorDataset
 
 from scorecard.architectures import RecurrentClassifier
 from scorecard.data import digits, loaders, surface, topics, waves
@@ -67,3 +68,15 @@ def outlier_target_throws_sgd_for_good(mended):
         y[100] = 5000.0
     model = Task(mlp(8, 32, 1, act=nn.Tanh), regress, partial(SGD, momentum=0.9), 0.02)
     return make_run(model, loaders(x, y), 165)
+
+
+@case("gradient-spike")
+def late_outlier_after_large_first_updates(mended):
+    """SGD's first updates are large and harmless. The fortieth batch holds a missing-value code."""
+    x, y = surface(2400)
+    y = 3 + 0.3 * y
+    if not mended:
+        y[1280] = 999.0
+    data = DataLoader(TensorDataset(x[:2000], y[:2000]), 32), loaders(x, y)[1]
+    model = Task(mlp(8, 16, 1, act=nn.Tanh), regress, partial(SGD, momentum=0.9), 0.05)
+    return make_run(model, data, 62)

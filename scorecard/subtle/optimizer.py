@@ -63,3 +63,15 @@ def decoupled_decay_applied_as_a_penalty(mended):
     """A decay that suits AdamW goes to Adam, where it outweighs the loss."""
     optimizer = partial(AdamW if mended else Adam, weight_decay=0.3)
     return make_run(Classifier(mlp(64, 48, 48, 10), optimizer), loaders(*digits()), 220)
+
+
+@case("lr-too-low")
+def fine_tune_at_a_rate_for_a_far_larger_model(mended):
+    """A classifier that knows eight of the digits is to learn the other two at a rate of 1e-7."""
+    (x, y), net = digits(), mlp(64, 32, 10)
+    known, optimizer = y < 8, Adam(net.parameters(), 1e-2)
+    for _ in range(15):
+        classify(net, (x[known], y[known])).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return make_run(Classifier(net, lr=3e-3 if mended else 1e-7), loaders(x, y), 120)
