@@ -19,20 +19,21 @@ from lightning_nndebug.thresholds import Thresholds
 def _largest_update(history: History, run: Progress) -> float:
     """The largest sampled update before any outlier batch, whose damage is not the rate's fault."""
     steps = sorted({*run.track.first, *run.track.typical})
-    begin, end, usual = 0.0, inf, 0.0
+    end, usual = inf, 0.0
     for before, step in pairwise(steps):
         usual = max(usual, before.norm)
         leaps = step.norm > 20 * usual or step.loss > 100 * abs(run.start)
         if leaps and before.loss < run.start + 0.5 * abs(run.start):
             end = step.step
-            # Large first updates did no harm if the run went on to learn.
-            begin = end / 2 if before.loss < run.start - 0.5 * abs(run.start) else 0.0
+            has_learned = before.loss < run.start - 0.5 * abs(run.start)
+            if has_learned and end > steps[0].step + 10 and before.rate <= 2 * steps[0].rate:
+                return 0.0  # This rate has been shown to work.
             break
-    ratios = [ratio for step, ratio in history.update_ratios if begin <= step < end]
+    ratios = [ratio for step, ratio in history.update_ratios if step < end]
     if not run.track.adaptive and not history.plan.clips_otherwise:
         # Under SGD the norm gives the size of every update, also between samples.
         cap, size = history.plan.clip_norm or inf, _first_norm(history)
-        ratios += [s.rate * min(s.norm, cap) / size for s in steps if begin <= s.step < end]
+        ratios += [s.rate * min(s.norm, cap) / size for s in steps if s.step < end]
     return max(ratios, default=0.0)
 
 
@@ -56,8 +57,11 @@ def _harm(history: History, run: Progress, limits: Thresholds, ratio: float) -> 
         s.loss for s in last(run.track.typical, 3)
     ) > run.start + 9 * abs(run.start):
         return f"the loss rose from {run.start:.3g} to {peak:.3g}"
-    surged = peak > run.start + abs(run.start)
-    is_huge = ratio > 5 * limits.max_update_ratio
+    level = max(run.start, run.track.first[0].loss)
+    surged = peak > level + abs(level)
+    # Targets far from zero take large first updates, and some steps to settle from them.
+    is_settling = run.fall > 0.75 and run.track.count < 3 * run.patience
+    is_huge = ratio > 5 * limits.max_update_ratio and not is_settling
     if run.is_stalled and (surged or (is_huge and not run.beats_guessing)):
         return f"{run}, with a peak of {peak:.3g}"
     levels = [point.loss for point in run.track.curve]
