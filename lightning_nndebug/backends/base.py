@@ -1,7 +1,7 @@
 """How to reach the tensors of a model that lives whole in this process."""
 
 from collections.abc import Callable, Mapping, Sequence
-from math import inf, isfinite, sqrt
+from math import inf, isfinite
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,10 +13,10 @@ from lightning_nndebug.backends.norms import (
     exact_norm,
     gather,
     is_plain,
+    joint_norm,
     make_plain,
     plain_norms,
     plan_bundles,
-    squared_sums,
 )
 from lightning_nndebug.backends.optimizers import parameters_of
 from lightning_nndebug.backends.sandbox import Sandbox
@@ -61,14 +61,11 @@ class GradientReader:
         None if it would not be faster, or if the numbers call for a look at each tensor.
         """
         gradients = self._gradients() if self._bundles else []
-        if not self._bundles:
+        if not self._bundles:  # Asked again, since other parameters may have a gradient now.
             return None
-        numbers = gather(squared_sums(gradients, self._bundles) + extras).tolist()
-        count = len(numbers) - len(extras)
-        square = sum(numbers[:count])
-        if square and isfinite(sum(numbers)):
-            return self._present, [sqrt(square), *numbers[count:]]
-        return None
+        norm = joint_norm(gradients, self._bundles)
+        numbers = [norm, *(extra.item() for extra in extras)]
+        return (self._present, numbers) if norm and isfinite(sum(numbers)) else None
 
     def exact(self, present: list[int], norms: list[float]) -> list[float]:
         """Take again the norms that came out as zero or infinite. A collective when sharded."""

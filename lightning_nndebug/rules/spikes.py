@@ -152,7 +152,8 @@ def _spikes(history: History, track: Track, limits: Thresholds) -> Iterator[tupl
         # next step still tells it from a divergence, which only grows.
         if len(before) > 1 and after and _towers_over(step, recent[position + 1], after[0]):
             usual = usual_norm(before, [s for s in track.first if s.step < step.step])
-            if 0 < 3 * ratio * usual < step.norm:
+            is_outlier = step.loss > 100 * abs(track.first[0].loss)
+            if 0 < (1 if is_outlier else 3) * ratio * usual < step.norm:
                 yield step, usual
                 continue
         around = before if len(before) >= _FULL_BASELINE else before + after
