@@ -4,12 +4,12 @@ import contextlib
 import gc
 import io
 import multiprocessing
-import resource
 import subprocess
 import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from itertools import accumulate
 from pathlib import Path
 
 import lightning as L
@@ -41,7 +41,7 @@ class Stopwatch(L.Callback):
 
 
 def run(build, steps, suite=None, folder=None):
-    """One fit. Returns its stopwatch, with the end of the fit and the peak memory added."""
+    """One fit. Returns its stopwatch, with the time that the end of the fit took."""
     torch.set_num_threads(1)
     torch.manual_seed(0)
     model, batches = build()
@@ -55,14 +55,21 @@ def run(build, steps, suite=None, folder=None):
     ):
         make_trainer(callbacks, folder or scratch, max_steps=steps).fit(model, as_loader(batches))
         watch.ending = time.process_time() - watch.ending
-    watch.peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
     return watch
 
 
-def fresh(*args):
-    """``run`` in a process of its own, so that first imports count and peaks do not add up."""
+def peak_tensor_memory(*args):
+    """What a device would hold during ``run``, in MiB. The process's size adds imported code."""
+    with torch.profiler.profile(profile_memory=True) as profiler:
+        run(*args)
+    events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
+    return max(accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns()))) / MIB
+
+
+def fresh(*args, function=run):
+    """A call in a process of its own, so that first imports count."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
-        return pool.submit(run, *args).result()
+        return pool.submit(function, *args).result()
 
 
 class Workload(str):
@@ -120,13 +127,13 @@ def main():
             f"{opening / step:.0f} steps; {watched.ending:.2f} s",
         )
 
-    def added_peak(build):
-        return fresh(build, 12, {"preflight": False}).peak - fresh(build, 12).peak
-
-    # What a tiny model adds is imported code, which no device would hold.
+    bare, watched = (
+        fresh(hundred_million, 12, suite, function=peak_tensor_memory)
+        for suite in (None, {"preflight": False})
+    )
     row(
-        "Added peak memory: a tiny model; 100M parameters (385 MiB)",
-        f"{added_peak(Stack(1)):.0f} MiB; {added_peak(hundred_million):.0f} MiB",
+        "Peak tensor memory for 100M parameters (385 MiB): bare; added",
+        f"{bare:.0f} MiB; {watched - bare:.1f} MiB",
     )
 
     def added(layers):
