@@ -25,6 +25,8 @@ scorecard: $(VENV)/.test
 bench: export MALLOC_TRIM_THRESHOLD_ = 4000000000
 bench: export MALLOC_MMAP_THRESHOLD_ = 4000000000
 bench: export OMP_NUM_THREADS = 1
+# An installed package has its bytecode cached.
+bench: export PYTHONDONTWRITEBYTECODE =
 bench: $(VENV)/peers
 	PYTHONPATH=$(VENV)/peers $(BIN)/python -m benchmarks.overhead
 	$(BIN)/python -m benchmarks.loops

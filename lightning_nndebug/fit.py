@@ -76,8 +76,8 @@ class Fit:
         self._identities = self._identify(optimized)
         for optimizer in map(self.backend.inner, self.optimizers[len(self.history.tracks) :]):
             adaptive = not isinstance(optimizer, torch.optim.SGD)
-            defaults = getattr(optimizer, "defaults", {})
-            rate, maximizes = float(defaults.get("lr") or 0.0), bool(defaults.get("maximize"))
+            rate = float(getattr(optimizer, "defaults", {}).get("lr") or 0.0)
+            maximizes = all(group.get("maximize") for group in optimizer.param_groups)
             self.history.tracks.append(Track(type(optimizer).__name__, adaptive, rate, maximizes))
 
     def _identify(self, optimized: list[list[nn.Parameter]]) -> list[Any]:

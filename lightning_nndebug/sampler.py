@@ -39,8 +39,6 @@ class Sampler:
             for probe in check.probes(fit):
                 probe = by_type.setdefault(type(probe), probe)
                 self._cadences.setdefault(check.every_n_steps, set()).add(probe)
-        for probe in self._cadences.get(1, ()):
-            probe.is_dense = True
         self._by_type = by_type
         # The weights are measured first, so that other probes can reuse their norms.
         self.probes = sorted(by_type.values(), key=lambda probe: "weights" not in probe.topics)

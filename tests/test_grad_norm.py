@@ -248,3 +248,18 @@ def test_ordinary_steps_give_true_norms_for_short_and_very_long_tensors():
     _, reference, logged = run(Classifier(net, lr=1e-4), max_steps=40, log_every_n_steps=1)
 
     assert values(logged, "nndebug/grad_norm_last") == pytest.approx(reference.norms, rel=1e-5)
+
+
+@pytest.mark.parametrize("at", [12, 14], ids=["ordinary", "sampled"])
+def test_a_gradient_that_turns_sparse_keeps_its_true_norm(at):
+    class Model(Classifier):
+        def training_step(self, batch, batch_idx):
+            loss = super().training_step(batch, batch_idx)
+            return loss + self.net.weight.square().mean() if self.global_step < at else loss
+
+    model = Model(nn.EmbeddingBag(20, 3, sparse=True), torch.optim.SGD)
+    data = loader(torch.randint(20, (512, 4)), torch.randint(3, (512,)))
+
+    _, reference, logged = run(model, data, max_steps=16, log_every_n_steps=1)
+
+    assert values(logged, "nndebug/grad_norm_last") == pytest.approx(reference.norms, rel=1e-5)

@@ -339,3 +339,16 @@ def test_the_learning_rate_finder_does_not_confuse_the_checks():
 
     assert sum(count for _, count in scalars("logs")["nndebug/grad_norm_count"]) == 32
     assert rules(trainer) == []
+
+
+def test_a_copy_that_a_sampled_step_makes_holds_no_hook_of_ours():
+    class Model(Classifier):
+        def training_step(self, batch, batch_idx):
+            copies.append(copy.deepcopy(self.net))
+            return super().training_step(batch, batch_idx)
+
+    copies = []
+    fit(Model(), callbacks=nnd.default_callbacks(preflight=False), max_steps=16)
+
+    assert len(copies) == 16
+    assert not any(module._forward_hooks for net in copies for module in net.modules())

@@ -47,12 +47,19 @@ class GradientReader:
             self._bundles = plan_bundles(gradients)
         return gradients
 
-    def read(self, extras: list[Tensor]) -> tuple[list[int], Tensor | None]:
-        """The indices that have a gradient, and a vector of their norms followed by ``extras``."""
+    def _norms(self) -> list[Tensor]:
         gradients = self._gradients()
         for index in self._awkward:
             gradients[index] = make_plain(gradients[index])
-        scalars = plain_norms(gradients) + extras
+        return plain_norms(gradients)
+
+    def read(self, extras: list[Tensor]) -> tuple[list[int], Tensor | None]:
+        """The indices that have a gradient, and a vector of their norms followed by ``extras``."""
+        try:
+            scalars = self._norms() + extras
+        except RuntimeError:  # A dense gradient has turned sparse, as when a penalty ends.
+            self._present = []
+            scalars = self._norms() + extras
         return self._present, gather(scalars) if scalars else None
 
     def glance(self, extras: list[Tensor]) -> tuple[list[int], list[float]] | None:
@@ -63,7 +70,10 @@ class GradientReader:
         gradients = self._gradients() if self._bundles else []
         if not self._bundles:  # Asked again, since other parameters may have a gradient now.
             return None
-        norm = joint_norm(gradients, self._bundles)
+        try:
+            norm = joint_norm(gradients, self._bundles)
+        except RuntimeError:
+            return None
         numbers = [norm, *(extra.item() for extra in extras)]
         return (self._present, numbers) if norm and isfinite(sum(numbers)) else None
 

@@ -72,7 +72,7 @@ def joint_norm(tensors: list[Tensor], bundles: list[list[int]]) -> float:
     """The norm of all the tensors together. They are on the host, so no sum waits for a device."""
     square = 0.0
     for bundle in bundles:
-        flat = flatten([tensors[position] for position in bundle])
+        flat = flatten([tensors[position] for position in bundle]).float()
         for piece in (flat,) if flat.numel() <= _LONG else flat.split(_LONG):
             square += piece.dot(piece).item()
     return sqrt(square)

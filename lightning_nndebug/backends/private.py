@@ -1,7 +1,6 @@
 """torch's private names, in one place."""
 
 import sys
-from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from traceback import walk_stack
@@ -11,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils.hooks import RemovableHandle
 
 from lightning_nndebug.backends.reach import is_user_code, values_in_reach
 
@@ -153,19 +151,6 @@ def gradient_hook(parameter: Tensor, hook: Callable[[Any], None]) -> Iterator[No
     finally:
         if not had_table and not parameter._backward_hooks:
             parameter._backward_hooks = None
-
-
-@contextmanager
-def forward_hooks(modules: list[nn.Module], hook: Callable[..., None]) -> Iterator[None]:
-    """``register_forward_hook`` for many modules, in a twentieth of the time."""
-    key, tables = RemovableHandle(OrderedDict()).id, [module._forward_hooks for module in modules]
-    for table in tables:
-        table[key] = hook
-    try:
-        yield
-    finally:
-        for table in tables:
-            table.pop(key, None)
 
 
 def in_custom_function() -> bool:

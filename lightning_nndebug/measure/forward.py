@@ -120,9 +120,15 @@ class ForwardPass:
         return self
 
     def _hook_only(self, names: set[str]) -> None:
+        """A hook on the modules themselves would go into a copy that the step makes or saves."""
         modules = self.names.modules
-        chosen = [modules[name] for name in names & modules.keys()]
-        self._exit.enter_context(private.forward_hooks(chosen, self._after_module))
+        chosen = {id(modules[name]) for name in names & modules.keys()}
+
+        def hook(module: nn.Module, args: Any, output: Any) -> None:
+            if id(module) in chosen:
+                self._after_module(module, args, output)
+
+        self._exit.enter_context(register_module_forward_hook(hook))
 
     def __exit__(self, *exception: object) -> None:
         self.paused = True

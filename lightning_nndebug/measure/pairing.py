@@ -34,7 +34,8 @@ class PairingProbe(Probe):
             return
         prediction, target = args[0].detach(), args[1].detach()
         pairings = self.history.objective.pairings
-        if prediction.numel() <= _MOST_ELEMENTS and result.ndim == 0 < target.ndim:
+        has_others = result.ndim == 0 < target.ndim and len(target) > 1
+        if has_others and prediction.numel() <= _MOST_ELEMENTS:
             # Half a batch away is another sample, also where the positions were flattened.
             exchanged = target.roll(len(target) // 2, 0)
             other = getattr(F, name)(prediction, exchanged, *args[2:], **kwargs).item()

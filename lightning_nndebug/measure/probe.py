@@ -57,12 +57,10 @@ class Probe:
     Attributes:
         topics: The topics that go unmeasured if this probe fails.
         wants_every_batch: While true, ``each_batch`` is called. It may only turn false.
-        is_dense: Whether it samples every step, so that ``settle`` follows in the same one.
     """
 
     topics: ClassVar[tuple[str, ...]] = ()
     wants_every_batch = False
-    is_dense = False
 
     def __init__(self, fit: Fit) -> None:
         self.fit = fit

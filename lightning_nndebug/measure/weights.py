@@ -1,6 +1,5 @@
 """How far the optimizer moves each tensor, with no second copy of the model."""
 
-from math import isfinite
 from operator import attrgetter
 from typing import Any
 
@@ -15,7 +14,7 @@ from lightning_nndebug.fit import Fit
 from lightning_nndebug.measure.batch import digest, thin, to_host
 from lightning_nndebug.measure.probe import Probe, Sample
 from lightning_nndebug.measure.wiring import is_matrix
-from lightning_nndebug.record import APPLIED, FIRST_STEPS, Step
+from lightning_nndebug.record import APPLIED, Step
 
 _SAMPLED_IN_ALL = 2**15
 _SAMPLED_PER_TENSOR = 128, 1024
@@ -38,7 +37,6 @@ class _Group:
         self._wholes: list[Tensor] = []
         self._views: list[Tensor] = []
         self.first = self.before = self._previous = self.read()
-        self._change = np.zeros_like(self.first)
         self._counts = np.array([len(view) for view in self._views])
         self._starts = self._counts.cumsum() - self._counts
         shapes = [fit.backend.shape(parameter) for parameter in self.parameters]
@@ -88,38 +86,33 @@ class _Group:
     def measure_update(self) -> None:
         now = self.read()
         with np.errstate(all="ignore"):
-            self._change = np.abs(now - self.before)
-            self.update = self._rms(self._change)
-        differs = self._per_tensor(now != self._previous, np.logical_or)
-        self.largest_change = max(self.largest_change, float(self._change.max()))
+            change, travelled = np.abs(now - self.before), np.abs(now - self.first)
+            moved = self._per_tensor((travelled > self._tolerance).astype(np.float32))
+            differs = self._per_tensor(now != self._previous, np.logical_or)
+            measured = [self._rms(change), self._rms(travelled), moved / self._counts]
+        self.update, self.travel, self.moved_share = measured
+        if self._is_narrow:
+            self._measure_rounding(change, travelled)
+        self.largest_change = max(self.largest_change, float(change.max()))
+        self.scale = self._scale()
         self._previous = now
         self.updates_seen = self.updates_seen + self.driven
-        self.stopped = np.zeros(len(differs), bool)
+        self.changed = self.changed | (moved > 0)
+        self.stopped = np.zeros(len(moved), bool)
         earlier, self._digests = self._digests, {}
-        for position in (self.driven > differs).nonzero()[0].tolist():
+        for position in np.flatnonzero(~differs & self.driven).tolist():
             self._digests[position] = hashed = digest(self._wholes[position])
             self.stopped[position] = hashed == earlier.get(position)
             self.changed[position] |= hashed != self.first_digests[position]
 
-    def measure_position(self) -> None:
-        """Where the latest update has left the tensors."""
-        with np.errstate(all="ignore"):
-            travelled = np.abs(self._previous - self.first)
-            moved = self._per_tensor((travelled > self._tolerance).astype(np.float32))
-            self.travel, self.moved_share = self._rms(travelled), moved / self._counts
-        if self._is_narrow:
-            self._measure_rounding(travelled)
-        self.scale = self._scale()
-        self.changed = self.changed | (moved > 0)
-
-    def _measure_rounding(self, travelled: np.ndarray) -> None:
+    def _measure_rounding(self, change: np.ndarray, travelled: np.ndarray) -> None:
         """Rounding holds back the large elements. A row that no batch uses holds back all."""
-        self.update_share = self._per_tensor(np.sign(self._change)) / self._counts
+        self.update_share = self._per_tensor(np.sign(change)) / self._counts
         small = np.abs(self.first) <= np.repeat(self.first_scale / 8, self._counts)
         moved, count = (self._per_tensor(mask * 1.0) for mask in (small & (travelled > 0), small))
         self.mobile_share = np.where(moved >= 4, self.moved_share * count / np.maximum(moved, 1), 1)
 
-    def conclude(self) -> None:
+    def settle(self) -> None:
         """Make ``changed`` exact for the weights as they are now."""
         with np.errstate(all="ignore"):
             now = self.read()
@@ -141,7 +134,6 @@ class WeightProbe(Probe):
         self._tolerance = tolerance
         self._groups: dict[int, list[_Group]] = {}
         self._known: dict[int, set[int]] = {}
-        self._unsettled: set[int] = set()
         self.history.unmeasured["weights"] = "no optimizer step was applied"
 
     def before_update(self, index: int, step: Step, norms: dict[str, float | None]) -> None:
@@ -166,25 +158,9 @@ class WeightProbe(Probe):
         return {self.fit.parameter_names.get(id(p)) for group in waiting for p in group["params"]}
 
     def after_update(self, index: int) -> None:
-        groups = self._groups[index]
-        for group in groups:
+        for group in self._groups[index]:
             group.measure_update()
-        self._unsettled.add(index)
-        weights = self.history.weights
-        # Among ranks, settling takes collectives, and not every rank would be asked to.
-        may_wait = self.is_dense and self.fit.backend.world_size == 1
-        is_finite = all(isfinite(group.update.sum()) for group in groups)
-        if weights is not None and may_wait and is_finite and self.history.age > FIRST_STEPS:
-            weights.step = self.history.step
-        else:
-            self.settle()
-
-    def settle(self) -> None:
-        unsettled, self._unsettled = self._unsettled, set()
-        for index in unsettled:
-            for group in self._groups[index]:
-                group.measure_position()
-        weights = self._publish() if unsettled else None
+        weights = self._publish()
         if weights is not None:
             comparable = weights.is_matrix & (weights.first_scale > 0) & (weights.update > 0)
             ratios = np.sort(weights.update[comparable] / weights.first_scale[comparable])
@@ -192,10 +168,9 @@ class WeightProbe(Probe):
                 self.history.update_ratios.append((weights.step, float(ratios[len(ratios) // 2])))
 
     def finish(self) -> None:
-        self.settle()
         for groups in self._groups.values():
             for group in groups:
-                group.conclude()
+                group.settle()
         self._publish()
 
     def _publish(self) -> Weights | None:
@@ -231,7 +206,7 @@ class WeightProbe(Probe):
         sample.scalars["nndebug_weights/largest_sampled_change"] = weights.largest_change
 
     def close(self) -> None:
-        self._groups, self._unsettled = {}, set()
+        self._groups = {}
 
 
 _MOVEMENT = ("update", "travel", "moved_share", "mobile_share", "update_share", "changed", "undone")

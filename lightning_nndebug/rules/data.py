@@ -70,7 +70,8 @@ def _unreachable_targets(history: History, limits: Thresholds) -> Finding | None
     if history.objective.classes or scale < 10 * limits.max_input_scale or history.age < 99:
         return None
     run = stalled(history)
-    if run is None or not run.baseline or run.now < 2 * run.baseline or run.fall > 0.5:
+    # One outlier among the targets does not raise the first loss.
+    if not (run and run.baseline) or min(run.start, run.now) < 2 * run.baseline or run.fall > 0.5:
         return None
     return Finding(
         message=f"The targets have a root mean square of {scale:.3g}, which the outputs do not "

@@ -10,7 +10,7 @@ from torch.optim.lr_scheduler import LambdaLR
 from torch.utils.data import DataLoader
 
 from scorecard.data import diabetes, digits, loaders, surface
-from scorecard.losses import classify, regress
+from scorecard.losses import classify, regress, segment
 from scorecard.modules import Classifier, ManualTask, Task
 from scorecard.networks import mlp
 from scorecard.registry import case, make_run
@@ -168,3 +168,12 @@ def one_hot_rows_recur_in_validation():
     category = torch.randint(300, (3000,))
     data = loaders(F.one_hot(category).float(), category % 4, batch_size=64)
     return make_run(Classifier(mlp(300, 16, 4), lr=1e-2), data, 100)
+
+
+@case()
+def one_mask_per_batch():
+    """With a batch of one, there is no other sample whose targets could fit as well."""
+    x = torch.randn(1500, 1, 8, 8)
+    mask = (x + 0.7 * torch.randn_like(x) > 0).float()
+    data = loaders(image=x, mask=mask, batch_size=1)
+    return make_run(Task(nn.Conv2d(1, 1, 3, padding=1), segment, lr=1e-2), data, 1050)
