@@ -2,6 +2,7 @@
 
 from statistics import fmean
 
+from lightning_nndebug.facts.data import Input
 from lightning_nndebug.finding import Finding
 from lightning_nndebug.record import History
 from lightning_nndebug.rules.progress import Progress, progress, stalled, verdict_step
@@ -50,7 +51,7 @@ def input_scale(history: History, limits: Thresholds) -> Finding | None:
                 evidence=vars(seen).copy(),
             )
     # One faint input among several is a matter of weighting, not of preprocessing.
-    faint = [s for s in inputs if s.spread < 0.01 or (s.spread < 0.1 and s.sample_norm < 0.5)]
+    faint = list(filter(_is_faint, inputs))
     if inputs and len(faint) == len(inputs) and not history.graph.embeds and history.age >= 9:
         seen = faint[0]
         return Finding(
@@ -63,6 +64,12 @@ def input_scale(history: History, limits: Thresholds) -> Finding | None:
             evidence=vars(seen).copy(),
         )
     return _unreachable_targets(history, limits)
+
+
+def _is_faint(seen: Input) -> bool:
+    """Whether the samples differ by next to nothing, in themselves or beside a common offset."""
+    is_dwarfed = seen.sample_norm < 0.5 or seen.spread < 0.03 * seen.rms
+    return seen.spread < 0.01 or (seen.spread < 0.1 and is_dwarfed)
 
 
 def _unreachable_targets(history: History, limits: Thresholds) -> Finding | None:

@@ -56,7 +56,7 @@ def _rms(history: History, name: str, norm: float) -> float:
 def has_runaway_state(history: History) -> bool:
     """Whether the first batch's activations leave the ordinary range within a recurrence."""
     seen = history.first_activations
-    if seen is None or not (seen.std > 100).any():
+    if seen is None or not (seen.std > 30).any():
         return False
     # Only a layer's first calls are sampled, so the growth may first show just after them.
     start = int((seen.std > 10).argmax())
