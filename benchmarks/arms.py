@@ -70,3 +70,5 @@ ARMS = {
     "Lightning's recipe": partial(alone, LightningRecipe),
     **{name: build for name, (package, build) in _PEERS.items() if find_spec(package)},
 }
+_MAIN = ("bare", "floor", "default", "suite", "GradNorm", "Lightning", "torch-audit")
+MAIN_ARMS = [name for name in ARMS if name.startswith(_MAIN)]

@@ -9,9 +9,9 @@ import torch
 from lightning.pytorch.loggers import TensorBoardLogger
 from torch.utils.data import DataLoader
 
-from benchmarks.arms import ARMS
+from benchmarks.arms import ARMS, MAIN_ARMS
 from benchmarks.turns import seconds_per_step
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import UNTUNED, WORKLOADS
 from scorecard.fitting import quiet_lightning
 
 
@@ -44,7 +44,7 @@ def train(model, batches, callbacks, folder, clock):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", help=", ".join(WORKLOADS))
-    parser.add_argument("--arms", nargs="+", choices=ARMS, default=ARMS, metavar="ARM")
+    parser.add_argument("--arms", nargs="+", choices=ARMS, metavar="ARM")
     parser.add_argument("--steps", type=int)
     args = parser.parse_args()
     torch.set_num_threads(1)
@@ -53,17 +53,16 @@ def main():
         build, steps = WORKLOADS[name]
         torch.manual_seed(0)
         model, batches = build()
+        chosen = args.arms or (MAIN_ARMS if name in UNTUNED else ARMS)
         with tempfile.TemporaryDirectory() as folder:
-            arms = {
-                a: partial(train, model, batches, ARMS[a], folder) for a in ("bare", *args.arms)
-            }
+            arms = {a: partial(train, model, batches, ARMS[a], folder) for a in ("bare", *chosen)}
             columns[name] = seconds_per_step(arms, args.steps or steps)
     print("| Added step time |", " | ".join(columns), "|\n|---|" + "---:|" * len(columns))
     print(
         "| bare Trainer, ms |", " | ".join(f"{c['bare'] * 1e3:.1f}" for c in columns.values()), "|"
     )
-    for arm in (arm for arm in args.arms if arm != "bare"):
-        cells = (f"{c[arm] / c['bare'] - 1:.1%}" if arm in c else "fails" for c in columns.values())
+    for arm in (arm for arm in args.arms or ARMS if arm != "bare"):
+        cells = (f"{c[arm] / c['bare'] - 1:.1%}" if arm in c else "" for c in columns.values())
         print(f"| {arm} |", " | ".join(cells), "|")
 
 

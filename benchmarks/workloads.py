@@ -92,7 +92,8 @@ WORKLOADS = {
         300,
     ),
     "distilgpt2": (_distilgpt2, 100),
-    # Sizes that no tuning has seen.
     "wide-mlp": (lambda: _mlp(1024, 3, 64), 300),
     "deep-resnet": (lambda: _resnet(8, 20, 8), 300),
 }
+# No tuning has seen these. Unless asked, they run the main arms only.
+UNTUNED = ("distilgpt2", "wide-mlp", "deep-resnet")

@@ -22,7 +22,9 @@ from lightning_nndebug.preflight.trace import Output
 def _swapped(batch: Any, axis: int, count: int, parity: int) -> Any:
     """Every second sample replaced by its neighbour, so that the batch stays valid."""
     order = torch.arange(count)
-    order[parity::2] = (order[parity::2] + 1) % count
+    # The last one counts as odd, or a batch that is flipped would keep each sample's parity.
+    is_odd = (order % 2 == 1) | (order == count - 1)
+    order = (order + (is_odd == bool(parity))) % count
 
     def swap(tensor: Tensor) -> Tensor:
         along = axis if tensor.ndim > axis else 0

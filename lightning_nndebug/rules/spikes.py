@@ -124,6 +124,7 @@ def _applied(history: History, track: Track, limits: Thresholds) -> Finding | No
         else "Look in that batch for outliers or missing-value codes. Add GradSpikeGuard() "
         "to skip and save such steps.",
         evidence={"at_step": step.step, "grad_norm": step.norm, "usual": usual},
+        derived=bool(history.first_bad_step and history.first_bad_step.step < step.step),
     )
 
 

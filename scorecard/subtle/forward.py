@@ -134,3 +134,15 @@ def packing_mask_is_not_causal(mended):
 
     data = loaders(input_ids=chain(4000, 4).view(-1, 8))
     return make_run(LanguageModel(Net()), data, 100)
+
+
+@case("batch-mixing")
+def flip_for_symmetry_on_the_batch_axis(mended):
+    """The scores for an image and for its mirror image are added, but axis 0 is what is flipped."""
+
+    def loss(net, batch):
+        x, y = batch
+        return F.cross_entropy(net(x) + net(x.flip(-1 if mended else 0)), y)
+
+    net = nn.Sequential(nn.Flatten(), *mlp(64, 32, 10))
+    return make_run(Task(net, loss, lr=1e-2), loaders(*digits(1, 8, 8)), 100)
