@@ -90,8 +90,7 @@ def test_an_ordinary_step_is_one_pass_one_transfer_and_no_hook(depth, monkeypatc
     added, hooks = added_work(suite, ORDINARY, depth, monkeypatch)
 
     # One join is of the gradients. The other and the clone save BatchNorm's statistics and count.
-    # On a CPU the norm and the loss are read where they lie.
-    assert added == {"dot": 1, "_local_scalar_dense": 2, "cat": 2, "clone": 1}
+    assert added == {"dot": 1, "stack": 1, "tolist": 1, "cat": 2, "clone": 1}
     assert hooks == 0
 
 

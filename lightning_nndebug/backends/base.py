@@ -1,7 +1,7 @@
 """How to reach the tensors of a model that lives whole in this process."""
 
 from collections.abc import Callable, Mapping, Sequence
-from math import inf, isfinite
+from math import inf, isfinite, sqrt
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,10 +13,10 @@ from lightning_nndebug.backends.norms import (
     exact_norm,
     gather,
     is_plain,
-    joint_norm,
     make_plain,
     plain_norms,
     plan_bundles,
+    squared_sums,
 )
 from lightning_nndebug.backends.optimizers import parameters_of
 from lightning_nndebug.backends.sandbox import Sandbox
@@ -71,11 +71,14 @@ class GradientReader:
         if not self._bundles:  # Asked again, since other parameters may have a gradient now.
             return None
         try:
-            norm = joint_norm(gradients, self._bundles)
-        except RuntimeError:
+            squares = squared_sums(gradients, self._bundles)
+        except RuntimeError:  # ``read`` plans again.
             return None
-        numbers = [norm, *(extra.item() for extra in extras)]
-        return (self._present, numbers) if norm and isfinite(sum(numbers)) else None
+        numbers, count = gather(squares + extras).tolist(), len(squares)
+        square = sum(numbers[:count])
+        if square and isfinite(sum(numbers)):
+            return self._present, [sqrt(square), *numbers[count:]]
+        return None
 
     def exact(self, present: list[int], norms: list[float]) -> list[float]:
         """Take again the norms that came out as zero or infinite. A collective when sharded."""

@@ -1,7 +1,6 @@
 """L2 norms of many tensors in one pass."""
 
 from collections import defaultdict
-from math import sqrt
 
 import torch
 from torch import Tensor
@@ -54,7 +53,7 @@ def _suits_a_dot_product(tensor: Tensor) -> bool:
 
 
 def plan_bundles(tensors: list[Tensor]) -> list[list[int]]:
-    """Positions to join for ``joint_norm``. Empty where the batched kernel is the faster way."""
+    """Positions to join for ``squared_sums``. Empty where the batched kernel is the faster way."""
     if not all(map(_suits_a_dot_product, tensors)):
         return []
     short: dict[int, list[int]] = defaultdict(list)
@@ -68,14 +67,14 @@ def plan_bundles(tensors: list[Tensor]) -> list[list[int]]:
     return [*short.values(), *long]
 
 
-def joint_norm(tensors: list[Tensor], bundles: list[list[int]]) -> float:
-    """The norm of all the tensors together. They are on the host, so no sum waits for a device."""
-    square = 0.0
+def squared_sums(tensors: list[Tensor], bundles: list[list[int]]) -> list[Tensor]:
+    """Numbers that add up to the square of the tensors' joint norm."""
+    sums = []
     for bundle in bundles:
         flat = flatten([tensors[position] for position in bundle]).float()
         for piece in (flat,) if flat.numel() <= _LONG else flat.split(_LONG):
-            square += piece.dot(piece).item()
-    return sqrt(square)
+            sums.append(piece.dot(piece))
+    return sums
 
 
 def norms_of(tensors: list[Tensor]) -> list[float]:
