@@ -56,8 +56,9 @@ class Net(L.LightningModule):
             if not self.always_shards:
                 return
         ignored = {self.get_parameter(name) for name in self.left_out}
+        options = {"ignored_params": ignored} if ignored else {}
         for module in self.first, self.middle, self:
-            fully_shard(module, mesh=mesh["data_parallel"], ignored_params=ignored)
+            fully_shard(module, mesh=mesh["data_parallel"], **options)
 
 
 def rank_data(rank, batches):
