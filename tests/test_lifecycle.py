@@ -337,7 +337,8 @@ def test_the_learning_rate_finder_does_not_confuse_the_checks():
         Classifier(), None, [*nnd.default_callbacks(), finder], logger=TensorBoardLogger("logs")
     )
 
-    assert sum(count for _, count in scalars("logs")["nndebug/grad_norm_count"]) == 32
+    logged = sum(count for _, count in scalars("logs")["nndebug/grad_norm_count"])
+    assert logged == trainer.global_step > 0
     assert rules(trainer) == []
 
 

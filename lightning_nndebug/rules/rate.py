@@ -133,7 +133,8 @@ def _cannot_tune(history: History, run: Progress, trial: Overfit) -> bool:
     if trial.verdict != "pass" or trial.own_fall is None or history.resumed:
         return False
     steps = history.plan.steps or 10 * run.track.count
-    return run.began_trained and 0 <= trial.own_fall * steps < 0.01
+    # No fall at all comes from steps that overshoot.
+    return run.began_trained and 0 < trial.own_fall * steps < 0.01
 
 
 @rule("lr-too-low", "optimizer", ("steps", "weights"), min_steps=50, provisional=True)
