@@ -20,6 +20,9 @@ LOOPBACK = {
 def serve(rank, size, store, pipe):
     os.environ.update(LOOPBACK, LOCAL_RANK=str(rank), RANK=str(rank), WORLD_SIZE=str(size))
     torch.set_num_threads(1)
+    # FSDP2 calls these, and torch 2.6 has them for a GPU's streams only.
+    for name in {"record_event", "wait_event"} - set(dir(torch.cpu.Stream)):
+        setattr(torch.cpu.Stream, name, lambda *args: None)
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=size)
     while True:
         folder, function, args, kwargs = pipe.recv()
