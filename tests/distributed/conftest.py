@@ -5,6 +5,7 @@ import os
 import sys
 import traceback
 from multiprocessing.connection import wait
+from unittest import SkipTest
 
 import pytest
 import torch
@@ -20,9 +21,6 @@ LOOPBACK = {
 def serve(rank, size, store, pipe):
     os.environ.update(LOOPBACK, LOCAL_RANK=str(rank), RANK=str(rank), WORLD_SIZE=str(size))
     torch.set_num_threads(1)
-    # FSDP2 calls these, and torch 2.6 has them for a GPU's streams only.
-    for name in {"record_event", "wait_event"} - set(dir(torch.cpu.Stream)):
-        setattr(torch.cpu.Stream, name, lambda *args: None)
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=size)
     while True:
         folder, function, args, kwargs = pipe.recv()
@@ -32,6 +30,8 @@ def serve(rank, size, store, pipe):
                 os.dup2(log.fileno(), stream.fileno())
         try:
             answer = True, function(*args, **kwargs)
+        except SkipTest as skip:
+            answer = True, skip
         except BaseException:
             answer = False, traceback.format_exc(limit=-8)
         sys.stdout.flush()
@@ -62,10 +62,13 @@ class Job:
         try:
             for pipe in self._pipes:
                 pipe.send((os.getcwd(), function, args, kwargs))
-            return self._collect()
+            results = self._collect()
         except BaseException:
             self.stop()  # Another rank may be waiting in a collective.
             raise
+        if isinstance(results[0], SkipTest):
+            raise results[0]
+        return results
 
     def _collect(self):
         results = {}

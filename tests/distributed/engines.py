@@ -1,6 +1,7 @@
 """Each distributed strategy, made to run on CPU processes."""
 
 import os
+from unittest import SkipTest
 
 import torch
 import torch.distributed as dist
@@ -14,6 +15,12 @@ from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel
 
 ENGINES = ("ddp", "fsdp", "fsdp2", "tp", "zero1", "zero2", "zero3")
+
+
+def fully_shard(module, **options):
+    if not hasattr(torch.cpu.Stream, "record_event"):
+        raise SkipTest("this torch cannot run FSDP2 on a CPU")
+    return dist.fsdp.fully_shard(module, **options)
 
 
 class CpuFsdp(FSDPStrategy):

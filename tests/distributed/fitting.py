@@ -7,14 +7,13 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
-from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import lightning_nndebug as nnd
 from lightning_nndebug.callbacks.base import DebugCallback
 from lightning_nndebug.measure.probe import Probe
-from tests.distributed.engines import strategy_for
+from tests.distributed.engines import fully_shard, strategy_for
 from tests.support import blobs, loader, make_trainer
 
 BATCH = 16
@@ -56,9 +55,8 @@ class Net(L.LightningModule):
             if not self.always_shards:
                 return
         ignored = {self.get_parameter(name) for name in self.left_out}
-        options = {"ignored_params": ignored} if ignored else {}
         for module in self.first, self.middle, self:
-            fully_shard(module, mesh=mesh["data_parallel"], **options)
+            fully_shard(module, mesh=mesh["data_parallel"], ignored_params=ignored)
 
 
 def rank_data(rank, batches):

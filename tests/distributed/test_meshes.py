@@ -2,8 +2,8 @@
 
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
 
+from tests.distributed.engines import fully_shard
 from tests.distributed.fitting import BATCH, Net, train
 from tests.distributed.test_strategies import TwoDimensional, assert_norms, reference
 

@@ -9,7 +9,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from safetensors.torch import load_file
 from torch import nn
-from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
@@ -20,6 +20,7 @@ from torch.distributed.tensor.parallel import (
 from torch.utils.checkpoint import checkpoint
 
 import lightning_nndebug as nnd
+from tests.distributed.engines import fully_shard
 from tests.distributed.fitting import Net, rank_data, train
 from tests.distributed.test_strategies import assert_norms, reference, suite_that_saves
 from tests.support import loader, scalars

@@ -71,7 +71,6 @@ def train_with_ignored_head():
     return train("fsdp", lambda: model, strategy=strategy)
 
 
-@pytest.mark.skipif(torch.__version__ < "2.7", reason="fully_shard cannot ignore a parameter")
 def test_a_parameter_outside_the_sharding_is_named(on_both_ranks):
     for seen in (
         *on_both_ranks(train, "fsdp2", HeadLeftOut),
