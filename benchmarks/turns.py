@@ -1,4 +1,4 @@
-"""Times several processes in turns of a few steps, so that a noisy machine slows all alike."""
+"""Times several processes in turns of one step, so that a noisy machine slows all alike."""
 
 import contextlib
 import multiprocessing
@@ -7,25 +7,25 @@ import random
 import time
 import traceback
 
-STEPS_PER_TURN = 5
+from lightning_nndebug.output import tensorboard
+
 WARM_UP_STEPS = 100
 
 
 class Clock:
-    """An arm calls ``tick`` after each step. CPU time counts its background threads too."""
+    """An arm calls ``tick`` before each step. CPU time counts its background threads too."""
 
     def __init__(self, pipe):
         self._pipe = pipe
-        self._steps = 0
 
     def tick(self):
-        self._steps += 1
-        if self._steps % STEPS_PER_TURN == 0:
-            self._pipe.send(time.process_time())
-            self._pipe.recv()
+        self._pipe.send(time.process_time())
+        self._pipe.recv()
 
 
 def _child(train, pipe):
+    # Pictures are drawn by the clock, which must stand still while the other arms run.
+    tensorboard.monotonic = time.process_time
     try:
         with open(os.devnull, "w") as nothing, contextlib.redirect_stdout(nothing):
             pipe.recv()
@@ -47,7 +47,7 @@ def seconds_per_step(arms, steps):
     readings = {name: [] for name in arms}
     order = random.Random(0)
     try:
-        for _ in range((WARM_UP_STEPS + steps) // STEPS_PER_TURN):
+        for _ in range(WARM_UP_STEPS + steps + 1):
             for name in order.sample(list(pipes), len(pipes)):
                 pipes[name].send(None)
                 reading = pipes[name].recv()
@@ -60,5 +60,4 @@ def seconds_per_step(arms, steps):
         for process in processes:
             process.kill()
             process.join()
-    first = WARM_UP_STEPS // STEPS_PER_TURN - 1
-    return {name: (times[-1] - times[first]) / steps for name, times in readings.items()}
+    return {name: (times[-1] - times[WARM_UP_STEPS]) / steps for name, times in readings.items()}
