@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.data import DataLoader
 
 import lightning_nndebug as nnd
 from tests.support import Classifier, blobs, fit, loader, mlp, rules
@@ -74,6 +75,24 @@ def test_unrelated_labels_show_under_any_form_of_cross_entropy(loss):
     ]
 
     assert found == [[], ["labels-unrelated"]]
+
+
+@pytest.mark.parametrize("is_batched", [False, True])
+def test_a_frozen_head_that_keeps_the_loss_near_guessing_is_not_blamed_on_the_labels(is_batched):
+    def found(x, y):
+        head = nn.Linear(16, 20, bias=False).requires_grad_(False)
+        head.weight *= 0.05
+        net = nn.Sequential(nn.Embedding(20, 16), nn.Tanh(), head)
+        model = Custom(lambda s, y: F.cross_entropy(s.flatten(0, 1), y.flatten()), net)
+        data = loader(x, y)
+        data = DataLoader(list(data), batch_size=None) if is_batched else data
+        return rules(fit(model, data, [nnd.LossCheck()], max_steps=200))
+
+    tokens = torch.randint(20, (4096, 8))
+    successors = (tokens + 1) % 20
+
+    assert found(tokens, successors) == []
+    assert found(tokens, successors.roll(1, 0)) == ["labels-unrelated"]
 
 
 def test_a_scalar_head_at_batch_size_one_has_not_collapsed():

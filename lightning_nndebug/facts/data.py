@@ -41,6 +41,7 @@ class Objective:
         ranks_candidates: Whether the classes are candidates, with the right one always first.
         is_rectified: Whether the predictions come straight from a ReLU.
         pairings: The latest losses, each with that for exchanged targets, while the two are alike.
+        is_paired: Whether new samples fit their own targets better, by however little.
         is_negated: Whether the training loss is minus a loss function.
     """
 
@@ -55,6 +56,7 @@ class Objective:
     ranks_candidates: bool = False
     is_rectified: bool = False
     pairings: deque[tuple[float, float]] = field(default_factory=lambda: deque(maxlen=8))
+    is_paired: bool = False
     is_negated: bool = False
     squashed: SquashedInput | None = None
     broadcast: Broadcast | None = None

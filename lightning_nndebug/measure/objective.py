@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from lightning_nndebug.fit import Fit
-from lightning_nndebug.measure.batch import tensors, thin
+from lightning_nndebug.measure.batch import row_count, tensors, thin
 from lightning_nndebug.measure.criteria import Criterion, explaining, guessing_loss
 from lightning_nndebug.measure.forward import ForwardPass
 from lightning_nndebug.measure.lineage import Lineage
@@ -115,7 +115,9 @@ class ObjectiveProbe(Probe):
             lineage.leaves[position].numel() == target.numel()
             for position in criterion.target_leaves & criterion.input_leaves
         )
-        samples = self.history.plan.batch_size or len(torch.atleast_1d(target))
+        # A loader of ready-made batches has no batch size, and the target may be flattened.
+        samples = self.history.plan.batch_size or row_count(lineage.leaves)
+        samples = samples or len(torch.atleast_1d(target))
         objective.is_dense = target.numel() > samples and not objective.reconstructs
         objective.is_rectified = criterion.is_rectified
         self._source = None

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch.nn.functional as F
 
 from lightning_nndebug.measure.forward import ForwardPass
@@ -11,6 +12,7 @@ _LAST_STEP = 2000
 # The second loss needs as much memory as the first, which a large one cannot spare.
 _MOST_ELEMENTS = 2**22
 _CLEAR_GAIN = 1.1
+_STANDARD_ERRORS = 5
 
 
 class PairingProbe(Probe):
@@ -45,5 +47,25 @@ class PairingProbe(Probe):
         pairings.clear()
 
     def end_forward(self, forward: ForwardPass) -> None:
+        objective = self.history.objective
+        if self._gains_steadily():
+            objective.is_paired = True
+            objective.pairings.clear()
         # A loss that is written by hand cannot be taken again.
-        self._is_settled = not self.history.objective.pairings
+        self._is_settled = not objective.pairings
+
+    def _gains_steadily(self) -> bool:
+        """Whether the right targets fit better beyond doubt, by most of what was learned."""
+        history, objective = self.history, self.history.objective
+        # On samples that it has seen before, memorising would give the same gain.
+        if (
+            len(objective.pairings) != objective.pairings.maxlen
+            or history.epochs
+            or history.resumed
+        ):
+            return False
+        own, exchanged = np.array(objective.pairings).T
+        gains = exchanged - own
+        error = gains.std(ddof=1) / len(gains) ** 0.5
+        learned = (objective.baseline or 0.0) - own.mean()
+        return bool(gains.mean() > max(_STANDARD_ERRORS * error, learned / 2))

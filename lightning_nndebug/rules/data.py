@@ -268,7 +268,8 @@ def labels_unrelated(history: History, limits: Thresholds) -> Finding | None:
         return None
     level = fmean(step.loss for step in run.track.typical)
     guessing = 0.95 * run.baseline < min(level, 1.03 * run.now) and level < 1.5 * run.baseline
-    guessing = guessing and not (run.beats_guessing or _is_on_its_way_down(run, run.baseline))
+    learns = run.beats_guessing or history.objective.is_paired
+    guessing = guessing and not (learns or _is_on_its_way_down(run, run.baseline))
     losses = [loss for _, loss in history.validation_losses]
     # A validation loss on another scale says nothing about this baseline.
     comparable = bool(losses) and 0.5 * run.baseline < losses[0] < 2 * run.baseline
