@@ -92,6 +92,8 @@ def _from_config(path: Path, name: Any, hyperparameters: dict[str, Any]) -> Any:
         # LightningCLI leaves out of the file the arguments that it links from elsewhere.
         linked = {key: value for key, value in hyperparameters.items() if f"model.{key}" in known}
         parsed = parser.parse_object({"model": {**linked, **section}})
-        return parser.instantiate_classes(parsed).model
+        # Renamed in jsonargparse 4.49; Lightning admits versions on both sides.
+        build = getattr(parser, "instantiate", None) or parser.instantiate_classes
+        return build(parsed).model
     except Exception as error:
         raise InputError(f"cannot build {name} from {path}: {describe(error)}") from error

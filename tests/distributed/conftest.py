@@ -22,7 +22,9 @@ def serve(rank, size, store, pipe):
     os.environ.update(LOOPBACK, LOCAL_RANK=str(rank), RANK=str(rank), WORLD_SIZE=str(size))
     torch.set_num_threads(1)
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=size)
+    linear = torch.nn.functional.linear
     while True:
+        torch.nn.functional.linear = linear  # ZeRO-3 replaces it for good.
         folder, function, args, kwargs = pipe.recv()
         os.chdir(folder)
         with open(f"rank{rank}.log", "a") as log:
