@@ -34,6 +34,17 @@ def _evidence(difference: Difference, kind: str) -> dict[str, object]:
     }
 
 
+def _gradients_came_first(ranks: Ranks, gradients: Difference) -> bool:
+    """Each makes the other differ: in the next step, or at once under tensor parallelism."""
+    weights = ranks.weights.difference
+    if weights is None or ranks.weights.equal_at == gradients.step:
+        return True
+    agreed_at = ranks.gradients.equal_at
+    if agreed_at is not None and agreed_at >= weights.step - 1:
+        return False
+    return set(weights.names) <= set(gradients.names)
+
+
 @rule("rank-divergence", "gradients", ("rank_copies",), explains=("rank-loss",))
 def rank_divergence(history: History, limits: Thresholds) -> Finding | None:
     """Weights or reduced gradients that should be one and the same differ between ranks.
@@ -51,8 +62,7 @@ def rank_divergence(history: History, limits: Thresholds) -> Finding | None:
     """
     ranks = history.ranks
     weights, gradients = ranks.weights.difference, ranks.gradients.difference
-    # Unequal gradients make the weights differ from the next step on.
-    if gradients is not None and (weights is None or set(weights.names) <= set(gradients.names)):
+    if gradients is not None and _gradients_came_first(ranks, gradients):
         difference, kind = gradients, "gradients"
         message = _differs(gradients, "reduced gradients")
         message += " They are not averaged, so each rank trains a model of its own."

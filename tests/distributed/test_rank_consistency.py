@@ -61,6 +61,18 @@ def test_one_bit_of_one_weight_on_one_rank_shows(on_both_ranks, engine):
         assert "still equal at step 2" in finding.message
 
 
+class Edited(Net):
+    def on_train_batch_start(self, batch, batch_idx):
+        if batch_idx == 3 and self.global_rank == 1:
+            self.head.weight.data[2] += 0.1
+
+
+def test_an_edited_weight_is_not_mistaken_for_the_gradients_that_it_upsets(on_both_ranks):
+    for seen in on_both_ranks(train, "tp", Edited):
+        finding = seen.alarms[0]
+        assert (finding.where, finding.evidence["differs"]) == ("head.weight", "weights")
+
+
 class HeadLeftOut(Net):
     left_out = ("head.bias",)
 
