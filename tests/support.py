@@ -6,6 +6,7 @@ from pathlib import Path
 
 import lightning as L
 import numpy as np
+import pytest
 import torch
 import torch.nn.functional as F
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
@@ -16,6 +17,12 @@ from torch.utils.data import DataLoader, TensorDataset
 import lightning_nndebug as nnd
 
 ROOT = Path(__file__).parent.parent
+
+
+def script(module):
+    if not hasattr(torch.jit, "script"):
+        pytest.skip("this torch has no TorchScript")
+    return torch.jit.script(module)
 
 
 def blobs(samples=256, seed=0):

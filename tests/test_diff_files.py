@@ -2,6 +2,7 @@ import argparse
 import json
 import math
 import os
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -84,12 +85,22 @@ def test_a_sharded_folder_against_one_file(tmp_path, save, suffix):
     assert diff("good", index).same
 
 
-@pytest.mark.parametrize("is_zip", [True, False])
-def test_weights_are_told_from_optimizer_state(is_zip):
-    content = {"optimizer": {"state": {0: torch.ones(9)}}, "model": WEIGHTS, "epoch": 3}
-    torch.save(content, "saved", _use_new_zipfile_serialization=is_zip)
+def test_weights_are_told_from_optimizer_state():
+    torch.save({"optimizer": {"state": {0: torch.ones(9)}}, "model": WEIGHTS, "epoch": 3}, "saved")
 
     assert diff("saved", "good").same
+
+
+def test_the_older_format_is_read_wherever_torch_loads_it_safely():
+    torch.save(WEIGHTS, "saved", _use_new_zipfile_serialization=False)
+
+    try:
+        torch.load("saved", weights_only=True)
+    except pickle.UnpicklingError:
+        with pytest.raises(InputError, match="not in torch's zip format"):
+            diff("saved", "good")
+    else:
+        assert diff("saved", "good").same
 
 
 def test_the_report_keeps_each_kind_of_difference_apart(capsys):

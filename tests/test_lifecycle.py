@@ -26,6 +26,7 @@ from tests.support import (
     random_state,
     rules,
     scalars,
+    script,
     training_state,
 )
 
@@ -125,7 +126,7 @@ def none_batches():
 
 
 def scripted():
-    return Classifier(nn.Sequential(torch.jit.script(mlp(dropout=0.0)))), None
+    return Classifier(nn.Sequential(script(mlp(dropout=0.0)))), None
 
 
 RUNS = {

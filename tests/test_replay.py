@@ -27,7 +27,7 @@ from lightning_nndebug.forensics.capture import Capture
 from lightning_nndebug.forensics.encoding import Encoder, decode
 from scorecard import CASES
 from scorecard.fitting import fit as fit_case
-from tests.support import ROOT, Classifier, assert_identical, blobs, fit, loader, mlp
+from tests.support import ROOT, Classifier, assert_identical, blobs, fit, loader, mlp, script
 from tests.test_guards import TwoPlayers, loss_scaling
 from tests.test_origin import (
     FAULTS,
@@ -184,7 +184,7 @@ def test_tied_and_lazy_weights_are_restored_and_the_given_model_is_untouched():
 
 def test_a_scripted_network_is_guarded_traced_and_replayed():
     def build():
-        return Planted(sqrt_at_zero, net=torch.jit.script(mlp()))
+        return Planted(sqrt_at_zero, net=script(mlp()))
 
     finding = finding_of(build())
 

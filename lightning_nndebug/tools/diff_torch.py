@@ -84,6 +84,11 @@ def _storage_offsets(path: Path) -> list[int] | None:
 
 
 def _why_unreadable(error: Exception) -> str:
+    if "not in the zipfile format" in str(error):
+        return (
+            "not in torch's zip format, the only one that this torch loads safely; if it is a "
+            "checkpoint in the older format and you trust it, load it yourself and save it again"
+        )
     if isinstance(error, pickle.UnpicklingError):
         found = re.search(r"GLOBAL (\S+)", str(error))
         return (
