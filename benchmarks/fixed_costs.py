@@ -9,6 +9,7 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from itertools import accumulate
 from pathlib import Path
 
@@ -18,7 +19,9 @@ import torch
 from torch import nn
 
 import lightning_nndebug as nnd
-from benchmarks.overhead import as_loader, make_trainer
+from benchmarks.arms import ARMS
+from benchmarks.overhead import as_loader, make_trainer, train
+from benchmarks.turns import seconds_per_step
 from benchmarks.workloads import WORKLOADS, Timed, labelled
 from scorecard.fitting import quiet_lightning
 
@@ -90,6 +93,20 @@ def hundred_million():
     return Timed(nn.Sequential(*layers, nn.Linear(2048, 10)), 1e-4), labelled(8, 2048)
 
 
+def layer_growth():
+    """A ratio of two differences is too noisy unless all four fits take turns."""
+    torch.set_num_threads(1)
+    with tempfile.TemporaryDirectory() as folder:
+        arms = {
+            (layers, arm): partial(train, *Stack(layers)(), ARMS[arm], folder)
+            for layers in (30, 300)
+            for arm in ("bare", "suite, every step")
+        }
+        seconds = seconds_per_step(arms, 200)
+    few, many = (seconds[n, "suite, every step"] - seconds[n, "bare"] for n in (30, 300))
+    return many / few
+
+
 def best_of_five(*command):
     def once():
         start = time.perf_counter()
@@ -136,14 +153,7 @@ def main():
         f"{bare:.0f} MiB; {watched - bare:.1f} MiB",
     )
 
-    def added(layers):
-        def seconds(suite):
-            starts = [fresh(Stack(layers), 61, suite).starts for _ in range(3)]
-            return min(marks[60] - marks[10] for marks in starts)
-
-        return seconds({"every_n_steps": 1, "preflight": False}) - seconds(None)
-
-    row("Added time for 300 layers over that for 30", f"{added(300) / added(30):.1f} times")
+    row("Added time for 300 layers over that for 30", f"{fresh(function=layer_growth):.1f} times")
 
     with tempfile.TemporaryDirectory() as folder:
         long = fresh(Stack(1), 100_000, {}, folder)
