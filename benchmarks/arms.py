@@ -53,6 +53,11 @@ def alone(kind):
     return [kind()]
 
 
+def unguarded():
+    suite = nnd.default_callbacks(preflight=False)
+    return [callback for callback in suite if not isinstance(callback, nnd.NonFiniteGuard)]
+
+
 _ALONE = [type(c) for c in nnd.default_callbacks(preflight=False)] + [nnd.GradSpikeGuard]
 _PEERS = {
     "ormas-monitor": ("ormas_monitor", ormas),
@@ -66,6 +71,7 @@ ARMS = {
     "floor": partial(alone, Floor),
     "default suite": partial(nnd.default_callbacks, preflight=False),
     "suite, every step": partial(nnd.default_callbacks, every_n_steps=1, preflight=False),
+    "without the guard": unguarded,
     **{kind.__name__: partial(alone, kind) for kind in _ALONE},
     "Lightning's recipe": partial(alone, LightningRecipe),
     **{name: build for name, (package, build) in _PEERS.items() if find_spec(package)},

@@ -97,3 +97,33 @@ WORKLOADS = {
 }
 # No tuning has seen these. Unless asked, they run the main arms only.
 UNTUNED = ("distilgpt2", "wide-mlp", "deep-resnet")
+
+
+def _gpt2_small(batch_size=8, length=1024, device="cuda"):
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    def batches():
+        while True:
+            rows = torch.randint(1, 4, (batch_size, length + 1), device=device).cumsum(1) % 256
+            yield rows[:, :-1].clone(), rows[:, 1:].clone()
+
+    return Timed(GPT2LMHeadModel(GPT2Config(use_cache=False)), 1e-4), batches
+
+
+def _resnet50(batch_size=128, side=224, device="cuda"):
+    from transformers import ResNetConfig, ResNetForImageClassification
+
+    centres = torch.randn(1000, 3, 7, 7, device=device)
+
+    def batches():
+        while True:
+            y = torch.randint(1000, (batch_size,), device=device)
+            x = F.interpolate(centres[y], side)
+            yield (x + torch.randn_like(x)).to(memory_format=torch.channels_last), y
+
+    net = ResNetForImageClassification(ResNetConfig(num_labels=1000))
+    return Timed(net.to(memory_format=torch.channels_last)), batches
+
+
+# Their batches are made on the device, so that no loader hides what is added.
+GPU_WORKLOADS = {"gpt2-small": _gpt2_small, "resnet-50": _resnet50}

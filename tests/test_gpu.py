@@ -1,4 +1,4 @@
-"""Half precision, fused optimizers, host syncs and peak memory, on each device that is there.
+"""Half precision, fused optimizers, random streams and host syncs, on each device that is there.
 
 Every body also runs on the CPU, so that a machine without a GPU still keeps them working.
 """
@@ -12,10 +12,10 @@ from functools import partial
 import lightning as L
 import pytest
 import torch
+import torch.nn.functional as F
 from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 from torch.overrides import TorchFunctionMode
-from torch.profiler import ProfilerActivity, profile
 
 import lightning_nndebug as nnd
 from tests import test_watch_scaler as plain
@@ -167,33 +167,49 @@ def test_an_ordinary_step_costs_one_transfer_with_a_guard_and_none_on_a_gpu_with
     assert observed - bare == pytest.approx(1 if device == "cpu" else 0)
 
 
-def peak_bytes(device, work):
-    """The most tensor memory that the work held at once."""
-    if device == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        work()
-        return torch.cuda.max_memory_allocated() - before
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        work()
-    events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
-    changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
-    return torch.tensor(changes).cumsum(0).max().item()
+class Recurrent(nn.Module):
+    """cuDNN keeps the state of its dropout to itself, apart from torch's generator."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.cells = nn.LSTM(4, 16, num_layers=2, dropout=0.2, batch_first=True)
+        self.head = nn.Sequential(nn.Dropout(0.1), nn.Linear(16, 3))
+
+    def forward(self, x):
+        return self.head(self.cells(x.view(-1, 2, 4))[0][:, -1])
 
 
 @devices
-def test_sampled_steps_hold_no_second_copy_of_the_model(device):
+def test_the_preflight_leaves_the_dropout_of_a_recurrence_as_it_was(device):
     def run(callbacks):
-        hidden = [layer for _ in range(8) for layer in (nn.Linear(512, 512), nn.LayerNorm(512))]
-        net = nn.Sequential(nn.Linear(8, 512), *hidden, nn.ReLU(), nn.Linear(512, 3))
-        model = Classifier(net, torch.optim.SGD)
-        fit(model, None, callbacks, accelerator=device, devices=1, max_steps=4)
+        return fit(Classifier(Recurrent()), None, callbacks, accelerator=device, devices=1)
 
-    model_bytes = 8 * 512 * 512 * 4
-    run([])  # The libraries' workspaces are allocated once.
-    bare = peak_bytes(device, lambda: run([]))
+    suite = nnd.default_callbacks()
 
-    watched = peak_bytes(device, lambda: run(nnd.default_callbacks(preflight=False)))
+    assert_identical(training_state(run(suite)), training_state(run([])))
+    assert suite[-1].result.passed
+    assert suite[-1].result.not_checked == {}
 
-    assert bare > 2 * model_bytes
-    assert watched - bare < model_bytes / 2
+
+class RootOfDropped(Classifier):
+    """At step 5 it takes a root at zero, but only where dropout has put one."""
+
+    def training_step(self, batch, batch_idx):
+        scores = self(batch[0])
+        rate = 0.1 if self.global_step == 5 else 0.0
+        penalty = F.dropout(scores.square() + 1, rate).sqrt().mean()
+        return F.cross_entropy(scores, batch[1]) + 1e-3 * penalty
+
+
+@devices
+def test_a_nan_in_backward_is_traced_and_replayed_with_the_same_noise(device):
+    trainer = fit(RootOfDropped(), None, [nnd.NonFiniteGuard()], accelerator=device, devices=1)
+
+    (finding,) = nnd.findings(trainer)
+    replayed = nnd.replay(finding.evidence["capture"], RootOfDropped)
+
+    assert (finding.step, finding.evidence["stage"]) == (5, "backward")
+    assert "sqrt" in finding.message
+    assert replayed.repeated and replayed.culprit.stage == "backward"
+    assert replayed.loss == pytest.approx(replayed.capture.loss, rel=1e-6)

@@ -1,5 +1,6 @@
 """A copy of the model that trains on the side and leaves no trace in the real run."""
 
+import gc
 import random
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -39,6 +40,13 @@ def isolated(device: torch.device) -> Iterator[None]:
         stack.enter_context(private.without_process_group())
         stack.enter_context(torch.enable_grad())
         yield
+
+
+def give_back_memory(device: torch.device) -> None:
+    """After a side run on an accelerator, whose leftovers would crowd or fragment the real one."""
+    if device.type != "cpu":
+        gc.collect()
+        torch.get_device_module(device).empty_cache()
 
 
 def reseed(device: torch.device, seed: int = 0) -> None:
@@ -136,6 +144,15 @@ class Sandbox:
         self._real_modules = set()  # One clean pass is proof enough, and the hook is slow.
         losses, self._losses, self.closure = self._losses, [], None
         return losses
+
+    def release(self) -> None:
+        """Free the copy's memory now. It is full of cycles, so discarded copies would pile up."""
+        real = set(map(id, self._originals))
+        for parameter in self.model.parameters():
+            if not is_lazy(parameter) and id(parameter) not in real:
+                parameter.grad, parameter.data = None, parameter.new_empty(0)
+        for optimizer in self.optimizers:
+            optimizer.state.clear()
 
     def _refuse_real_module(self, module: nn.Module, args: Any) -> None:
         if id(module) in self._real_modules:

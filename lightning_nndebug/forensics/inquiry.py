@@ -103,7 +103,10 @@ class Inquiry:
             sandbox = fit.sandbox(share_weights)
             sandbox.loss_factor = fit.loss_factor
             set_buffers(sandbox.model, window.buffers.by_name())
-            return rerun(sandbox, window.batches, self._reading.index, fit.device, trace)
+            try:
+                return rerun(sandbox, window.batches, self._reading.index, fit.device, trace)
+            finally:
+                sandbox.release()
 
     def fails_unscaled(self, may_rerun: bool) -> bool:
         """Whether a step that looks like an overflow fails at a scale of 1 too. A collective."""

@@ -62,6 +62,12 @@ def first_rows(batch: Any, count: int) -> Any:
     return map_tensors(batch, lambda t: t[:count].clone() if t.ndim else t.clone())
 
 
+def leading_rows(tensor: Tensor, most: int) -> Tensor:
+    """A view of as many rows as hold ``most`` elements, and at least of two."""
+    tensor = torch.atleast_2d(tensor.detach())
+    return tensor[: max(2, most // max(tensor.shape[1:].numel(), 1))]
+
+
 @lru_cache(maxsize=4096)
 def _stride(count: int, most: int) -> int:
     stride = -(-count // most)

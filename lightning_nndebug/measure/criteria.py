@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lightning_nndebug.measure.batch import leading_rows
+
 DIFFERENCE = "difference"
 _CLASSIFYING = {"cross_entropy", "nll_loss"}
 _BINARY = {"binary_cross_entropy", "binary_cross_entropy_with_logits"}
@@ -68,11 +70,15 @@ class Criterion:
             1 if self.is_elementwise or self.has_labels else self.classes or 1
         )
 
+    def counted_targets(self) -> Tensor:
+        # A mask costs eight bytes for each element and axis.
+        return self.target.flatten()[self.counted.flatten()] if self.has_labels else self.target
+
     def target_rows(self) -> Tensor:
         """The targets with one row per sample or position, to be pooled over batches."""
         target = self.target
         if self.has_labels:
-            return target[self.counted]
+            return self.counted_targets()
         if not self.is_elementwise:
             return (
                 target.movedim(min(1, target.ndim - 1), -1).reshape(-1, self.classes or 1).float()
@@ -87,6 +93,11 @@ class Criterion:
             threshold = 0.5 if self.name == "binary_cross_entropy" else 0.0
             return (self.prediction > threshold).flatten().long(), self.target.flatten().long()
         return None
+
+
+def first_predictions(prediction: Tensor) -> Tensor:
+    """A few rows in float32, which take little memory beside the whole."""
+    return leading_rows(prediction, 2**20)[:64].float()
 
 
 def read_criterion(

@@ -133,6 +133,8 @@ class ForwardPass:
     def __exit__(self, *exception: object) -> None:
         self.paused = True
         self._exit.close()
+        # The mode points back here, and a cycle would keep the logits until a garbage collection.
+        self._mode = None
 
     def _is_live(self) -> bool:
         return not (self.paused or private.is_replaying()) and threading.get_ident() == self._thread

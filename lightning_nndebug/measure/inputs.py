@@ -5,6 +5,7 @@ from torch import Tensor
 
 from lightning_nndebug.facts.data import Column, Input
 from lightning_nndebug.fit import Fit
+from lightning_nndebug.measure.batch import leading_rows
 from lightning_nndebug.measure.criteria import Criterion
 from lightning_nndebug.measure.forward import ForwardPass
 from lightning_nndebug.measure.lineage import Entry
@@ -18,8 +19,7 @@ _ROWS_FOR_A_LEAK = 48
 
 
 def describe_input(entry: Entry, has_new_norm: bool = False) -> Input | None:
-    values = torch.atleast_2d(entry.values)
-    values = values[: max(2, _MOST_ELEMENTS // values[0].numel())].float()
+    values = leading_rows(entry.values, _MOST_ELEMENTS).float()
     if not values.isfinite().all():
         return None
     columns = values.movedim(1, -1) if entry.channels_first else values
@@ -83,13 +83,13 @@ class InputProbe(Probe):
                 if len(forward.lineage.criteria) <= len(criteria) == 1
                 else None
             )
-            values = torch.atleast_2d(entry.values).flatten(1)
+            values = torch.atleast_2d(entry.values)
             # A fit of one or two features may well be exact.
-            tabular = 3 <= values.shape[1] <= _MOST_COLUMNS
+            tabular = 3 <= values.shape[1:].numel() <= _MOST_COLUMNS
             if answers is not None and tabular and len(values) == len(answers):
                 self._correlate(
                     where,
-                    values[:256].double().cpu(),
+                    values[:256].flatten(1).double().cpu(),
                     answers[:256].double().cpu(),
                     entry.values.ndim > 2,
                 )

@@ -13,6 +13,7 @@ from lightning_nndebug.measure.criteria import (
     CRITERIA,
     DIFFERENCE,
     Criterion,
+    first_predictions,
     read_criterion,
     read_gather,
 )
@@ -218,7 +219,7 @@ class Lineage:
         elif kind == "log_softmax":  # Applying it twice changes nothing.
             kind = None
         elif kind is None and given.ndim > 1 and given.shape[1] > 1 and len(given) > 1:
-            rows = given.detach()[:64].float()  # What was written by hand shows in the values.
+            rows = first_predictions(given)  # What was written by hand shows in the values.
             if name == "cross_entropy" and rows.min() >= 0 and (rows.sum(1) - 1).abs().max() < 1e-3:
                 kind = None if rows.round().equal(rows) else "softmax"  # One-hot is a decision.
             elif name in ("nll_loss", "ctc_loss") and rows.max() > 1e-2:

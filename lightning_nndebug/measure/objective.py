@@ -11,7 +11,12 @@ from torch.nn.parameter import is_lazy
 
 from lightning_nndebug.fit import Fit
 from lightning_nndebug.measure.batch import row_count, tensors, thin
-from lightning_nndebug.measure.criteria import Criterion, explaining, guessing_loss
+from lightning_nndebug.measure.criteria import (
+    Criterion,
+    explaining,
+    first_predictions,
+    guessing_loss,
+)
 from lightning_nndebug.measure.forward import ForwardPass
 from lightning_nndebug.measure.lineage import Lineage
 from lightning_nndebug.measure.probe import Interest, Probe
@@ -105,7 +110,7 @@ class ObjectiveProbe(Probe):
     def _describe(self, criterion: Criterion, lineage: Lineage) -> None:
         objective, target = self.history.objective, criterion.target
         if objective.criterion is None:
-            outputs = torch.atleast_2d(criterion.prediction)[:64].float()
+            outputs = first_predictions(criterion.prediction)
             over = None if criterion.is_elementwise else 1
             objective.first_output_std = outputs.std(over, correction=0).mean().item()
         objective.ranks_candidates = self._ranks_candidates(criterion) and not target.any()
@@ -164,7 +169,7 @@ class ObjectiveProbe(Probe):
                 self.history.touch("baseline")
 
     def _count_targets(self, criteria: list[Criterion]) -> None:
-        values = torch.cat([thin(c.target[c.counted], 2**20).float() for c in criteria])
+        values = torch.cat([thin(c.counted_targets(), 2**20).float() for c in criteria])
         targets = self.history.targets
         targets.batches += 1
         self.history.touch("targets")

@@ -84,7 +84,7 @@ class RepeatProbe(Probe):
 
     def each_batch(self, batch: Any) -> None:
         repeats = self.history.repeats
-        key = tuple(map(digest, tensors(batch)))
+        key: tuple[int, ...] = ()
         if not self.history.epochs:
             self._can_coincide = self._can_coincide and can_coincide(batch)
             hashes = row_hashes(batch)
@@ -93,6 +93,7 @@ class RepeatProbe(Probe):
             # The same rows in another order are the same batch.
             if len(set(hashes)) == row_count(batch) and len(hashes) > 1:
                 key = tuple(sorted(hashes))
+        key = key or tuple(map(digest, tensors(batch)))
         if key:
             repeats.repeated += key in self._epoch_batches
             self._epoch_batches.add(key)

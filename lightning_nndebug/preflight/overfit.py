@@ -1,6 +1,7 @@
 """Trains a copy on one batch until it is clear whether it can memorise it."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from itertools import pairwise
 from math import inf, isfinite
@@ -83,12 +84,17 @@ class OverfitTest:
         self._limits = limits
         self._status = status
         self._said_at = monotonic()
+        self._copies = ExitStack()
         self._curve: list[float] = []
         self._baseline: float | None = None
         self._majority: float | None = None
         self._reaches_zero = self._ignores_input = False
 
     def run(self) -> Overfit:
+        with self._copies:
+            return self._run()
+
+    def _run(self) -> Overfit:
         sandbox = self._sandbox()
         self._batch = fewer_rows(self._fit, sandbox, self._batch, self._limits.overfit_samples)
         self._read_objective(sandbox)
@@ -98,7 +104,6 @@ class OverfitTest:
         ]
         own = self._descend(sandbox, inf, rehearsal)
         self.findings = rehearsal.findings
-        del sandbox, rehearsal
         if not own.losses:
             return Overfit("inconclusive", "the step has no single loss that should fall")
         if not isfinite(own.losses[0]):
@@ -131,7 +136,9 @@ class OverfitTest:
     def _sandbox(self, factor: float = 1.0, with_adam: bool = False) -> Sandbox:
         if not self._fit.optimizers:
             raise Unavailable("there is no optimizer")
+        self._copies.close()  # One at a time.
         sandbox = self._fit.sandbox()
+        self._copies.callback(sandbox.release)
         sandbox.clip_norm = self._fit.history.plan.clip_norm
         if with_adam or isinstance(sandbox.optimizers[0], torch.optim.LBFGS):
             held = parameters_of(sandbox.optimizers[0])

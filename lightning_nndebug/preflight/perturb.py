@@ -15,17 +15,23 @@ from lightning_nndebug.preflight.trace import Output, fewer_rows, trace
 
 # Few enough to be cheap, and unlikely to equal any other dimension.
 _ROWS = 7
+# Logits are compared in pieces, since they may take most of a device's memory.
+_PIECE = 2**22
 
 
 def changed(before: Tensor, after: Tensor) -> Tensor | None:
     """Which elements differ by more than rounding. None if the shapes differ."""
     if before.shape != after.shape:
         return None
-    finite = before.float().nan_to_num(0.0, 0.0, 0.0)
+    olds, news = (tensor.reshape(-1).split(_PIECE) for tensor in (before, after))
     rounding = 2e-5 if before.element_size() > 2 else 4 * torch.finfo(before.dtype).eps
-    return (after.float() - before.float()).abs() > rounding * finite[
-        finite > -MASK_MAGNITUDE
-    ].abs().max()
+    limit = rounding * torch.stack([_largest(old.float()) for old in olds]).max()
+    masks = [(new.float() - old.float()).abs() > limit for old, new in zip(olds, news, strict=True)]
+    return torch.cat(masks).view(before.shape)
+
+
+def _largest(values: Tensor) -> Tensor:
+    return values.nan_to_num(0.0, 0.0, 0.0).where(values > -MASK_MAGNITUDE, 0.0).abs().max()
 
 
 class Experiment:

@@ -13,7 +13,7 @@ from lightning_nndebug.backends.sandbox import Sandbox
 from lightning_nndebug.fit import Fit
 from lightning_nndebug.measure.batch import thin
 from lightning_nndebug.measure.forward import Names
-from lightning_nndebug.preflight.stepping import losses_of, plain_copy, release, take_step
+from lightning_nndebug.preflight.stepping import losses_of, plain_copy, take_step
 from lightning_nndebug.preflight.trace import trace
 
 _SAMPLED_ELEMENTS = 2**16
@@ -83,7 +83,7 @@ def _look(fit: Fit, batch: Any) -> Descent:
         if output.name not in descent.outputs:
             descent.outputs[output.name] = _sample(output.value)
     descent.is_noisy = losses_of(fit, sandbox, batch, 1) != [loss.item() for loss in forward.losses]
-    release(sandbox)
+    sandbox.release()
     return descent
 
 
@@ -95,11 +95,11 @@ def descend(fit: Fit, batch: Any, steps: int) -> Descent:
     # A loss scaler's first overflows are routine: it lowers its scale until they end.
     while scale and scale > 2**-8 and descent.is_finite and not descent.has_finite_gradients:
         scale /= 4
-        release(sandbox)
+        sandbox.release()
         sandbox = _first_step(fit, batch, descent, scale)
     while len(descent.losses) < steps and descent.is_finite:
         descent.losses.append(take_step(fit, sandbox, batch))
     if descent.is_finite:
         descent.losses.append(sum(losses_of(fit, sandbox, batch), 0.0))
-    release(sandbox)
+    sandbox.release()
     return descent

@@ -6,7 +6,7 @@ from functools import cache
 from html import escape
 from typing import Any, TypeVar
 
-from lightning_nndebug.backends.sandbox import isolated
+from lightning_nndebug.backends.sandbox import give_back_memory, isolated
 from lightning_nndebug.diagnosis import fold
 from lightning_nndebug.errors import why_not
 from lightning_nndebug.facts.run import Overfit, Verdict
@@ -89,6 +89,7 @@ def run_preflight(fit: Fit, batch: Any, limits: Thresholds, reporter: Reporter) 
         history.batch_mixing = attempt("batch_mixing", lambda: find_batch_mixing(experiment()))
         experiment.cache_clear()
         overfit = history.overfit = attempt("overfit", test.run)
+    give_back_memory(fit.device)
     untrained = [f for f in fold(test.findings) if f.rule in {rule.id for rule in UNTRAINED_PART}]
     if overfit is not None and untrained:
         overfit.verdict = "fail"

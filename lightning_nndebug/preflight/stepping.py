@@ -2,8 +2,6 @@
 
 from typing import Any
 
-from torch.nn.parameter import is_lazy
-
 from lightning_nndebug.backends.sandbox import Sandbox, reseed
 from lightning_nndebug.fit import Fit
 from lightning_nndebug.measure.batch import map_tensors
@@ -40,12 +38,3 @@ def take_step(fit: Fit, sandbox: Sandbox, batch: Any) -> float:
         totals.append(sum((loss.item() for loss in losses), 0.0))
         sandbox.batch_index += 1
     return totals[0]
-
-
-def release(sandbox: Sandbox) -> None:
-    """Free a copy's memory now. It is full of cycles, so discarded copies would pile up."""
-    for parameter in sandbox.model.parameters():
-        if not is_lazy(parameter):
-            parameter.grad, parameter.data = None, parameter.new_empty(0)
-    for optimizer in sandbox.optimizers:
-        optimizer.state.clear()

@@ -13,7 +13,7 @@ from lightning_nndebug.backends.sandbox import Sandbox
 from lightning_nndebug.fit import Fit
 from lightning_nndebug.loops.first_batch import on_first_batch
 from lightning_nndebug.measure.schedule import base_rate
-from lightning_nndebug.preflight.stepping import losses_of, plain_copy, release, take_step
+from lightning_nndebug.preflight.stepping import losses_of, plain_copy, take_step
 from lightning_nndebug.preflight.tables import Table, Tabulated
 from lightning_nndebug.preflight.trace import fewer_rows
 from lightning_nndebug.report.plots import curve_svg
@@ -131,7 +131,7 @@ def _sweep(rates: list[float], steps: int, samples: int, fit: Fit, batch: Any) -
     sandbox = plain_copy(fit)
     batch = fewer_rows(fit, sandbox, batch, samples)
     first = losses_of(fit, sandbox, batch)
-    release(sandbox)
+    sandbox.release()
     start, obstacle = sum(first, 0.0), None
     if not groups_with_a_rate(fit.optimizers):
         obstacle = "no optimizer has a rate to set"
@@ -168,7 +168,7 @@ def _loss_after(fit: Fit, sandbox: Sandbox, batch: Any, steps: int, may_diverge:
         if not may_diverge:
             raise
         loss = inf  # Many losses and distributions refuse the NaN that a high rate leads to.
-    release(sandbox)
+    sandbox.release()
     return loss if isfinite(loss) else inf
 
 
