@@ -1,6 +1,7 @@
 """Times several processes in turns of one step, so that a noisy machine slows all alike."""
 
 import contextlib
+import gc
 import multiprocessing
 import os
 import random
@@ -39,6 +40,9 @@ def seconds_per_step(arms, steps):
     context = multiprocessing.get_context("fork")
     if hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+    # A full collection of what was imported takes as long as several steps, in whichever arm.
+    gc.collect()
+    gc.freeze()
     pipes, processes = {}, []
     for name, train in arms.items():
         pipes[name], other_end = context.Pipe()

@@ -55,7 +55,7 @@ class Unlucky(Classifier):
 
     def training_step(self, batch, batch_idx):
         x, y = batch
-        divisor = F.dropout(torch.ones(len(x), self.hparams.width)).mean(1, keepdim=True)
+        divisor = F.dropout(x.new_ones(len(x), self.hparams.width)).mean(1, keepdim=True)
         return F.cross_entropy(self(x) / divisor, y)
 
 

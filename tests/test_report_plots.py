@@ -6,6 +6,7 @@ from io import BytesIO
 from xml.etree import ElementTree
 
 import numpy as np
+import pygal.etree
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -21,6 +22,16 @@ from lightning_nndebug.report.timeline import ABSENT, Grid, Timeline, by_depth
 def heights(svg):
     paths = re.findall(r'<path d="([^"]*)" class="line reactive', svg)
     return [[float(y) for y in re.findall(r"[\d.]+", path)[1::2]] for path in paths]
+
+
+def test_a_plot_is_the_same_with_and_without_lxml():
+    drawn = []
+    for choose in pygal.etree.etree.to_etree, pygal.etree.etree.to_lxml:
+        choose()
+        svg = curve_svg([0, 1, 2], [3, math.nan, 1], "step", "<loss> & \x01 more")
+        drawn.append(ElementTree.canonicalize(svg, rewrite_prefixes=True))
+
+    assert drawn[0] == drawn[1]
 
 
 def test_far_apart_values_get_a_logarithmic_axis():

@@ -136,7 +136,8 @@ def _points(xs: np.ndarray, ys: np.ndarray) -> list[tuple[float, float | None]]:
 
 def _restyle(root: Any, colours: Sequence[str], title: str) -> Any:
     """Drop what only pygal's tooltips need, and style the plot without touching the page."""
-    for parent in list(root.iter()):
+    # Comments are nodes too. Where lxml is installed, pygal uses it, and they have no attributes.
+    for parent in [node for node in root.iter() if isinstance(node.tag, str)]:
         unwanted = ("script", "desc") if parent is root else ("script", "desc", "title")
         for child in list(parent):
             is_comment = not isinstance(child.tag, str)
