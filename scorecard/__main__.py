@@ -31,6 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--seeds", **many, type=int, metavar="SEED", help="default: 0")
     parser.add_argument("--only", **many, metavar="NAME", help="case names, rules, or 'healthy'")
     parser.add_argument("--verbose", action="store_true", help="print each finding's message")
+    parser.add_argument("--accelerator", default="cpu", help="for scoring; default: cpu")
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--mended", action="store_true", help="run the faults with the fix applied")
     mode.add_argument("--harm", action="store_true", help="no detectors: compare held-out losses")
@@ -48,7 +49,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 0 if report_harm(cases, seeds) else 1
     if args.mended:
         cases = [case for case in cases if case.fault]
-    report_score(cases, seeds, args.mended, args.verbose)
+    report_score(cases, seeds, args.mended, args.verbose, args.accelerator)
     return 0
 
 

@@ -1,4 +1,4 @@
-"""Training a run on the CPU, without Lightning's console output."""
+"""Training a run without Lightning's console output."""
 
 import logging
 import tempfile

@@ -27,6 +27,6 @@ def action_value(net, batch):
 def denoise(net, batch):
     """The noise-prediction loss of a diffusion model with 1,000 steps."""
     (x,) = batch
-    t, noise = torch.randint(1000, (len(x),)), torch.randn_like(x)
+    t, noise = torch.randint(1000, (len(x),), device=x.device), torch.randn_like(x)
     angle = (t[:, None] + 1) * torch.pi / 2000
     return F.mse_loss(net(angle.cos() * x + angle.sin() * noise, t), noise)

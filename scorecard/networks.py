@@ -78,5 +78,6 @@ class CausalTransformer(nn.Module):
 
     def forward(self, tokens):
         length = tokens.size(1)
-        h = self.embed(tokens) + self.position(torch.arange(length))
-        return self.head(self.norm(self.block(h, self.attention_mask(length))))
+        h = self.embed(tokens) + self.position(torch.arange(length, device=tokens.device))
+        mask = self.attention_mask(length)
+        return self.head(self.norm(self.block(h, None if mask is None else mask.to(h.device))))

@@ -61,12 +61,13 @@ class Outcome:
         return "WRONG" if self.alarms else "MISS"
 
 
-def diagnose(case: Case, seed: int, mended: bool = False) -> Outcome:
+def diagnose(case: Case, seed: int, mended: bool = False, accelerator: str = "cpu") -> Outcome:
     callbacks = nnd.default_callbacks()
     console = io.StringIO()
     with TemporaryDirectory() as root, redirect_stdout(console), redirect_stderr(console):
         try:
-            findings = nnd.findings(fit(case.build(seed, mended), callbacks, root))
+            run = case.build(seed, mended)
+            findings = nnd.findings(fit(run, callbacks, root, accelerator=accelerator))
         except Exception:
             # Every case fits without the callbacks, so a crash is a result, and the rest go on.
             return Outcome(case, seed, mended, [], traceback.format_exc())
@@ -119,12 +120,14 @@ def totals(outcomes: Sequence[Outcome]) -> dict[str, str]:
     return rows
 
 
-def report_score(cases: Iterable[Case], seeds: Sequence[int], mended: bool, verbose: bool) -> None:
+def report_score(
+    cases: Iterable[Case], seeds: Sequence[int], mended: bool, verbose: bool, accelerator: str
+) -> None:
     """Print a line per run, then the totals."""
     outcomes = []
     for case in cases:
         for seed in seeds:
-            outcomes.append(diagnose(case, seed, mended))
+            outcomes.append(diagnose(case, seed, mended, accelerator))
             print(describe(outcomes[-1], verbose), flush=True)
     print()
     for label, value in totals(outcomes).items():

@@ -167,6 +167,24 @@ def test_an_ordinary_step_costs_one_transfer_with_a_guard_and_none_on_a_gpu_with
     assert observed - bare == pytest.approx(1 if device == "cpu" else 0)
 
 
+class MovesItsBatch(Classifier):
+    """Two mistakes, and a batch that is still on the host when the step begins."""
+
+    def transfer_batch_to_device(self, batch, device, dataloader_idx):
+        return batch
+
+    def training_step(self, batch, batch_idx):
+        x, y = (tensor.to(self.device) for tensor in batch)
+        return F.cross_entropy(self(x.flip(0)).softmax(1), y)
+
+
+@devices
+def test_a_step_may_move_its_batch_to_the_device_itself(device):
+    trainer = fit(MovesItsBatch(), None, nnd.default_callbacks(), accelerator=device, devices=1)
+
+    assert {"batch-mixing", "double-softmax"} <= set(rules(trainer))
+
+
 class Recurrent(nn.Module):
     """cuDNN keeps the state of its dropout to itself, apart from torch's generator."""
 

@@ -95,7 +95,7 @@ def test_a_new_process_repeats_each_failure_and_names_the_same_origin(tmp_path):
     script = f"import json, tests.test_replay as t; print(json.dumps(t.replay_all({captures})))"
     child = subprocess.run(
         [sys.executable, "-c", script],
-        env={**os.environ, "PYTHONPATH": str(ROOT)},
+        env={**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path])},
         capture_output=True,
         text=True,
     )

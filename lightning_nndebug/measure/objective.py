@@ -128,7 +128,8 @@ class ObjectiveProbe(Probe):
         self._source = None
         for position in criterion.target_leaves:
             leaf = lineage.leaves[position]
-            if leaf.dtype == target.dtype and leaf.flatten().equal(target.flatten()):
+            # A hand-written loop moves its batch to the device itself.
+            if leaf.dtype == target.dtype and leaf.flatten().to(target).equal(target.flatten()):
                 # Only the prediction's shape is needed, and logits can be large.
                 shaped = replace(criterion, prediction=criterion.prediction.to("meta"))
                 self._source = position, shaped

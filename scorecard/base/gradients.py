@@ -36,8 +36,8 @@ def features_through_numpy(mended=False):
             h = self.encoder(x)
             if mended:
                 return self.head(h / h.square().mean(1, keepdim=True).sqrt())
-            h = h.detach().numpy()
-            return self.head(torch.tensor(h / (h**2).mean(1, keepdims=True) ** 0.5))
+            h = h.detach().cpu().numpy()
+            return self.head(x.new_tensor(h / (h**2).mean(1, keepdims=True) ** 0.5))
 
     return make_run(Classifier(Net()), loaders(*digits()))
 

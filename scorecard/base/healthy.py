@@ -197,7 +197,7 @@ def gan_with_level_losses():
         def training_step(self, batch, batch_idx):
             (real,) = batch
             opt_g, opt_d = self.optimizers()
-            fake = self.generator(torch.randn(len(real), 4))
+            fake = self.generator(torch.randn(len(real), 4, device=self.device))
             d_loss = self.score(real, 1.0) + self.score(fake.detach(), 0.0)
             self.update(opt_d, d_loss)
             g_loss = self.score(fake, 1.0)
@@ -206,7 +206,7 @@ def gan_with_level_losses():
 
         def validation_step(self, batch, batch_idx):
             (real,) = batch
-            fake = self.generator(torch.randn(len(real), 4))
+            fake = self.generator(torch.randn(len(real), 4, device=self.device))
             self.log("val_mean_gap", (fake.mean(0) - real.mean(0)).norm())
 
         def configure_optimizers(self):
@@ -269,7 +269,7 @@ def in_batch_contrastive_loss():
         def compute_loss(self, batch):
             x, _ = batch
             a, b = (F.normalize(self.net(x + 0.4 * torch.randn_like(x))) for _ in range(2))
-            return F.cross_entropy(a @ b.T / 0.1, torch.arange(len(x)))
+            return F.cross_entropy(a @ b.T / 0.1, torch.arange(len(x), device=x.device))
 
     return make_run(Model(mlp(64, 64, 16), lr=3e-3), loaders(*digits()))
 

@@ -192,7 +192,7 @@ def quantiles_against_one_target():
 
     def loss(net, batch):
         x, y = batch
-        levels, error = torch.linspace(0.1, 0.9, 5), y[:, None] - net(x)
+        levels, error = torch.linspace(0.1, 0.9, 5).to(y), y[:, None] - net(x)
         return torch.maximum(levels * error, (levels - 1) * error).mean()
 
     return make_run(Task(mlp(8, 48, 5), loss, lr=1e-2), loaders(*surface(noise=0.3)), 250)

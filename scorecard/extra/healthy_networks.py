@@ -172,7 +172,7 @@ def fixed_features_and_a_list_of_aliases():
             self.head = nn.Linear(32, 1)
 
         def forward(self, xy):
-            phase = xy @ self.projection
+            phase = xy @ self.projection.to(xy)
             h = torch.cat([phase.sin(), phase.cos()], 1)
             for layer in self.order:
                 h = F.silu(layer(h))

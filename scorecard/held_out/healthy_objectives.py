@@ -91,7 +91,7 @@ def inpainting_of_hidden_blocks():
 
     def loss(net, batch):
         (image,) = batch
-        hidden = F.interpolate((torch.rand(len(image), 1, 4, 4) < 0.4).float(), scale_factor=2)
+        hidden = F.interpolate((torch.rand(len(image), 1, 4, 4) < 0.4).to(image), scale_factor=2)
         error = (net(image * (1 - hidden)) - image).square()
         return (error * hidden).sum() / hidden.sum()
 
@@ -131,7 +131,7 @@ def redundancy_reduction_between_two_views():
     def loss(net, batch):
         (x,) = batch
         a, b = (net(x + 0.3 * torch.randn_like(x)) for _ in range(2))
-        error = (a.T @ b / len(x) - torch.eye(12)).square()
+        error = (a.T @ b / len(x) - torch.eye(12).to(x)).square()
         return error.trace() + 0.1 * (error.sum() - error.trace())
 
     net = nn.Sequential(

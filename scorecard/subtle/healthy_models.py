@@ -135,11 +135,11 @@ def contrast_against_a_queue_of_keys():
 
     def loss(net, batch):
         logits, _ = net(*batch)
-        return F.cross_entropy(logits, torch.zeros(len(logits), dtype=torch.long))
+        return F.cross_entropy(logits, logits.new_zeros(len(logits), dtype=torch.long))
 
     def within_the_batch(net, batch):
         _, logits = net(*batch)
-        return F.cross_entropy(logits, torch.arange(len(logits)))
+        return F.cross_entropy(logits, torch.arange(len(logits), device=logits.device))
 
     x, _ = digits()
     return make_run(Model(Net(), loss, lr=1e-3, val_loss=within_the_batch), loaders(x), 120)

@@ -25,7 +25,7 @@ def packed_sequences_of_many_lengths():
 
     class Net(RecurrentClassifier):
         def forward(self, tokens):
-            lengths = (tokens != 0).sum(1)
+            lengths = (tokens != 0).sum(1).cpu()
             packed = pack_padded_sequence(self.embed(tokens), lengths, True, enforce_sorted=False)
             return self.head(self.rnn(packed)[1][0][-1])
 
@@ -271,7 +271,7 @@ def ordinal_thresholds_with_a_cyclic_rate():
             return self.score(x) - self.cuts
 
     def loss(net, batch):
-        above = (batch[1][:, None] > torch.arange(4)).float()
+        above = (batch[1][:, None] > torch.arange(4).to(batch[1])).float()
         return F.binary_cross_entropy_with_logits(net(batch[0]), above)
 
     x, y = surface()

@@ -55,7 +55,7 @@ def main(name):
 def test_a_nan_batch_is_skipped_and_nothing_else_is_found(name):
     child = subprocess.run(
         [sys.executable, "-m", __name__, name],
-        env={**os.environ, "PYTHONPATH": f"{ROOT}{os.pathsep}{os.environ.get('PYTHONPATH', '')}"},
+        env={**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path])},
         capture_output=True,
         text=True,
     )
