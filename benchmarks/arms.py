@@ -8,6 +8,7 @@ import torch
 from lightning.pytorch.utilities import grad_norm
 
 import lightning_nndebug as nnd
+from benchmarks.operations import Operations
 
 
 class Floor(L.Callback):
@@ -71,10 +72,12 @@ ARMS = {
     "floor": partial(alone, Floor),
     "default suite": partial(nnd.default_callbacks, preflight=False),
     "suite, every step": partial(nnd.default_callbacks, every_n_steps=1, preflight=False),
+    "its operations alone": lambda: [Operations(50)],
+    "its operations alone, every step": lambda: [Operations(1)],
     "without the guard": unguarded,
     **{kind.__name__: partial(alone, kind) for kind in _ALONE},
     "Lightning's recipe": partial(alone, LightningRecipe),
     **{name: build for name, (package, build) in _PEERS.items() if find_spec(package)},
 }
-_MAIN = ("bare", "floor", "default", "suite", "GradNorm", "Lightning", "torch-audit")
+_MAIN = ("bare", "floor", "default", "suite", "its", "GradNorm", "Lightning", "torch-audit")
 MAIN_ARMS = [name for name in ARMS if name.startswith(_MAIN)]

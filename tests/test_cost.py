@@ -84,17 +84,18 @@ def added_work(callbacks, step, depth, monkeypatch, **options):
 
 
 @pytest.mark.parametrize("depth", [0, 12])
-def test_an_ordinary_step_is_one_pass_one_transfer_and_no_hook(depth, monkeypatch):
+def test_an_ordinary_step_is_one_pass_and_no_hook(depth, monkeypatch):
     suite = [*nnd.default_callbacks(preflight=False), nnd.GradSpikeGuard()]
 
     added, hooks = added_work(suite, ORDINARY, depth, monkeypatch)
 
     # One join is of the gradients. The other and the clone save BatchNorm's statistics and count.
-    assert added == {"dot": 1, "stack": 1, "tolist": 1, "cat": 2, "clone": 1}
+    # The norm and the loss are read where they lie.
+    assert added == {"dot": 1, "_local_scalar_dense": 2, "cat": 2, "clone": 1}
     assert hooks == 0
 
 
-def test_other_gradients_than_float32_on_a_cpu_take_one_batched_kernel(monkeypatch):
+def test_other_gradients_than_float32_on_a_cpu_take_one_kernel_and_one_transfer(monkeypatch):
     suite = nnd.default_callbacks(preflight=False)
 
     added, _ = added_work(suite, ORDINARY, 12, monkeypatch, precision="bf16-true")

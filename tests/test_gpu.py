@@ -18,6 +18,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 import lightning_nndebug as nnd
+from lightning_nndebug.backends import base
 from tests import test_watch_scaler as plain
 from tests.support import (
     Classifier,
@@ -157,7 +158,10 @@ def syncs_per_ordinary_step(device, callbacks):
 
 
 @devices
-def test_an_ordinary_step_costs_one_transfer_with_a_guard_and_none_on_a_gpu_without(device):
+def test_an_ordinary_step_costs_one_transfer_with_a_guard_and_none_on_a_gpu_without(
+    device, monkeypatch
+):
+    monkeypatch.setattr(base, "plan_bundles", lambda tensors: [])  # A CPU takes a GPU's way.
     bare = syncs_per_ordinary_step(device, [])
 
     guarded = syncs_per_ordinary_step(device, nnd.default_callbacks(preflight=False))
@@ -175,7 +179,7 @@ class MovesItsBatch(Classifier):
 
     def training_step(self, batch, batch_idx):
         x, y = (tensor.to(self.device) for tensor in batch)
-        return F.cross_entropy(self(x.flip(0)).softmax(1), y)
+        return F.cross_entropy(self(x).softmax(0), y)
 
 
 @devices

@@ -110,6 +110,45 @@ def test_a_run_with_one_bad_window_ends_as_the_run_without_it(setup, rule):
     assert_identical(state, run(weighted(30, without=window), [])[1])
 
 
+class Remembers(nn.Module):
+    """Buffers of each rank that change: in place, by being replaced, and by growing."""
+
+    def __init__(self):
+        super().__init__()
+        for name in "ab":
+            self.register_buffer(f"total_{name}", torch.zeros(()))
+            self.register_buffer(f"row_{name}", torch.zeros(3))
+            self.register_buffer(f"table_{name}", torch.zeros(2, 3))
+
+    def forward(self, x):
+        seen = x.detach()
+        for position, buffer in enumerate(self.buffers()):
+            buffer.add_(seen.mean() + position)
+        self.row_b = self.row_b + seen[0] if self.total_b < 40 else self.row_b
+        return x
+
+
+class Growing(Weighted):
+    def on_train_batch_end(self, *args):
+        if self.global_step in (12, 17):
+            row = self.net[-1].row_a
+            row.resize_(len(row) + 1).fill_(self.global_step)
+
+
+def test_a_skip_puts_back_buffers_of_any_rank_also_after_they_were_replaced_or_resized():
+    def run(columns, callbacks):
+        model = Growing()
+        model.net.append(Remembers())
+        return training_state(fit(model, loader(*columns), callbacks, max_epochs=1))
+
+    x, y, weight = weighted(24)
+    x[16 * 17] = x[16 * 21] = math.nan
+
+    guarded = run((x, y, weight), [nnd.NonFiniteGuard()])
+
+    assert_identical(guarded, run(weighted(24, without=(17, 21)), []))
+
+
 def test_both_of_two_optimizers_skip_a_bad_batch_under_the_whole_suite():
     x, y, weight = weighted(8)
     x[16 * 3] = math.nan

@@ -16,7 +16,7 @@ from lightning_nndebug.backends.norms import (
     make_plain,
     plain_norms,
     plan_bundles,
-    squared_sums,
+    squared_norm,
 )
 from lightning_nndebug.backends.optimizers import parameters_of
 from lightning_nndebug.backends.sandbox import Sandbox
@@ -71,14 +71,11 @@ class GradientReader:
         if not self._bundles:  # Asked again, since other parameters may have a gradient now.
             return None
         try:
-            squares = squared_sums(gradients, self._bundles)
+            square = squared_norm(gradients, self._bundles)
         except RuntimeError:  # ``read`` plans again.
             return None
-        numbers, count = gather(squares + extras).tolist(), len(squares)
-        square = sum(numbers[:count])
-        if square and isfinite(sum(numbers)):
-            return self._present, [sqrt(square), *numbers[count:]]
-        return None
+        numbers = [sqrt(square), *map(Tensor.item, extras)]
+        return (self._present, numbers) if square and isfinite(sum(numbers)) else None
 
     def exact(self, present: list[int], norms: list[float]) -> list[float]:
         """Take again the norms that came out as zero or infinite. A collective when sharded."""

@@ -53,7 +53,7 @@ def _suits_a_dot_product(tensor: Tensor) -> bool:
 
 
 def plan_bundles(tensors: list[Tensor]) -> list[list[int]]:
-    """Positions to join for ``squared_sums``. Empty where the batched kernel is the faster way."""
+    """Positions to join for ``squared_norm``. Empty where the batched kernel is the faster way."""
     if not all(map(_suits_a_dot_product, tensors)):
         return []
     short: dict[int, list[int]] = defaultdict(list)
@@ -67,14 +67,14 @@ def plan_bundles(tensors: list[Tensor]) -> list[list[int]]:
     return [*short.values(), *long]
 
 
-def squared_sums(tensors: list[Tensor], bundles: list[list[int]]) -> list[Tensor]:
-    """Numbers that add up to the square of the tensors' joint norm."""
-    sums = []
+def squared_norm(tensors: list[Tensor], bundles: list[list[int]]) -> float:
+    """The square of the tensors' joint norm. They are on the host, so reading costs no transfer."""
+    total = 0.0
     for bundle in bundles:
         flat = flatten([tensors[position] for position in bundle]).float()
         for piece in (flat,) if flat.numel() <= _LONG else flat.split(_LONG):
-            sums.append(piece.dot(piece))
-    return sums
+            total += piece.dot(piece).item()
+    return total
 
 
 def norms_of(tensors: list[Tensor]) -> list[float]:

@@ -47,7 +47,8 @@ class Accumulation:
         """Take a loss that backward may be called on. It counts once that happens."""
         monitor, scaler = self._monitor, self._fit.backend.scaler
         # A copy either way, since `loss /= n` may follow.
-        value = loss.detach().float().mean()
+        value = loss.detach().float()
+        value = value.mean() if value.ndim else value.clone()
         monitor.before_backward(value if scaler is None else scaler.scale(value))
         in_opening = self._fit.history.age < OPENING_STEPS
         factor = private.constant_factor(loss) if in_opening else None

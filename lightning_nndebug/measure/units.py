@@ -132,9 +132,13 @@ class RectifierProbe(_SiteProbe):
 
     def end_forward(self, forward: ForwardPass) -> None:
         super().end_forward(forward)
+        if not self._peaks:
+            self.history.touch("rectifiers")
+
+    def end_sample(self) -> None:
+        """Not sooner: waiting for a device before backward would leave it idle."""
         peaks, self._peaks = self._peaks, {}
         if not peaks:
-            self.history.touch("rectifiers")
             return
         self.history.unmeasured["rectifiers"] = "too few samples were seen"
         # NaN is not equal to zero, so a poisoned batch does not count as silence.

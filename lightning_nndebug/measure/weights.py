@@ -20,6 +20,10 @@ _SAMPLED_IN_ALL = 2**15
 _SAMPLED_PER_TENSOR = 128, 1024
 
 
+def sampled_per_tensor(tensors: int) -> int:
+    return int(np.clip(_SAMPLED_IN_ALL // tensors, *_SAMPLED_PER_TENSOR))
+
+
 class _Group:
     """Tensors that joined one optimizer together, with a fixed sample of the elements of each.
 
@@ -32,7 +36,7 @@ class _Group:
         self.parameters = [fit.parameters[name] for name in names]
         self._backend = fit.backend
         self._tolerance = tolerance
-        self._most = int(np.clip(_SAMPLED_IN_ALL // len(names), *_SAMPLED_PER_TENSOR))
+        self._most = sampled_per_tensor(len(names))
         self._addresses: list[int] = []
         self._wholes: list[Tensor] = []
         self._views: list[Tensor] = []
@@ -42,7 +46,9 @@ class _Group:
         shapes = [fit.backend.shape(parameter) for parameter in self.parameters]
         self.size = np.array([np.prod(shape) for shape in shapes], float)
         self.is_matrix = np.array([is_matrix(shape) for shape in shapes])
-        self.first_scale = self.scale = self._scale()
+        sizes = [whole.numel() for whole in self._wholes]
+        self._partly_seen = np.flatnonzero(self._counts != sizes).tolist()
+        self.first_scale = self.scale = self._scale(self.first)
         self.first_digests = [digest(whole) for whole in self._wholes]
         self._digests = dict(enumerate(self.first_digests))
         self.changed = np.zeros(len(names), bool)
@@ -72,8 +78,13 @@ class _Group:
     def _rms(self, values: np.ndarray) -> np.ndarray:
         return np.sqrt(self._per_tensor(values * values) / self._counts)
 
-    def _scale(self) -> np.ndarray:
-        squares = self._backend.sum_over_shards(self.parameters, np.square(norms_of(self._wholes)))
+    def _scale(self, sample: np.ndarray) -> np.ndarray:
+        """Exact. Most tensors are biases and gains, which the sample holds whole."""
+        with np.errstate(all="ignore"):
+            squares = self._per_tensor(sample * sample).astype(float)
+        norms = norms_of([self._wholes[position] for position in self._partly_seen])
+        squares[self._partly_seen] = np.square(norms)
+        squares = self._backend.sum_over_shards(self.parameters, squares)
         return np.sqrt(squares / np.maximum(self.size, 1))
 
     def begin_update(self) -> None:
@@ -94,7 +105,7 @@ class _Group:
         if self._is_narrow:
             self._measure_rounding(change, travelled)
         self.largest_change = max(self.largest_change, float(change.max()))
-        self.scale = self._scale()
+        self.scale = self._scale(now)
         self._previous = now
         self.updates_seen = self.updates_seen + self.driven
         self.changed = self.changed | (moved > 0)
