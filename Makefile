@@ -30,6 +30,7 @@ bench: export PYTHONDONTWRITEBYTECODE =
 bench: $(VENV)/peers
 	PYTHONPATH=$(VENV)/peers $(BIN)/python -m benchmarks.overhead
 	$(BIN)/python -m benchmarks.loops
+	$(BIN)/python -m benchmarks.gpu
 	env -u MALLOC_TRIM_THRESHOLD_ -u MALLOC_MMAP_THRESHOLD_ $(BIN)/python -m benchmarks.fixed_costs
 	env -u MALLOC_TRIM_THRESHOLD_ -u MALLOC_MMAP_THRESHOLD_ $(BIN)/python benchmarks/diff_speed.py
 

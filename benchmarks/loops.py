@@ -1,11 +1,8 @@
 """Step time added in a plain loop with ``watch``, and under two-process DDP."""
 
-import contextlib
-import io
 import itertools
 import os
 import tempfile
-import time
 from functools import partial
 
 import lightning as L
@@ -15,12 +12,11 @@ import torch.nn.functional as F
 import lightning_nndebug as nnd
 from benchmarks.arms import ARMS
 from benchmarks.overhead import as_loader, make_trainer
-from benchmarks.turns import WARM_UP_STEPS, seconds_per_step
+from benchmarks.turns import WallClock, seconds_per_step
 from benchmarks.workloads import WORKLOADS
 from scorecard.fitting import quiet_lightning
 
 DDP_ARMS = ("bare", "bare again", "floor", "default suite")
-DDP_STEPS, DDP_ROUNDS = 200, 2
 
 
 def plain_loop(model, batches, folder, watched, clock):
@@ -36,27 +32,26 @@ def plain_loop(model, batches, folder, watched, clock):
         optimizer.zero_grad()
 
 
-class WallClock(L.Callback):
-    """Ranks wait for each other, which CPU time would miss."""
+class RankTicker(L.Callback):
+    """Holds both ranks while the other arms have their turn."""
+
+    def __init__(self, clock):
+        self.clock = clock
 
     def on_train_batch_start(self, trainer, *args):
-        if trainer.global_step == WARM_UP_STEPS:
-            self.start = time.perf_counter()
+        trainer.strategy.barrier()
+        if trainer.is_global_zero:
+            self.clock.tick()
+        trainer.strategy.barrier()
 
-    def on_train_end(self, trainer, module):
-        trainer.callback_metrics["seconds"] = torch.tensor(time.perf_counter() - self.start)
 
-
-def ddp_seconds_per_step(model, batches, arm):
-    with (
-        quiet_lightning(),
-        tempfile.TemporaryDirectory() as folder,
-        contextlib.redirect_stdout(io.StringIO()),
-    ):
-        options = {"strategy": "ddp_fork", "devices": 2, "max_steps": WARM_UP_STEPS + DDP_STEPS}
-        trainer = make_trainer([WallClock(), *ARMS[arm]()], folder, **options)
+def on_two_ranks(model, batches, folder, arm, clock):
+    with quiet_lightning():
+        callbacks = [RankTicker(clock), *ARMS[arm]()]
+        trainer = make_trainer(
+            callbacks, tempfile.mkdtemp(dir=folder), strategy="ddp_fork", devices=2
+        )
         trainer.fit(model, as_loader(batches))
-    return trainer.callback_metrics["seconds"].item() / DDP_STEPS
 
 
 def report(title, seconds):
@@ -72,12 +67,12 @@ def main():
     torch.set_num_threads(1)
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     print("| Loop | Bare step | Added |\n|---|---:|---|")
-    # Before any turns are taken, which pins the process to one core.
-    rounds = [
-        {arm: ddp_seconds_per_step(*WORKLOADS["resnet"][0](), arm) for arm in DDP_ARMS}
-        for _ in range(DDP_ROUNDS)
-    ]
-    report("DDP, resnet", {arm: min(seconds[arm] for seconds in rounds) for arm in DDP_ARMS})
+    # First, since the other turns pin the process to one core.
+    build, steps = WORKLOADS["resnet"]
+    with tempfile.TemporaryDirectory() as folder:
+        fit = partial(on_two_ranks, *build(), folder)
+        arms = {arm: partial(fit, arm) for arm in DDP_ARMS}
+        report("DDP, resnet", seconds_per_step(arms, steps, WallClock))
     for name in ("mlp", "gpt"):
         build, steps = WORKLOADS[name]
         with tempfile.TemporaryDirectory() as folder:

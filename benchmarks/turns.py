@@ -8,6 +8,8 @@ import random
 import time
 import traceback
 
+import psutil
+
 from lightning_nndebug.output import tensorboard
 
 WARM_UP_STEPS = 100
@@ -24,21 +26,33 @@ class Clock:
         self._pipe.recv()
 
 
-def _child(train, pipe):
+class WallClock(Clock):
+    """For ranks, which need a core each and wait for each other. CPU time would miss that."""
+
+    _paused = 0.0
+
+    def tick(self):
+        now = time.perf_counter()
+        self._pipe.send(now - self._paused)
+        self._pipe.recv()
+        self._paused += time.perf_counter() - now
+
+
+def _child(train, pipe, clock):
     # Pictures are drawn by the clock, which must stand still while the other arms run.
     tensorboard.monotonic = time.process_time
     try:
         with open(os.devnull, "w") as nothing, contextlib.redirect_stdout(nothing):
             pipe.recv()
-            train(Clock(pipe))
+            train(clock(pipe))
     except Exception:
         pipe.send(traceback.format_exc())
 
 
-def seconds_per_step(arms, steps):
+def seconds_per_step(arms, steps, clock=Clock):
     """Fork one process per function of a ``Clock``, and time ``steps`` steps after the warm-up."""
     context = multiprocessing.get_context("fork")
-    if hasattr(os, "sched_setaffinity"):
+    if clock is Clock and hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     # A full collection of what was imported takes as long as several steps, in whichever arm.
     gc.collect()
@@ -46,7 +60,7 @@ def seconds_per_step(arms, steps):
     pipes, processes = {}, []
     for name, train in arms.items():
         pipes[name], other_end = context.Pipe()
-        processes.append(context.Process(target=_child, args=(train, other_end), daemon=True))
+        processes.append(context.Process(target=_child, args=(train, other_end, clock)))
         processes[-1].start()
     readings = {name: [] for name in arms}
     order = random.Random(0)
@@ -62,6 +76,8 @@ def seconds_per_step(arms, steps):
                     readings[name].append(reading)
     finally:
         for process in processes:
-            process.kill()
+            with contextlib.suppress(psutil.NoSuchProcess):
+                for each in (parent := psutil.Process(process.pid)), *parent.children():
+                    each.kill()
             process.join()
     return {name: (times[-1] - times[WARM_UP_STEPS]) / steps for name, times in readings.items()}
