@@ -9,6 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from lightning_nndebug.backends.base import Backend
+from lightning_nndebug.backends.generators import has_hidden_generator
 from lightning_nndebug.backends.private import own_children, own_parameters
 from lightning_nndebug.backends.sandbox import Sandbox
 from lightning_nndebug.errors import Unavailable
@@ -108,6 +109,11 @@ class Fit:
     def metric(self, name: str) -> float | None:
         """The latest value that the user logged under this name."""
         return None
+
+    def require_rewindable(self) -> None:
+        """Ask before a side run that the fit must not notice, unlike one for a skipped step."""
+        if self.history.age and any(map(has_hidden_generator, self.modules.values())):
+            raise Unavailable("a second pass would change the dropout of a cuDNN recurrence")
 
     def sandbox(self, share_weights: bool = False) -> Sandbox:
         """A copy of the model and its optimizers that can run a training step on the side.

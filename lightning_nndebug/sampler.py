@@ -118,6 +118,7 @@ class Sampler:
         """Hooks never fire in compiled code, and eager kernels would change the real update."""
         fit = self._fit
         try:
+            fit.require_rewindable()
             with isolated(fit.device):
                 sandbox, batch = fit.sandbox(share_weights=True), map_tensors(batch)
                 with ForwardPass(Names(sandbox.model), batch, interests, self._drop) as forward:

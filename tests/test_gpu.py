@@ -214,6 +214,18 @@ def test_the_preflight_leaves_the_dropout_of_a_recurrence_as_it_was(device):
     assert suite[-1].result.not_checked == {}
 
 
+@pytest.mark.gpu
+def test_routine_overflows_leave_the_dropout_of_a_recurrence_as_it_was():
+    def run(callbacks):
+        scaler = torch.amp.GradScaler("cuda", 2.0**14, growth_interval=2)
+        options = {"accelerator": "cuda", "plugins": [MixedPrecision("16-mixed", "cuda", scaler)]}
+        trainer = fit(Classifier(Recurrent()), None, callbacks, devices=1, **options)
+        assert scaler.get_scale() < 2.0**29
+        return training_state(trainer)
+
+    assert_identical(run(nnd.default_callbacks()), run([]))
+
+
 class RootOfDropped(Classifier):
     """At step 5 it takes a root at zero, but only where dropout has put one."""
 

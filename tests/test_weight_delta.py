@@ -28,6 +28,22 @@ def test_ratio_scale_and_largest_change_match_a_full_copy(fused):
     assert logged["nndebug_weights/largest_sampled_change"] == pytest.approx(largest)
 
 
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_scales_are_exact_and_updates_are_seen_for_large_and_small_tensors_in_any_layout(layout):
+    convolutions = nn.Conv2d(2, 4, 3, padding=1), nn.Conv2d(4, 64, 3, padding=1)
+    net = nn.Sequential(nn.Unflatten(1, (2, 2, 2)), *convolutions, nn.Flatten(), nn.Linear(256, 3))
+    model = Classifier(net.to(memory_format=layout), lr=1e-3)
+    check, logger = nnd.WeightDeltaCheck(every_n_steps=1), TensorBoardLogger("logs")
+
+    fit(model, None, [check], logger=logger, max_steps=5, log_every_n_steps=1)
+
+    logged = {tag: points[-1][1] for tag, points in scalars("logs").items()}
+    for name, parameter in model.named_parameters():
+        scale = parameter.double().square().mean().sqrt().item()
+        assert logged[f"nndebug_weight_scale/{name}"] == pytest.approx(scale, rel=1e-5)
+        assert logged[f"nndebug_update_ratio/{name}"] > 0
+
+
 def test_one_changed_row_of_a_large_table_counts_as_changed(capsys):
     x, y = blobs(64)
     net = nn.Sequential(nn.EmbeddingBag(200_000, 2), nn.Linear(2, 3))

@@ -1,4 +1,4 @@
-"""Random generators of the user's own, which forking the global streams does not cover."""
+"""Random generators that forking the global streams does not cover."""
 
 import random
 from collections.abc import Callable, Sequence
@@ -23,6 +23,13 @@ def rewinder(value: Any) -> Callable[[], object] | None:
     if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
         return partial(value.setstate, value.getstate())
     return None
+
+
+def has_hidden_generator(module: nn.Module) -> bool:
+    """cuDNN keeps the state of a recurrence's dropout, and starts it anew when torch's is set."""
+    if not (isinstance(module, nn.RNNBase) and module.dropout and module.num_layers > 1):
+        return False
+    return any(p.is_cuda for p in module.parameters()) and torch.backends.cudnn.enabled
 
 
 def generators_in_reach(model: nn.Module, others: Sequence[Any]) -> list[Any]:

@@ -113,6 +113,7 @@ class Inquiry:
         fails = self._reading.loss_is_bad
         if may_rerun and not fails:
             with suppress(Exception):  # Without a second run, it stays an overflow.
+                self._fit.require_rewindable()
                 result = self._rerun(trace=False)
                 fails = result.failed and not result.edits_batch
         return any(self._fit.backend.all_gather(fails))

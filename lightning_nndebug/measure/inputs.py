@@ -19,7 +19,8 @@ _ROWS_FOR_A_LEAK = 48
 
 
 def describe_input(entry: Entry, has_new_norm: bool = False) -> Input | None:
-    values = leading_rows(entry.values, _MOST_ELEMENTS).float()
+    # On the host, since the end of a forward pass is when a device is fullest.
+    values = leading_rows(entry.values, _MOST_ELEMENTS).cpu().float()
     if not values.isfinite().all():
         return None
     columns = values.movedim(1, -1) if entry.channels_first else values

@@ -100,6 +100,7 @@ class FixedBatchProbe(RankProbe):
         return [float(loss) for loss in outcomes]
 
     def _loss(self, batch: Any, buffers: dict[str, Tensor], runs: int) -> float:
+        self.fit.require_rewindable()
         with isolated(self.fit.device):
             sandbox = self.fit.sandbox(share_weights=True)
             set_buffers(sandbox.model, buffers)

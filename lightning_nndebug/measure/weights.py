@@ -68,7 +68,8 @@ class _Group:
             real = [torch.view_as_real(w) if w.is_complex() else w for w in self._wholes]
             # A shard may be empty; a placeholder keeps every tensor's segment in place.
             self._views = [thin(w, self._most) if w.numel() else w.new_zeros(1) for w in real]
-            are_views = all(w.is_contiguous() for w in self._wholes)
+            pairs = zip(self._views, real, strict=True)
+            are_views = all(v.data_ptr() == w.data_ptr() or not w.numel() for v, w in pairs)
             self._addresses = addresses if are_views else []
         return to_host(self._views)
 
