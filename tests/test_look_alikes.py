@@ -126,6 +126,39 @@ def test_logits_too_large_for_one_piece_are_paired_too(monkeypatch):
     assert pairings() == pytest.approx(whole, rel=1e-5)
 
 
+class Scaled(nn.Module):
+    """A residual branch behind a gain that starts near zero, as with LayerScale."""
+
+    def __init__(self):
+        super().__init__()
+        self.branch, self.gain = nn.Linear(8, 8), nn.Parameter(torch.full((8,), 1e-6))
+
+    def forward(self, x):
+        return x + self.gain * self.branch(x)
+
+
+@pytest.mark.parametrize(("head_rate", "found"), [(1e-4, []), (0.0, ["net.1"])])
+def test_updates_too_small_to_show_are_not_frozen_but_a_rate_of_zero_is(head_rate, found):
+    torch.manual_seed(0)
+    net = nn.Sequential(Scaled(), nn.Linear(8, 3))
+    groups = [{"params": net[0].parameters()}, {"params": net[1].parameters(), "lr": head_rate}]
+    model = Classifier(net, lambda _, lr: torch.optim.SGD(groups, lr), lr=1e-4)
+
+    trainer = fit(model, None, [nnd.WeightDeltaCheck()], max_steps=10)
+
+    assert [finding.where for finding in nnd.findings(trainer)] == found
+
+
+@pytest.mark.parametrize(("units", "found"), [(6, []), (600, ["dead-units"])])
+def test_most_of_a_few_units_may_start_off_by_chance(units, found):
+    torch.manual_seed(0)
+    squeeze = nn.Linear(8, units)
+    squeeze.bias.data = torch.tensor([-9.0, -9, -9, -9, 0, 9]).repeat(units // 6)
+    model = Classifier(nn.Sequential(squeeze, nn.ReLU(), nn.Linear(units, 3)), lr=1e-3)
+
+    assert rules(fit(model, None, [nnd.DeadReLU()], max_steps=10)) == found
+
+
 def test_a_scalar_head_at_batch_size_one_has_not_collapsed():
     x, _ = blobs()
     model = Custom(

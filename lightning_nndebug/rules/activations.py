@@ -202,8 +202,14 @@ def dead_rectifiers(history: History, limits: Thresholds) -> list[Rectifier]:
         for seen in history.rectifiers.values()
         if seen.dead_share
         > (limits.max_dead_fraction if seen.first_open_share < 0.2 else _most_of(limits))
-        if not history.ignores(seen.where)
+        if not (history.ignores(seen.where) or _is_off_by_chance(seen))
     ]
+
+
+def _is_off_by_chance(seen: Rectifier) -> bool:
+    """Where units start always on or always off, a coin decides, and a few may all lose."""
+    chance = 0.5 + 3.5 * 0.5 / seen.units**0.5
+    return seen.first_open_share > 0 and seen.dead_share <= min(seen.first_silent_share, chance)
 
 
 @rule(

@@ -1,5 +1,7 @@
 """Rules on whether the optimizer moves the model."""
 
+from math import inf
+
 import numpy as np
 
 from lightning_nndebug.facts.model import Weights
@@ -10,6 +12,8 @@ from lightning_nndebug.rules.rule import counted, place, rule, some
 from lightning_nndebug.thresholds import Thresholds
 
 _UPDATES_FOR_A_VERDICT = 5
+_EPSILON = 1e-8  # Under it, an adaptive optimizer's update shrinks with the gradient.
+_MARGIN = 4
 _HALF_PRECISION = ("bfloat16", "float16")
 
 
@@ -52,9 +56,10 @@ def weights_frozen(history: History, limits: Thresholds) -> Finding | None:
 
     False alarms:
         A group whose rate is zero on purpose; the finding is withdrawn once it moves. Frozen
-        layers, a scheduler that holds a group at zero and LoRA's zero start are recognised.
+        layers, a scheduler that holds a group at zero, LoRA's zero start and updates that are too
+        small to show, as behind a gain that starts near zero, are recognised.
     """
-    return _never_stepped(history) or _cleared_early(history) or _unmoved(history)
+    return _never_stepped(history) or _cleared_early(history) or _unmoved(history, limits)
 
 
 def _never_stepped(history: History) -> Finding | None:
@@ -100,7 +105,27 @@ def _cleared_early(history: History) -> Finding | None:
     )
 
 
-def _unmoved(history: History) -> Finding | None:
+def _should_show(history: History, weights: Weights, limits: Thresholds) -> np.ndarray:
+    """Per tensor, whether its latest gradient calls for an update that would count as a change.
+
+    Behind a gain that starts at or near zero it does not, least of all during a warm-up.
+    """
+    sizes = dict(zip(weights.names, weights.size.tolist(), strict=True))
+    expected = {}
+    for index, samples in history.gradients.items():
+        track = history.tracks[index]
+        if not track.typical:
+            continue
+        step = track.typical[-1]
+        clipping = min(1.0, (history.plan.clip_norm or inf) / (step.norm or 1.0))
+        for name, norm in samples[-1].norms.items():
+            gradient = clipping * (norm or 0.0) / (sizes.get(name) or 1) ** 0.5
+            expected[name] = step.rate * gradient / (gradient + _EPSILON if track.adaptive else 1)
+    least = np.maximum(limits.min_weight_change, np.finfo(np.float32).eps * weights.scale)
+    return ~(np.array([expected.get(name, inf) for name in weights.names]) < _MARGIN * least)
+
+
+def _unmoved(history: History, limits: Thresholds) -> Finding | None:
     weights = history.weights
     if weights is None:
         return None
@@ -128,6 +153,8 @@ def _unmoved(history: History) -> Finding | None:
     judged = weights.updates_seen >= _UPDATES_FOR_A_VERDICT
     # A single tensor that stops late has converged or has only rounding noise for a gradient.
     stuck = judged & (weights.stopped if weights.stopped[judged].all() else ~weights.changed)
+    if stuck.any() and not weights.changed[stuck].any():
+        stuck &= _should_show(history, weights, limits)
     # A rate too small to move a float32 is a matter for lr-too-low.
     is_tiny = any(
         0 < step.rate < 1e-7 for track in history.tracks for step in last(track.recent, 1)
