@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader
 import lightning_nndebug as nnd
 from lightning_nndebug.measure import pairing
 from lightning_nndebug.measure.pairing import gains_steadily
+from scorecard.architectures import Residual
 from tests.support import Classifier, blobs, fit, loader, mlp, rules
 
 
@@ -147,6 +148,40 @@ def test_updates_too_small_to_show_are_not_frozen_but_a_rate_of_zero_is(head_rat
     trainer = fit(model, None, [nnd.WeightDeltaCheck()], max_steps=10)
 
     assert [finding.where for finding in nnd.findings(trainer)] == found
+
+
+def test_a_slow_start_behind_small_gains_is_no_vanishing_gradient():
+    torch.manual_seed(0)
+    net = nn.Sequential(nn.Linear(8, 8), *(Scaled() for _ in range(6)), nn.Linear(8, 3))
+    model = Classifier(net, torch.optim.SGD, lr=1e-7)
+
+    assert rules(fit(model, None, [nnd.GradNormAggregator()], max_steps=40)) == []
+
+
+def test_a_small_gain_with_axes_of_one_has_not_collapsed():
+    class Gain(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gain = nn.Parameter(torch.full((8, 1, 1), 1e-7))
+
+        def forward(self, x):
+            return (x[..., None, None] * self.gain).flatten(1)
+
+    net = nn.Sequential(Residual(nn.Linear(8, 8), Gain()), nn.Linear(8, 3))
+    model = Classifier(net, torch.optim.SGD, lr=1e-7)
+
+    assert rules(fit(model, None, [nnd.ActivationStats()], max_steps=12)) == []
+
+
+def test_wide_outputs_are_not_blamed_on_a_layer_that_is_normalised():
+    torch.manual_seed(0)
+    net = nn.Sequential(nn.Linear(8, 16), nn.BatchNorm1d(16), nn.Linear(16, 16), nn.Linear(16, 3))
+    for position in 0, 3:
+        net[position].weight.data *= 100
+
+    trainer = fit(Classifier(net), None, [nnd.ActivationStats()], max_steps=3)
+
+    assert [(f.rule, f.where) for f in nnd.findings(trainer)] == [("activation-scale", "net.3")]
 
 
 @pytest.mark.parametrize(("units", "found"), [(6, []), (600, ["dead-units"])])

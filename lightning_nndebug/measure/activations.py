@@ -11,8 +11,9 @@ from lightning_nndebug.backends import private
 from lightning_nndebug.facts.model import Activations
 from lightning_nndebug.fit import Fit
 from lightning_nndebug.measure.batch import first_float, thin, to_host
-from lightning_nndebug.measure.forward import ForwardPass, has_matrix, is_layer
+from lightning_nndebug.measure.forward import ForwardPass, is_layer
 from lightning_nndebug.measure.probe import Interest, Probe, Sample
+from lightning_nndebug.measure.wiring import is_matrix
 from lightning_nndebug.names import layer_of, spread_evenly
 
 EXACT_ELEMENTS = 4096
@@ -94,9 +95,10 @@ class ActivationProbe(Probe):
         most = EXACT_ELEMENTS if value.numel() <= EXACT_ELEMENTS else SAMPLED_ELEMENTS
         self._samples[site] = thin(value, most).clone()
         if name not in self._matrix_layers:
-            weights = [p for p in private.own_parameters(module).values() if p is not None]
-            self._matrix_layers[name] = has_matrix(module) and any(
-                self.fit.backend.local(p).any() for p in weights if p.ndim > 1
+            backend = self.fit.backend
+            self._matrix_layers[name] = any(
+                p is not None and is_matrix(tuple(p.shape)) and backend.local(p).any()
+                for p in private.own_parameters(module).values()
             )
 
     def end_forward(self, forward: ForwardPass) -> None:

@@ -1,6 +1,7 @@
 """Rules on the layers' outputs."""
 
 from dataclasses import replace
+from itertools import takewhile
 from math import log
 
 from lightning_nndebug.facts.model import Activations, Rectifier
@@ -115,8 +116,11 @@ def _outputs(history: History, run: Progress, spreads: dict[str, float]) -> Find
         too_wide = spread > max(3, 10 * history.targets.rms) and first > 10 * guess > 0
     if not too_wide:
         return None
-    # Scale that was already there before the last layer is not that layer's doing.
-    culprit = next((layer_of(site) for site, std in spreads.items() if std > 3), None)
+    # Scale that was already there before the last layer is not that layer's doing, unless a
+    # normalisation had removed it.
+    wide = [site for site, std in spreads.items() if std > 3]
+    lasting = list(takewhile(wide.__contains__, reversed(spreads)))[::-1]
+    culprit = next(map(layer_of, lasting or wide), None)
     # A factor outside the layers is a temperature, and a margin loss starts high on purpose.
     if culprit is None and first < 6 * guess:
         return None

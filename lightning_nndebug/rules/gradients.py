@@ -65,9 +65,12 @@ def has_runaway_state(history: History) -> bool:
 
 
 def fading(history: History) -> float:
-    """By what factor the early layers' share of the gradient has shrunk since the first step."""
+    """By what factor the early layers' share of the gradient has shrunk since the first step.
+
+    A fresh stack with BatchNorm starts with far more than its share, and is right to lose that.
+    """
     factors = [
-        _early_over_late(_matrices(history, history.first_gradients[index]))
+        min(1.0, _early_over_late(_matrices(history, history.first_gradients[index])))
         / max(_early_over_late(_matrices(history, sample)) for sample in list(samples)[-2:])
         for index, samples in history.gradients.items()
         if history.wiring is not None
@@ -104,8 +107,8 @@ def vanishing_gradient(history: History, limits: Thresholds) -> Finding | None:
         and add residual connections or normalisation.
 
     False alarms:
-        A run on a plateau whose loss of guessing is unknown. Short windows, cancelled biases and
-        converged runs are recognised.
+        A run on a plateau whose loss of guessing is unknown. Short windows, cancelled biases,
+        residual branches that start near zero and converged runs are recognised.
     """
     run = progress(history)
     is_stalled = run is not None and run.is_stalled
@@ -125,7 +128,9 @@ def vanishing_gradient(history: History, limits: Thresholds) -> Finding | None:
                 for n, norm in norms.items()
                 if norm < max(norms.values()) / limits.max_depth_ratio
             ]
-        return tiny if is_stalled and len(tiny) > len(norms) / 2 else []
+        # Residual branches behind a gain near zero get little, and the first layer all it needs.
+        is_general = len(tiny) > len(norms) / 2 and next(iter(norms)) in tiny
+        return tiny if is_stalled and is_general else []
 
     for names, norms, born in _lasting(history, vanished):
         first, last = next(iter(norms)), next(reversed(norms))
