@@ -95,7 +95,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", help=", ".join(GPU_WORKLOADS))
     parser.add_argument("--arms", nargs="*", choices=ARMS, default=DEFAULT_ARMS, metavar="ARM")
-    parser.add_argument("--steps", type=int, default=100)
+    parser.add_argument("--steps", type=int, default=300)
     args = parser.parse_args()
     if not torch.cuda.is_available():
         print("No CUDA device, so nothing is timed on one.")
