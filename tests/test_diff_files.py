@@ -92,7 +92,8 @@ def test_weights_are_told_from_optimizer_state():
 
 
 def test_the_older_format_is_read_wherever_torch_loads_it_safely():
-    torch.save(WEIGHTS, "saved", _use_new_zipfile_serialization=False)
+    saved = {"optimizer": {"state": {0: torch.ones(9)}}, "model": WEIGHTS, "epoch": 3}
+    torch.save(saved, "saved", _use_new_zipfile_serialization=False)
 
     try:
         torch.load("saved", weights_only=True)

@@ -124,6 +124,7 @@ class Sandbox:
         self._step = step
         self._generators = generators_in_reach(model, [step, *in_reach])
         self._originals = [p for p in model.parameters() if not is_lazy(p)]
+        self._real_states = [optimizer.state for optimizer in optimizers]
         self._real_modules = {id(m) for m in model.modules() if private.own_buffers(m)}
         self._share_weights = share_weights
         self._losses: list[Tensor] = []
@@ -149,10 +150,12 @@ class Sandbox:
         """Free the copy's memory now. It is full of cycles, so discarded copies would pile up."""
         real = set(map(id, self._originals))
         for parameter in self.model.parameters():
-            if not is_lazy(parameter) and id(parameter) not in real:
+            # A subclass, as for quantised weights, may refuse other data.
+            if type(parameter) is nn.Parameter and id(parameter) not in real:
                 parameter.grad, parameter.data = None, parameter.new_empty(0)
         for optimizer in self.optimizers:
-            optimizer.state.clear()
+            if not any(optimizer.state is state for state in self._real_states):
+                optimizer.state.clear()
 
     def _refuse_real_module(self, module: nn.Module, args: Any) -> None:
         if id(module) in self._real_modules:
