@@ -1,7 +1,7 @@
 """Rules on the size of the gradients."""
 
 from collections.abc import Callable, Iterator
-from math import isfinite, sqrt
+from math import inf, isfinite, sqrt
 
 from lightning_nndebug.facts.model import Gradients
 from lightning_nndebug.finding import Finding
@@ -67,10 +67,12 @@ def has_runaway_state(history: History) -> bool:
 def fading(history: History) -> float:
     """By what factor the early layers' share of the gradient has shrunk since the first step.
 
-    A fresh stack with BatchNorm starts with far more than its share, and is right to lose that.
+    A stack with BatchNorm starts with far more than its share, and may lose that as it learns.
     """
+    run = progress(history)
+    most = 1.0 if run is not None and run.fall > 0.1 else inf
     factors = [
-        min(1.0, _early_over_late(_matrices(history, history.first_gradients[index])))
+        min(most, _early_over_late(_matrices(history, history.first_gradients[index])))
         / max(_early_over_late(_matrices(history, sample)) for sample in list(samples)[-2:])
         for index, samples in history.gradients.items()
         if history.wiring is not None
