@@ -211,9 +211,10 @@ def dead_rectifiers(history: History, limits: Thresholds) -> list[Rectifier]:
 
 
 def _is_off_by_chance(seen: Rectifier) -> bool:
-    """Where units start always on or always off, a coin decides, and a few may all lose."""
-    chance = 0.5 + 3.5 * 0.5 / seen.units**0.5
-    return seen.first_open_share > 0 and seen.dead_share <= min(seen.first_silent_share, chance)
+    """Where units start always on or always off, a coin decides, and among a few most may lose."""
+    off, on = seen.dead_share * seen.units, seen.first_open_share * seen.units
+    is_born = seen.dead_share <= seen.first_silent_share
+    return is_born and on > 0 and off - on <= 3 * (off + on) ** 0.5
 
 
 @rule(
