@@ -95,7 +95,7 @@ WORKLOADS = {
     "wide-mlp": (lambda: _mlp(1024, 3, 64), 300),
     "deep-resnet": (lambda: _resnet(8, 20, 8), 300),
 }
-# No tuning has seen these. Unless asked, they run the main arms only.
+# These check that the tuning carries over. Unless asked, they run the main arms only.
 UNTUNED = ("distilgpt2", "wide-mlp", "deep-resnet")
 
 
