@@ -2,15 +2,19 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup
 PEERS := ormas-monitor==0.2.3 torch-audit==0.3.0 torchmortem==0.1.1 click
 
-.PHONY: demo test lint bench scorecard
+.PHONY: demo test test-all lint bench scorecard
 
 demo: $(VENV)/.demo
 	$(BIN)/nndebug demo
 
 test: lint
-	$(BIN)/pytest --numprocesses 2 --dist worksteal
+	$(PYTEST) -m "not slow"
+
+test-all: lint $(VENV)/.test-all
+	$(PYTEST)
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .
@@ -45,6 +49,6 @@ $(VENV)/.torch: constraints.txt
 	$(INSTALL) torch
 	touch $@
 
-$(VENV)/.demo $(VENV)/.test: $(VENV)/.%: $(VENV)/.torch pyproject.toml
+$(VENV)/.demo $(VENV)/.test $(VENV)/.test-all: $(VENV)/.%: $(VENV)/.torch pyproject.toml
 	$(INSTALL) --editable ".[$*]"
 	touch $@

@@ -15,6 +15,14 @@ def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        # On one worker, since each worker would start a pair of ranks of its own.
+        if "on_both_ranks" in item.fixturenames:
+            item.add_marker(pytest.mark.xdist_group("ranks"))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
