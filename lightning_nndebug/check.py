@@ -59,6 +59,9 @@ class Check:
     def begin(self, monitor: "Monitor", batch: Any) -> None:
         """Before the first batch."""
 
+    def after_first_backward(self, monitor: "Monitor") -> None:
+        """Once, after the first batch's backward and before any update. Every rank arrives."""
+
     def veto(self, monitor: "Monitor", reading: Reading) -> str | None:
         """For a guard: the reason to skip this step. All measuring is done by now."""
         return None

@@ -67,7 +67,7 @@ class Monitor:
         self._postpones = False
         # Without a guard a device need not be waited for. On a CPU, looking costs nothing.
         self._looks_first = bool(self.roster.guards) or fit.device.type == "cpu"
-        self._begun = self._in_step = self._window_is_open = False
+        self._begun = self._is_first_batch = self._in_step = self._window_is_open = False
         self._sampled = self._skipped = self._unusual = self._bad_on_all_ranks = False
         self._next_sample = 0
         self._updating: list[Probe] | None = None
@@ -102,7 +102,7 @@ class Monitor:
                 sampler.begin(batch)
 
     def _begin(self, batch: Any) -> None:
-        self._begun = True
+        self._begun = self._is_first_batch = True
         self.fit.refresh()
         self.history.plan = self.fit.plan()
         self.history.resumed = self.history.step > 0
@@ -119,16 +119,25 @@ class Monitor:
         for check in self.roster.reviewers:
             check.review(self)
 
-    def before_backward(self, loss: Tensor) -> None:
-        """Takes the loss as backward gets it: divided by ``fit.loss_factor``, and scaled."""
+    def before_backward(self, loss: Tensor, original: Tensor | None = None) -> None:
+        """Takes the loss as backward gets it: divided by ``fit.loss_factor``, and scaled.
+
+        Args:
+            original: The user's own tensor, from a loop that passes a copy as ``loss``.
+        """
         self.meter.losses.append(loss.detach())
-        forward = self.sampler.forward
-        if forward is not None:
-            scale = self.fit.backend.loss_scale()
-            forward.losses.append(loss.detach() / (1.0 if scale is None else scale))
-            forward.loss_factor = self.fit.loss_factor
-            if not self.fit.several_passes:
-                self.sampler.end_forward()
+        if self.sampler.forward is not None:
+            self.sampler.note_loss(loss, original)
+
+    def _after_first_backward(self) -> None:
+        self._is_first_batch = False
+
+        def experiment() -> None:
+            self.roster.each("after_first_backward", self)
+            self.reporter.judge()
+
+        self._together(experiment)
+        self._review()
 
     def before_update(self, index: int, earlier: Reading | None = None) -> bool:
         """Measure the gradients of optimizer ``index``. True if its step must be skipped.
@@ -138,7 +147,9 @@ class Monitor:
         """
         sampler = self.sampler
         if sampler.forward is not None:
-            sampler.forward.paused = True
+            sampler.pause()
+        if self._is_first_batch:
+            self._after_first_backward()
         self._window_is_open = False
         probes = None
         if sampler.owed and not (earlier and earlier.is_joint):
@@ -189,6 +200,8 @@ class Monitor:
         """``ends_step`` says whether the loggers' x axis moves on after this batch."""
         if self.sampler.forward is not None:
             self.sampler.end_forward()
+        if self._is_first_batch:
+            self._after_first_backward()
         if self._skipped and self.window is not None:
             # Not sooner: a later backward in this batch may have saved these buffers.
             self.window.buffers.restore()

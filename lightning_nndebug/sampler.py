@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar, cast
 
+from torch import Tensor
+
 from lightning_nndebug.backends import private
 from lightning_nndebug.backends.sandbox import isolated
 from lightning_nndebug.cadence import OPENING_STEPS, is_due
@@ -132,6 +134,20 @@ class Sampler:
     def _leave_unmeasured(self, interests: list[tuple[Probe, Interest]], reason: str) -> None:
         for probe, _ in interests:
             self._fit.history.unmeasured.update(dict.fromkeys(probe.topics, reason))
+
+    def note_loss(self, loss: Tensor, original: Tensor | None) -> None:
+        """While a forward pass is watched: what backward is about to get."""
+        assert self.forward is not None
+        scale = self._fit.backend.loss_scale()
+        self.forward.losses.append(loss.detach() / (1.0 if scale is None else scale))
+        self.forward.loss_factor = self._fit.loss_factor
+        if not self._fit.several_passes:
+            self.end_forward()
+
+    def pause(self) -> None:
+        """Look away from the forward pass while an optimizer steps."""
+        assert self.forward is not None
+        self.forward.paused = True
 
     def end_forward(self) -> None:
         forward, self.forward = self.forward, None

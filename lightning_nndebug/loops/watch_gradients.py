@@ -49,7 +49,7 @@ class Accumulation:
         # A copy either way, since `loss /= n` may follow.
         value = loss.detach().float()
         value = value.mean() if value.ndim else value.clone()
-        monitor.before_backward(value if scaler is None else scaler.scale(value))
+        monitor.before_backward(value if scaler is None else scaler.scale(value), loss)
         in_opening = self._fit.history.age < OPENING_STEPS
         factor = private.constant_factor(loss) if in_opening else None
         loss.register_hook(partial(self._begin_backward, monitor.meter.losses.pop(), factor))

@@ -67,7 +67,8 @@ class Watcher:
         self._validation_loss: Tensor | None = None
         self._waiting: RemovableHandle | None = None
         monitor.sampler.forward_kind = TrainingPass
-        monitor.sampler.on_the_side = fit.is_compiled()
+        # Compiled code would take in a hook that waits for a forward pass.
+        self._is_compiled = fit.is_compiled()
         self._wait_for_forward()
 
     @property
@@ -209,11 +210,10 @@ class Watcher:
         if not self._is_given_batches:
             self._is_given_batches = True
             self._stop_waiting()
-            self._monitor.sampler.on_the_side = self._fit.is_compiled()
 
     def _wait_for_forward(self) -> None:
         """When nobody hands in the batches, the model's next inputs stand for one."""
-        if not (self._is_given_batches or self._waiting or self._monitor.sampler.on_the_side):
+        if not (self._is_given_batches or self._waiting or self._is_compiled):
             self._waiting = register_module_forward_pre_hook(self._notice_forward)
 
     def _stop_waiting(self) -> None:
@@ -258,7 +258,7 @@ class Watcher:
             monitor.sampler.end_forward()
             if skipped and monitor.window is not None:
                 monitor.window.buffers.restore()  # Now, since an evaluation may follow.
-            if monitor.sampler.on_the_side and not self._is_given_batches:
+            if self._is_compiled and not self._is_given_batches:
                 self._next_batch(None)
         self._wait_for_forward()
 
