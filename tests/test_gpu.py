@@ -238,7 +238,8 @@ class RootOfDropped(Classifier):
 
 @devices
 def test_a_nan_in_backward_is_traced_and_replayed_with_the_same_noise(device):
-    trainer = fit(RootOfDropped(), None, [nnd.NonFiniteGuard()], accelerator=device, devices=1)
+    guard = nnd.NonFiniteGuard(capture=True)
+    trainer = fit(RootOfDropped(), None, [guard], accelerator=device, devices=1)
 
     (finding,) = nnd.findings(trainer)
     replayed = nnd.replay(finding.evidence["capture"], RootOfDropped)

@@ -3,6 +3,7 @@
 import math
 import os
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -202,6 +203,17 @@ def test_frequent_skips_are_an_error_that_does_not_stop_the_fit(count, severity)
     assert (trainer.global_step, alarms(trainer)[0].severity) == (40, severity)
 
 
+def test_no_step_is_saved_unless_asked_and_the_findings_say_how():
+    data = loader(*weighted(20, {7: math.nan, 12: 1e4}))
+
+    trainer = fit(Weighted(), data, [nnd.NonFiniteGuard(), nnd.GradSpikeGuard()], max_epochs=1)
+
+    assert not list(Path().rglob("step-*"))
+    assert ["(capture=True) saves" in found.message for found in nnd.findings(trainer)] == [
+        True
+    ] * 2
+
+
 def stopped(model, data, guard, match, **options):
     trainer = make_trainer([guard], **options)
     with pytest.raises(nnd.NonFiniteError, match=match):
@@ -301,7 +313,7 @@ def test_rank_zero_reports_and_saves_what_began_on_another_rank(monkeypatch):
     x, y, weight = weighted(24)
     # Rank 1 gets the odd samples.
     x[32 * 3 + 2 * 4 + 1], weight[32 * 9 + 1] = math.nan, 1e5
-    guards = [nnd.NonFiniteGuard(), nnd.GradSpikeGuard()]
+    guards = [nnd.NonFiniteGuard(capture=True), nnd.GradSpikeGuard(capture=True)]
 
     fit(
         Reporting(),

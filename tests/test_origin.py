@@ -275,7 +275,7 @@ def test_a_plain_loop_names_the_input_and_says_what_it_could_not_do(has_step):
     net, (x, y) = mlp(), blobs(96)
     x[20] = math.nan
     optimizer = torch.optim.Adam(net.parameters())
-    options = {"step": step if has_step else None, "callbacks": [nnd.NonFiniteGuard()]}
+    options = {"step": step if has_step else None, "callbacks": [nnd.NonFiniteGuard(capture=True)]}
 
     with nnd.watch(net, optimizer, **options) as watcher:
         for batch in watcher.batches(loader(x, y)):

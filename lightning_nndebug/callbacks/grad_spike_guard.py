@@ -45,7 +45,7 @@ class GradSpikeGuard(Guard, DebugCallback):
         every_n_steps: int | None = None,
         ignore: Iterable[str] = (),
         max_norm: float | None = None,
-        capture: bool = True,
+        capture: bool = False,
     ) -> None:
         super().__init__(thresholds, every_n_steps, ignore, capture)
         if max_norm is not None:

@@ -22,7 +22,7 @@ class Guard(Check):
         thresholds: Thresholds | None = None,
         every_n_steps: int | None = None,
         ignore: Iterable[str] = (),
-        capture: bool = True,
+        capture: bool = False,
     ) -> None:
         super().__init__(thresholds, every_n_steps, ignore)
         if not isinstance(capture, bool):

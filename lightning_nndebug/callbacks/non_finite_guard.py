@@ -34,13 +34,13 @@ class NonFiniteGuard(Guard, DebugCallback):
     A step whose loss or gradients are not finite is skipped with its whole accumulation window.
     Weights, optimizer state and buffers stay bit-identical; the schedule still advances. Overflows
     that a loss scaler handles are only counted. The first bad step is run again on a copy, to name
-    its origin, and is saved for ``nndebug replay``.
+    its origin.
 
     Logs ``nndebug/skipped_steps`` and ``nndebug/scaler_overflows``. Reports ``non-finite``.
 
     Args:
         action: ``"skip"`` goes on after a bad step; ``"raise"`` stops at the first.
-        capture: Whether to save that step. A capture holds training data.
+        capture: Whether to save that step for ``nndebug replay``. A capture holds training data.
 
     Raises:
         NonFiniteError: When skipping cannot help: the weights are ruined, or
@@ -58,7 +58,7 @@ class NonFiniteGuard(Guard, DebugCallback):
         every_n_steps: int | None = None,
         ignore: Iterable[str] = (),
         action: Literal["skip", "raise"] = "skip",
-        capture: bool = True,
+        capture: bool = False,
     ) -> None:
         super().__init__(thresholds, every_n_steps, ignore, capture)
         require_choice("action", action, ("skip", "raise"))

@@ -40,7 +40,8 @@ def non_finite(history: History, limits: Thresholds) -> Finding | None:
         collapsed loss scale and ruined weights are errors.
 
     Fix:
-        Mend the operation or the sample that the finding names; ``nndebug replay`` repeats it.
+        Mend the operation or the sample that the finding names. With ``capture=True`` the guard
+        saves the step, and ``nndebug replay`` repeats it.
 
     False alarms:
         None known. A loss scaler's routine overflows and ``-inf`` in masks are recognised.
@@ -73,6 +74,8 @@ def non_finite(history: History, limits: Thresholds) -> Finding | None:
     sentences = [_symptom(bad), bad.origin, outcome]
     if bad.capture:
         sentences.append(f"Step {bad.step}, with its training data, is saved in {bad.capture}.")
+    else:
+        sentences.append("NonFiniteGuard(capture=True) saves such a step, with its training data.")
     return Finding(
         severity=severity,
         where=bad.where or _nearest_place(bad),

@@ -75,7 +75,7 @@ def gradient_spike(history: History, limits: Thresholds) -> Finding | None:
 
     Fix:
         Look in that step's batch for outliers and missing-value codes. ``GradSpikeGuard`` skips
-        such steps and saves them.
+        such steps, and with ``capture=True`` saves them.
 
     False alarms:
         A rare but valid batch. A spike that the guard skipped, that clipping cut down, that an
@@ -122,7 +122,7 @@ def _applied(history: History, track: Track, limits: Thresholds) -> Finding | No
         fix=f"That batch held only {history.plan.last_batch_size} samples. Pass drop_last=True."
         if is_short
         else "Look in that batch for outliers or missing-value codes. Add GradSpikeGuard() "
-        "to skip and save such steps.",
+        "to skip such steps; with capture=True it saves them.",
         evidence={"at_step": step.step, "grad_norm": step.norm, "usual": usual},
         derived=bool(history.first_bad_step and history.first_bad_step.step < step.step),
     )
@@ -194,11 +194,15 @@ def _skipped(history: History, track: Track, limits: Thresholds) -> Finding | No
         else ""
     )
     capture = history.spike_capture
-    saved = f" One, with its training data, is saved in {capture}." if capture else ""
+    saved = (
+        f"One, with its training data, is saved in {capture}."
+        if capture
+        else "GradSpikeGuard(capture=True) saves such steps, with their training data."
+    )
     too_many = share > limits.max_skipped_fraction and len(spikes) >= failures
     return Finding(
         severity="warning" if too_many else "info",
-        message=f"Steps skipped for a gradient spike: {track.outcomes[SPIKE]}{latest}.{saved}",
+        message=f"Steps skipped for a gradient spike: {track.outcomes[SPIKE]}{latest}. {saved}",
         fix="That is too many to be outliers. Raise max_norm, or find what is wrong with the data."
         if too_many
         else "Look in those batches for outliers or missing-value codes.",
