@@ -4,6 +4,8 @@ from math import prod
 from typing import Any
 
 from torch import Tensor, nn
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
@@ -13,12 +15,20 @@ from lightning_nndebug.backends.sharded import HIDDEN_BACKWARD, Sharded
 
 def _data_mesh(model: nn.Module) -> Any:
     """The ranks over which ``fully_shard`` averages, if it is in use."""
-    for module in model.modules():
-        if isinstance(module, FSDPModule):
-            group = module._get_fsdp_state()._fsdp_param_group
-            if group is not None:
-                return group.mesh_info.mesh
-    return None
+    states = [m._get_fsdp_state() for m in model.modules() if isinstance(m, FSDPModule)]
+    # Older versions of torch allow a module one group only.
+    groups = [
+        group
+        for state in states
+        for group in (
+            state._fsdp_param_groups
+            if hasattr(state, "_fsdp_param_groups")
+            else [state._fsdp_param_group]
+        )
+        if group is not None
+    ]
+    # Experts are sharded over a part of the ranks that have batches of their own.
+    return max((group.mesh_info.mesh for group in groups), key=DeviceMesh.size, default=None)
 
 
 class DTensors(Sharded):
@@ -50,8 +60,14 @@ class DTensors(Sharded):
         return Part(tuple(map(mesh.get_local_rank, split)), copies)
 
     def local(self, parameter: Tensor) -> Tensor:
-        values = parameter._local_tensor if isinstance(parameter, DTensor) else parameter
-        return values.detach()
+        """For a loss, its whole value: a collective if it is split, as its backward is."""
+        if not isinstance(parameter, DTensor):
+            return parameter.detach()
+        is_loss = not isinstance(parameter, nn.Parameter) and parameter.numel() == 1
+        if is_loss and not all(kind.is_replicate() for kind in parameter.placements):
+            return self.whole(parameter)
+        values = parameter._local_tensor
+        return (values.wait() if isinstance(values, AsyncCollectiveTensor) else values).detach()
 
     def whole(self, parameter: Tensor) -> Tensor:
         values = parameter.detach()

@@ -22,7 +22,6 @@ MOST_LAYERS = 32
 MOST_CHOSEN_LAYERS = 512
 MOST_CALLS = 8
 STATISTICS = ("mean", "std", "min", "max", "zeros")
-_ONES = np.ones(EXACT_ELEMENTS)  # A dot product with these is the fastest sum.
 _PASSIVE = (nn.Identity, nn.Flatten, nn.Unflatten, private.Dropout, private.Loss)
 
 
@@ -40,9 +39,10 @@ def summarise(samples: list[Tensor]) -> tuple[dict[str, np.ndarray], list[np.nda
         low[position], high[position] = (part.min(), part.max()) if len(part) else (np.nan, np.nan)
     # In float64 the variance of float32 values survives a large mean.
     wide = [part.astype(float) for part in parts]
+    ones = np.ones(max(map(len, wide)))  # A dot product with these is the fastest sum.
     sums = np.array(
         [
-            (w.dot(_ONES[: len(w)]), w.dot(w), np.count_nonzero(p == 0), len(w))
+            (w.dot(ones[: len(w)]), w.dot(w), np.count_nonzero(p == 0), len(w))
             for w, p in zip(wide, parts, strict=True)
         ]
     )

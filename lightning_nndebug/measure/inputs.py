@@ -90,8 +90,8 @@ class InputProbe(Probe):
             if answers is not None and tabular and len(values) == len(answers):
                 self._correlate(
                     where,
-                    values[:256].flatten(1).double().cpu(),
-                    answers[:256].double().cpu(),
+                    values[:256].flatten(1).cpu().double(),
+                    answers[:256].cpu().double(),
                     entry.values.ndim > 2,
                 )
 
