@@ -46,7 +46,7 @@ def read_config(path: str | Path) -> list[DebugCallback]:
             document = yaml.load(file, _Loader)
         return one_of_each(_callbacks(document))
     except OSError as error:
-        cause = f"{error.strerror}. NNDEBUG takes 1, 0 or the path of a YAML file."
+        cause = f"{error.strerror}. NNDEBUG takes 1, 0, true, false, on, off or a YAML file's path."
     except yaml.MarkedYAMLError as error:
         assert error.problem_mark is not None
         cause = f"line {error.problem_mark.line + 1}: {error.problem}."

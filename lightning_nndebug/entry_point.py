@@ -2,15 +2,19 @@
 
 import os
 
+_OFF = ("", "0", "false", "off", "no")
+_ON = ("1", "true", "on", "yes")
+
 
 def callbacks_from_environment() -> list[object]:
     """The default suite for ``NNDEBUG=1``, a configured one for ``NNDEBUG=path.yaml``."""
-    setting = os.environ.get("NNDEBUG", "")
-    if setting in ("", "0"):
+    setting = os.environ.get("NNDEBUG", "").strip()
+    if setting.lower() in _OFF:
         return []
 
     from lightning_nndebug.callbacks.base import FromEnvironment
     from lightning_nndebug.callbacks.suite import default_callbacks
     from lightning_nndebug.config import read_config
 
-    return [FromEnvironment(default_callbacks() if setting == "1" else read_config(setting))]
+    is_on = setting.lower() in _ON
+    return [FromEnvironment(default_callbacks() if is_on else read_config(setting))]

@@ -15,6 +15,7 @@ from sklearn.datasets import load_digits
 
 import lightning_nndebug as nnd
 from lightning_nndebug.callbacks.base import DebugCallback
+from lightning_nndebug.entry_point import callbacks_from_environment
 from lightning_nndebug.errors import InputError
 from lightning_nndebug.loops.trainer import driver_of
 from tests.support import (
@@ -186,10 +187,21 @@ def test_a_checkpoint_resumes_once_it_is_switched_off(switched_on, monkeypatch):
     assert trainer.global_step == 48
 
 
-def test_another_value_says_what_is_allowed(monkeypatch):
-    monkeypatch.setenv("NNDEBUG", "yes")
+@pytest.mark.parametrize(
+    ("values", "is_on"),
+    [(["1 ", "true", "True", " ON", "yes\n"], True), ([" ", " 0", "FALSE", "Off ", "no"], False)],
+)
+def test_the_usual_words_for_on_and_off_are_understood(monkeypatch, values, is_on):
+    for value in values:
+        monkeypatch.setenv("NNDEBUG", value)
 
-    with pytest.raises(InputError, match=r"^yes: .*NNDEBUG takes 1, 0 or the path"):
+        assert bool(callbacks_from_environment()) == is_on, value
+
+
+def test_another_value_says_what_is_allowed(monkeypatch):
+    monkeypatch.setenv("NNDEBUG", "maybe")
+
+    with pytest.raises(InputError, match=r"^maybe: .*NNDEBUG takes 1, 0, true, false, on, off or"):
         make_trainer()
 
 
