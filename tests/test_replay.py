@@ -10,6 +10,7 @@ import sys
 from collections import namedtuple
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +24,7 @@ import lightning_nndebug as nnd
 from lightning_nndebug.cli import main
 from lightning_nndebug.errors import InputError
 from lightning_nndebug.forensics import capture as capture_module
+from lightning_nndebug.forensics import scene
 from lightning_nndebug.forensics.capture import Capture
 from lightning_nndebug.forensics.encoding import Encoder, decode
 from scorecard import CASES
@@ -74,19 +76,25 @@ def replay_all(captures):
     }
 
 
+def captured(model, data=None, guard=None, **options):
+    return finding_of(model, data, guard or nnd.NonFiniteGuard(capture=True), **options)
+
+
 def capture_of(model, data=None, **options):
-    return Path(finding_of(model, data, **options).evidence["capture"])
+    return Path(captured(model, data, **options).evidence["capture"])
 
 
 def test_a_new_process_repeats_each_failure_and_names_the_same_origin(tmp_path):
     found, expected = {}, dict(SCORECARD)
     for name in SCORECARD:
-        trainer = fit_case(CASES[name].build(), [nnd.NonFiniteGuard()], name, max_steps=50)
+        trainer = fit_case(
+            CASES[name].build(), [nnd.NonFiniteGuard(capture=True)], name, max_steps=50
+        )
         (found[name],) = nnd.findings(trainer)
     for fault, *labels in FAULTS[:8]:
-        found[fault.__name__], expected[fault.__name__] = finding_of(Planted(fault)), labels
+        found[fault.__name__], expected[fault.__name__] = captured(Planted(fault)), labels
     by_path = "tests.test_replay.Unlucky"
-    found[by_path] = finding_of(
+    found[by_path] = captured(
         Unlucky(9, hidden=6), loader(), max_epochs=9, accumulate_grad_batches=2
     )
     expected[by_path] = ["loss", "div", "division-by-zero"]
@@ -126,7 +134,7 @@ def test_a_spike_comes_back_to_the_last_digits(precision):
     data = loader(x.to(torch.bfloat16 if precision == "bf16-true" else x.dtype), y, flag)
     if precision == "64-true":
         data = loader(x.double(), y, flag)
-    path = capture_of(model, data, guard=nnd.GradSpikeGuard(max_norm=1000), **options)
+    path = capture_of(model, data, guard=nnd.GradSpikeGuard(max_norm=1000, capture=True), **options)
 
     result = nnd.replay(path, Scaled)
 
@@ -186,7 +194,7 @@ def test_a_scripted_network_is_guarded_traced_and_replayed():
     def build():
         return Planted(sqrt_at_zero, net=script(mlp()))
 
-    finding = finding_of(build())
+    finding = captured(build())
 
     assert origin(finding) == ("backward", "sqrt", "sqrt-at-zero")
     assert nnd.replay(finding.evidence["capture"], build).repeated
@@ -310,24 +318,82 @@ def test_names_in_a_capture_are_neither_imported_nor_called(tmp_path, monkeypatc
     assert not Path("imported").exists() and not Path("called").exists()
 
 
-def test_captures_can_be_turned_off():
+def test_captures_are_off_unless_asked_for():
     for model, guard in (
-        (Planted(log_of_zero), nnd.NonFiniteGuard(capture=False)),
-        (Scaled(), nnd.GradSpikeGuard(max_norm=1000, capture=False)),
+        (Planted(log_of_zero), nnd.NonFiniteGuard()),
+        (Scaled(), nnd.GradSpikeGuard(max_norm=1000)),
     ):
         assert finding_of(model, guard=guard).evidence["capture"] is None
     assert not list(Path().rglob("step-*"))
 
 
-def test_captures_are_capped_in_count_and_never_overwritten(monkeypatch, capsys):
-    monkeypatch.setattr(capture_module, "MOST_PER_FOLDER", 4)
+def test_each_fit_has_its_own_allowance_and_overwrites_nothing():
+    for _ in range(4):
+        finding_of(Classifier(), loader(), nnd.GradSpikeGuard(max_norm=1e-9, capture=True))
 
-    for _ in range(2):
-        finding_of(Classifier(), loader(), nnd.GradSpikeGuard(max_norm=1e-9))
+    names = {path.name for path in Path("nndebug").glob("step-*")}
+    assert names == {f"step-{step}{again}" for step in range(3) for again in ("", "-2", "-3", "-4")}
 
-    names = sorted(path.name for path in Path("nndebug").glob("step-*"))
-    assert names == ["step-0", "step-0-2", "step-1", "step-2"]
-    assert "holds 4 captures already" in " ".join("".join(capsys.readouterr()).split())
+
+def test_hyperparameters_that_the_user_keeps_from_the_logger_are_not_captured():
+    class Private(Planted):
+        def __init__(self, token):
+            super().__init__(log_of_zero)
+            self.save_hyperparameters(logger=False)
+
+    path = capture_of(Private("a-private-token"))
+
+    assert not any(b"a-private-token" in file.read_bytes() for file in path.iterdir())
+    with pytest.raises(InputError, match="name a function that builds the model"):
+        nnd.replay(path, Private)
+    assert nnd.replay(path, Private("another")).repeated
+
+
+class OnABase(Classifier):
+    """Takes the log of a frozen table's first element, times the flag, plus ``epsilon``."""
+
+    def __init__(self, seed=0, epsilon=0.0, as_buffer=False):
+        super().__init__()
+        table = torch.rand(500, 500 * 2, generator=torch.Generator().manual_seed(seed))
+        if as_buffer:
+            self.register_buffer("table", table)
+        else:
+            self.table = nn.Parameter(table, requires_grad=False)
+        self.net[0].bias.requires_grad = False
+        self.epsilon = epsilon
+
+    def training_step(self, batch, batch_idx):
+        x, y, flag = batch
+        return F.cross_entropy(self(x) * (self.table[0, 0] * flag.min() + self.epsilon).log(), y)
+
+
+@pytest.mark.parametrize("as_buffer", [False, True])
+def test_a_large_frozen_base_is_left_out_and_must_be_the_same_to_prove_a_fix(
+    as_buffer, monkeypatch
+):
+    monkeypatch.setattr(scene, "_ROOM_FOR_CONSTANTS", 1000)
+    build = partial(OnABase, as_buffer=as_buffer)
+
+    path = capture_of(build())
+
+    assert (path / "tensors.safetensors").stat().st_size < 50_000
+    assert list(Capture.load(path).frozen_weights) == ["net.0.bias"]
+    again = nnd.replay(path, build())
+    assert (again.repeated, again.notes) == (True, [])
+    assert not nnd.replay(path, build(epsilon=1.0)).repeated
+    assert "table differ from the run's" in nnd.replay(path, build(seed=1)).notes[0]
+    with pytest.raises(InputError, match=r"table differ from the run's.*has loaded them"):
+        nnd.replay(path, build(seed=1, epsilon=1.0))
+
+
+def test_a_frozen_average_of_the_weights_is_captured_however_large(monkeypatch):
+    monkeypatch.setattr(scene, "_ROOM_FOR_CONSTANTS", 0)
+    model = Planted(log_of_zero)
+    model.teacher = mlp().requires_grad_(False)
+
+    stored = Capture.load(capture_of(model))
+
+    assert_identical(stored.frozen_weights, dict(model.teacher.named_parameters("teacher")))
 
 
 def test_a_large_capture_gives_up_the_optimizer_state_first(monkeypatch):
@@ -357,7 +423,7 @@ def test_a_write_that_fails_halfway_leaves_nothing_and_the_fit_goes_on(capsys):
     )
 
     with files_limited_to(2**20):
-        finding = finding_of(model)
+        finding = captured(model)
 
     assert model.global_step == 6
     assert finding.evidence["capture"] is None and origin(finding)[1] == "log"

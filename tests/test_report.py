@@ -137,7 +137,7 @@ def test_a_fit_that_raised_leaves_a_report_and_fails_the_gate(at_step, capsys):
     with pytest.raises(ValueError, match="oops"):
         fit(Raising(), callbacks=nnd.default_callbacks(preflight=False))
 
-    assert "raised ValueError: &lt;oops&gt;" in page(".")
+    assert "raised ValueError" in page(".") and "oops" not in page(".")
     assert 'id="verdict" class="incomplete"' in page(".")
     assert command(capsys, ".", "--fail-on", "error")[0] == 1
 

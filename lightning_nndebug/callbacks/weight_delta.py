@@ -1,10 +1,12 @@
 """WeightDeltaCheck."""
 
 from collections.abc import Iterable
+from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from safetensors.torch import save_file
+from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from lightning_nndebug.callbacks.base import DebugCallback
@@ -17,6 +19,10 @@ from lightning_nndebug.measure.probe import Probe
 from lightning_nndebug.measure.schedule import ScheduleProbe
 from lightning_nndebug.measure.weights import WeightProbe
 from lightning_nndebug.measure.wiring import WiringProbe
+from lightning_nndebug.output.drafts import write_whole
+from lightning_nndebug.output.folders import new_folder, numbered
+from lightning_nndebug.output.location import Location
+from lightning_nndebug.output.tensor_files import write_tensors
 from lightning_nndebug.rules import course, updates, wiring
 from lightning_nndebug.thresholds import Thresholds
 
@@ -60,7 +66,7 @@ class WeightDeltaCheck(DebugCallback):
         if not isinstance(save_weights, bool):
             raise TypeError(f"save_weights must be True or False, got {save_weights!r}.")
         self.save_weights = save_weights
-        self._saved: Path | None = None
+        self._saved: Location | None = None
 
     def probes(self, fit: Fit) -> list[Probe]:
         others = WiringProbe, GraphProbe, ArrivalProbe, GradientProbe, ObjectiveProbe, ScheduleProbe
@@ -73,8 +79,11 @@ class WeightDeltaCheck(DebugCallback):
         self._saved = None
         folder = monitor.fit.folder
         if self.save_weights and folder is not None:
-            self._saved = folder / f"weights-{len(list(folder.glob('weights-*'))) + 1:04}"
-            _save(monitor.fit, self._saved / "start.safetensors")
+            tensors = _trainable(monitor.fit)
+            self._saved = folder  # On the other ranks, which only help to gather the tensors.
+            if monitor.fit.backend.rank == 0:
+                self._saved = _next_folder(folder)
+                _save(tensors, self._saved / "start.safetensors")
 
     def conclude(self, monitor: "Monitor") -> list[str]:
         history, lines = monitor.history, []
@@ -88,17 +97,29 @@ class WeightDeltaCheck(DebugCallback):
             )
         if self._saved is not None and history.finished:
             start, end = (self._saved / f"{name}.safetensors" for name in ("start", "end"))
-            _save(monitor.fit, end)
-            lines.append(f"Compare: nndebug diff {start} {end}")
+            tensors = _trainable(monitor.fit)
+            if monitor.fit.backend.rank == 0:
+                _save(tensors, end)
+                lines.append(f"Compare: nndebug diff {start} {end}")
         return lines
 
 
-def _save(fit: Fit, path: Path) -> None:
-    tensors = {
-        name: fit.backend.whole(parameter).to("cpu", copy=True).contiguous()
+def _trainable(fit: Fit) -> dict[str, Tensor]:
+    """A collective, if they are sharded."""
+    return {
+        name: fit.backend.whole(parameter).to("cpu", copy=True)
         for name, parameter in fit.parameters.items()
         if parameter.requires_grad and not is_lazy(parameter)
     }
-    if fit.backend.rank == 0:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        save_file(tensors, path)
+
+
+def _next_folder(folder: Location) -> Location:
+    first = max(numbered(folder, "weights-"), default=0) + 1
+    return new_folder(folder, (f"weights-{number:04}" for number in count(first)))
+
+
+def _save(tensors: dict[str, Tensor], file: Location) -> None:
+    if isinstance(file, Path):
+        write_whole(file, partial(write_tensors, tensors), drafts=file.parent.parent)
+    else:
+        write_tensors(tensors, file)

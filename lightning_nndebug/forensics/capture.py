@@ -3,26 +3,28 @@
 import json
 import os
 import shutil
-import tempfile
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from itertools import count
-from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from lightning_nndebug.errors import InputError, Unavailable, describe
 from lightning_nndebug.forensics.encoding import Encoder, decode
 from lightning_nndebug.measure.window import WindowBatch
+from lightning_nndebug.output.drafts import draft_in
+from lightning_nndebug.output.folders import new_folder
+from lightning_nndebug.output.location import Location, Url, locate
+from lightning_nndebug.output.tensor_files import read_tensors, write_tensors
 
 CAPTURE_VERSION = 1
 MOST_BYTES = 2**31
-MOST_PER_FOLDER = 10
 _INDEX, _TENSORS = "capture.json", "tensors.safetensors"
 # A capture that is too large gives up whole parts, the last of these first.
-_OPTIONAL = ("buffers", "weights", "frozen_weights", "optimizer_state")
+_OPTIONAL = ("digests", "buffers", "weights", "frozen_weights", "optimizer_state")
 
 
 @dataclass
@@ -35,6 +37,7 @@ class Capture:
         batches: Each with its index in the epoch and the random state before it.
         settings: Precision, accumulation, progress and device of the fit.
         evaluating: The modules that were in eval mode.
+        digests: For each frozen weight or buffer that was too large to store, a hash of a sample.
         optimizer_groups: Per optimizer, its groups, with parameters by name.
         optimizer_state: Per optimizer, its state by parameter name.
         left_out: What the capture lacks, in words.
@@ -52,37 +55,48 @@ class Capture:
     buffers: dict[str, Tensor] = field(default_factory=dict)
     weights: dict[str, Tensor] = field(default_factory=dict)
     frozen_weights: dict[str, Tensor] = field(default_factory=dict)
+    digests: dict[str, str] = field(default_factory=dict)
     optimizer_groups: list[list[dict[str, Any]]] = field(default_factory=list)
     optimizer_state: list[dict[str, Any]] = field(default_factory=list)
     left_out: list[str] = field(default_factory=list)
 
-    def save(self, folder: Path) -> Path:
-        """Write a new folder under ``folder``, whole or not at all, for its owner alone.
+    def save(self, folder: Location) -> Location:
+        """Write a new folder under ``folder``, whole or not at all. On a disk, for its owner alone.
 
         Raises:
-            Unavailable: If a limit forbids it.
+            Unavailable: If there is no room.
         """
+        if isinstance(folder, Url):
+            return self._upload(folder)
         folder.mkdir(parents=True, exist_ok=True)
-        if len(list(folder.glob(f"step-*/{_INDEX}"))) >= MOST_PER_FOLDER:
-            raise Unavailable(f"{folder} holds {MOST_PER_FOLDER} captures already")
         # The next checkpoint needs the disk more than we do.
         index, tensors = self._encode(min(MOST_BYTES, shutil.disk_usage(folder).free // 2))
-        draft = Path(tempfile.mkdtemp(prefix=".draft-", dir=folder))  # Made with mode 700.
-        try:
-            # Copies, because safetensors refuses tensors that share memory.
-            copies = {key: t.to("cpu", copy=True).contiguous() for key, t in tensors.items()}
-            save_file(copies, draft / _TENSORS)
-            (draft / _INDEX).write_text(json.dumps(index, allow_nan=False), encoding="utf-8")
+        with draft_in(folder) as draft:
+            write_tensors(tensors, draft / _TENSORS)
+            (draft / _INDEX).write_bytes(index)
             for path in draft.iterdir():
                 path.chmod(0o600)
                 with path.open("rb+") as file:
                     os.fsync(file.fileno())
-            names = (f"step-{self.step}" + (f"-{n}" if n > 1 else "") for n in count(1))
-            return draft.rename(next(folder / n for n in names if not (folder / n).exists()))
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
+            return draft.rename(next(p for n in self._names() if not (p := folder / n).exists()))
 
-    def _encode(self, room: int) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    def _upload(self, folder: Url) -> Location:
+        """An object store cannot rename. The index goes last, and so marks a whole capture."""
+        index, tensors = self._encode(MOST_BYTES)
+        target = new_folder(folder, self._names())
+        try:
+            write_tensors(tensors, target / _TENSORS)
+            (target / _INDEX).write_bytes(index)
+        except BaseException:
+            with suppress(OSError):
+                (target / _TENSORS).unlink()
+            raise
+        return target
+
+    def _names(self) -> Iterator[str]:
+        return (f"step-{self.step}" + (f"-{n}" if n > 1 else "") for n in count(1))
+
+    def _encode(self, room: int) -> tuple[bytes, dict[str, Tensor]]:
         index: dict[str, Any] = {"version": CAPTURE_VERSION}
         tensors: dict[str, Tensor] = {}
         left_out = list(self.left_out)
@@ -99,7 +113,7 @@ class Capture:
                 left_out.append(f"the {words} (too large)")
             else:
                 raise Unavailable(f"there is no room for the {words}")
-        return {**index, "left_out": left_out}, tensors
+        return json.dumps({**index, "left_out": left_out}, allow_nan=False).encode(), tensors
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str], device: str = "cpu") -> "Capture":
@@ -108,17 +122,19 @@ class Capture:
         Raises:
             InputError: If it is missing, damaged, or from a later release.
         """
-        folder = Path(folder)
-        if not os.path.isfile(folder / _INDEX):
-            raise InputError(f"{folder} is not a capture: it has no readable {_INDEX}")
+        place = locate(folder)
         try:
-            index = json.loads((folder / _INDEX).read_bytes())
+            text = (place / _INDEX).read_bytes()
+        except OSError:
+            raise InputError(f"{folder} is not a capture: it has no readable {_INDEX}") from None
+        try:
+            index = json.loads(text)
             if index["version"] > CAPTURE_VERSION:
                 raise InputError(
                     f"{folder} is a capture of version {index['version']}, and this release reads "
                     f"up to {CAPTURE_VERSION}; upgrade lightning_nndebug"
                 )
-            tensors = load_file(folder / _TENSORS, device)
+            tensors = read_tensors(place / _TENSORS, device)
             stored = [f.name for f in fields(cls) if f.name in index or f.name not in _OPTIONAL]
             capture = cls(**{name: decode(index[name], tensors) for name in stored})
             capture.batches = [

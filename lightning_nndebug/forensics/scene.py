@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
+from xxhash import xxh3_64_hexdigest
 
 from lightning_nndebug.backends.buffers import named_buffers, set_buffers
 from lightning_nndebug.errors import InputError
@@ -19,6 +20,9 @@ from lightning_nndebug.rules.rule import some
 
 # What a training step may read from its Trainer to tell how far the run has come.
 PROGRESS = ("global_step", "current_epoch", "max_steps", "max_epochs", "num_training_batches")
+_ROOM_FOR_CONSTANTS = 2**25
+_SMALL_BUFFER = 2**20
+_DIGEST_ELEMENTS = 256
 
 
 def take(kind: str, fit: Fit, window: Window, index: int, step: Step) -> Capture:
@@ -37,7 +41,11 @@ def take(kind: str, fit: Fit, window: Window, index: int, step: Step) -> Capture
     if trainer is not None:
         names = ("precision", "accumulate_grad_batches", *PROGRESS)
         capture.settings["trainer"] = {name: getattr(trainer, name) for name in names}
-        capture.hyperparameters, toggled = _hyperparameters(fit.model), toggled_off(fit.model)
+        toggled = toggled_off(fit.model)
+        if getattr(fit.model, "_log_hyperparams", False):
+            capture.hyperparameters = _hyperparameters(fit.model)
+        elif fit.model.hparams_initial:
+            capture.left_out.append("the hyperparameters (saved with logger=False)")
     if not window.is_whole:
         capture.left_out.append("the window's first batches (too large)")
     if fit.backend.cannot_copy:
@@ -47,7 +55,10 @@ def take(kind: str, fit: Fit, window: Window, index: int, step: Step) -> Capture
         if not is_lazy(parameter):
             trainable = toggled.get(parameter, parameter.requires_grad)
             (capture.weights if trainable else capture.frozen_weights)[name] = parameter
-    capture.buffers = dict(named_buffers(fit.modules)) | window.buffers.by_name()
+    capture.buffers = dict(named_buffers(fit.modules))
+    earlier = window.buffers.by_name()
+    _leave_out_constants(capture, earlier)
+    capture.buffers |= {name: value for name, value in earlier.items() if name in capture.buffers}
     name_of = fit.parameter_names
     for optimizer in fit.optimizers:
         capture.optimizer_groups.append(
@@ -59,6 +70,46 @@ def take(kind: str, fit: Fit, window: Window, index: int, step: Step) -> Capture
         state = {name_of[id(p)]: held for p, held in optimizer.state.items() if id(p) in name_of}
         capture.optimizer_state.append(state)
     return capture
+
+
+def _leave_out_constants(capture: Capture, earlier: Mapping[str, Tensor]) -> None:
+    """Put digests in place of a large frozen base, which the user has on disk already.
+
+    There is always room for as much as is trained, since a moving average of the weights is frozen
+    too and exists nowhere else.
+    """
+    room = _ROOM_FOR_CONSTANTS + sum(map(_size, capture.weights.values()))
+    constants = [(capture.frozen_weights, name) for name in capture.frozen_weights]
+    constants += [
+        (capture.buffers, name)
+        for name, buffer in capture.buffers.items()
+        if _size(buffer) > _SMALL_BUFFER and (name not in earlier or earlier[name].equal(buffer))
+    ]
+    for table, name in sorted(constants, key=lambda pair: _size(pair[0][pair[1]])):
+        room -= _size(table[name])
+        if room < 0:
+            capture.digests[name] = _digest(table.pop(name))
+
+
+def _size(tensor: Tensor) -> int:
+    return tensor.numel() * tensor.element_size()
+
+
+def _digest(tensor: Tensor) -> str:
+    """Tells trained weights from freshly drawn ones. Empty for a kind that cannot be sampled."""
+    try:
+        positions = torch.linspace(0, tensor.numel() - 1, _DIGEST_ELEMENTS, dtype=torch.float64)
+        indices = torch.unravel_index(positions.long().to(tensor.device), tensor.shape)
+        return xxh3_64_hexdigest(tensor.detach()[indices].cpu().double().numpy().tobytes())
+    except Exception:  # Quantized and sparse tensors each lack some of these operations.
+        return ""
+
+
+def unlike_the_run(capture: Capture, fit: Fit) -> list[str]:
+    """The tensors that the capture lacks, and that this model has with other values."""
+    held = dict(named_buffers(fit.modules)) | fit.parameters
+    digests = capture.digests.items()
+    return [name for name, digest in digests if name in held and _digest(held[name]) != digest]
 
 
 def _hyperparameters(module: Any) -> dict[str, Any]:
@@ -105,9 +156,12 @@ def _restore_weights(capture: Capture, parameters: Mapping[str, nn.Parameter]) -
     grouped = [n for groups in capture.optimizer_groups for g in groups for n in g["params"]]
     if missing := [name for name in dict.fromkeys([*stored, *grouped]) if name not in parameters]:
         raise InputError(f"the model lacks the captured parameters {some(missing)}")
-    extra = [name for name, p in parameters.items() if name not in stored and not is_lazy(p)]
+    known = stored.keys() | capture.digests.keys()
+    extra = [name for name, p in parameters.items() if name not in known and not is_lazy(p)]
     if extra and not any("weights" in part for part in capture.left_out):
         raise InputError(f"the capture lacks the model's parameters {some(extra)}")
+    for name in capture.digests.keys() & parameters.keys():
+        parameters[name].requires_grad = False
     with torch.no_grad():
         for name, value in stored.items():
             parameter = parameters[name]

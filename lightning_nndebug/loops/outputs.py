@@ -1,13 +1,52 @@
 """Where a fit's results go, whichever loop runs it."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from lightning_nndebug.backends.select import is_named
+from lightning_nndebug.output.folders import FOLDER, beside
+from lightning_nndebug.output.location import Location, locate
 
-def run_folder(log_dir: str) -> Path:
-    """For the record, the captures and the report. They stay local when the logs are remote."""
-    return Path("." if "://" in log_dir else log_dir) / "nndebug"
+
+def run_folder(loggers: Sequence[Any], default: str) -> Location:
+    """For the record, the report and the captures: where the first logger that has files puts them.
+
+    Ask on rank 0, since only there does a tracker know its run.
+
+    Args:
+        default: The folder to use if no logger has one.
+    """
+    for logger in loggers:
+        if is_named(logger, "TensorBoardLogger", "CSVLogger"):
+            return locate(logger.log_dir) / FOLDER
+        if shared := getattr(logger, "save_dir", None):
+            return _run_within(_outside_mlflow(locate(shared), loggers), logger)
+    root = _outside_mlflow(locate(default), loggers)
+    return _run_within(root, loggers[0]) if loggers else root / FOLDER
+
+
+def _run_within(shared: Location, logger: Any) -> Location:
+    """All of a tracker's runs have one ``save_dir``."""
+    version = None
+    with suppress(Exception):  # It may ask a server, and the other ranks are waiting for us.
+        version = logger.version
+    if version in (None, ""):
+        return shared / FOLDER
+    name = version if isinstance(version, str) else f"version_{version}"
+    return shared / FOLDER / re.sub(r"[^\w.\-]|^\.", "_", name)
+
+
+def _outside_mlflow(folder: Location, loggers: Sequence[Any]) -> Location:
+    """MLflow takes any folder in its file store for an experiment, and calls ours malformed."""
+    for logger in loggers:
+        if isinstance(folder, Path) and is_named(logger, "MLFlowLogger") and logger.save_dir:
+            store = Path(logger.save_dir)
+            if folder.resolve().is_relative_to(store.resolve()):
+                return beside(store)
+    return folder
 
 
 def loggers_and_writers(outputs: Iterable[Any]) -> tuple[list[Any], list[tuple[Any, str]]]:

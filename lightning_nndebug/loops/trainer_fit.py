@@ -12,6 +12,7 @@ from lightning_nndebug.backends.select import backend_for, is_named
 from lightning_nndebug.fit import Fit
 from lightning_nndebug.loops.outputs import loggers_and_writers, run_folder
 from lightning_nndebug.loops.trainer_sandbox import TrainerSandbox
+from lightning_nndebug.output.location import locate
 from lightning_nndebug.record import Plan
 
 # What Lightning puts in when the user names no end.
@@ -63,10 +64,10 @@ class TrainerFit(Fit):
         self.several_passes = not module.automatic_optimization
         self.log_every_n_steps = trainer.log_every_n_steps if trainer.loggers else 0
         self.read_accumulation()
-        # Reading log_dir is a collective, so every rank does it.
-        log_dir = str(trainer.log_dir or trainer.default_root_dir)
         if not trainer.barebones:
-            self.folder = run_folder(log_dir)
+            is_first = trainer.is_global_zero
+            folder = run_folder(trainer.loggers, trainer.default_root_dir) if is_first else None
+            self.folder = locate(trainer.strategy.broadcast(str(folder)))  # type: ignore[assignment]
 
     def read_accumulation(self) -> None:
         """A GradientAccumulationScheduler changes the factor between epochs."""

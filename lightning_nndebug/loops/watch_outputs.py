@@ -6,6 +6,8 @@ from typing import Any
 
 from lightning_nndebug.fit import Fit
 from lightning_nndebug.loops.outputs import loggers_and_writers, run_folder
+from lightning_nndebug.output.folders import FOLDER
+from lightning_nndebug.output.location import locate
 
 
 def open_outputs(
@@ -21,13 +23,16 @@ def open_outputs(
             kind = type(logger).__name__
             raise TypeError(f"logger must be a SummaryWriter or a Lightning logger, got {kind}.")
     known = (log_dir, *(getattr(logger, "log_dir", None) for logger in loggers))
-    log_dir = next(filter(None, known), None) or TensorBoardLogger(".").log_dir
+    log_dir = next(filter(None, known), None)
+    if log_dir is None and any(getattr(logger, "save_dir", None) for logger in loggers):
+        folder = run_folder(loggers, ".")
+    else:
+        folder = locate(log_dir or TensorBoardLogger(".").log_dir) / FOLDER
     # Rank 0's choice, since the others may number the version after it has made the folder.
-    log_dir = fit.backend.all_gather(str(log_dir))[0]
-    fit.folder = run_folder(log_dir)
+    fit.folder = fit.backend.all_gather(folder)[0]  # type: ignore[assignment]
     if fit.backend.rank:
         return [], [], lambda: None
     if not loggers:
-        own = SummaryWriter(log_dir)
+        own = SummaryWriter(str(folder.parent))
         return [], [(own, "")], own.close
     return *loggers_and_writers(loggers), lambda: None

@@ -9,7 +9,9 @@ from lightning_nndebug.cadence import Thinning
 from lightning_nndebug.finding import Summary
 from lightning_nndebug.measure.probe import Sample
 from lightning_nndebug.names import spread_evenly
+from lightning_nndebug.output.redaction import redacted_sample
 from lightning_nndebug.output.sink import Sink
+from lightning_nndebug.record import History
 
 MOST_SERIES = 32
 _DENSE_STEPS = 100
@@ -31,10 +33,14 @@ class ScalarSink(Sink):
     """
 
     def __init__(self, thins: bool = False) -> None:
+        self._history = History()
         self._chosen: dict[str, set[str]] = {}
         self._thinning = Thinning(0.5) if thins else None
         self._written_at = 0.0
         self._left_out: Sample | None = None
+
+    def begin(self, history: History) -> None:
+        self._history = history
 
     def sample(self, sample: Sample) -> None:
         values = dict(sample.scalars)
@@ -58,7 +64,7 @@ class ScalarSink(Sink):
 
     def _layer_scalars(self, sample: Sample) -> dict[str, float]:
         values = {}
-        for topic, (names, numbers) in sample.layers.items():
+        for topic, (names, numbers) in redacted_sample(sample, self._history).layers.items():
             pairs = list(zip(names, numbers.tolist(), strict=True))
             # The activation probe has chosen already, and the user may have asked for more.
             if not topic.startswith("activation"):

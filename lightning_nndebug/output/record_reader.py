@@ -3,17 +3,18 @@
 import os
 from codecs import BOM_UTF8
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 import orjson
 
 from lightning_nndebug.diagnosis import fold
-from lightning_nndebug.errors import InputError
+from lightning_nndebug.errors import InputError, describe
 from lightning_nndebug.facts.run import Overfit
 from lightning_nndebug.finding import Finding, Summary
-from lightning_nndebug.output.run_record import RECORD_VERSION, numbered_records
+from lightning_nndebug.output.folders import find_record
+from lightning_nndebug.output.location import Location, locate
+from lightning_nndebug.output.run_record import RECORD_VERSION
 from lightning_nndebug.record import APPLIED, Step
 from lightning_nndebug.rules import RULES
 
@@ -48,7 +49,7 @@ class Run:
         end: None if the record has no last line.
     """
 
-    path: Path
+    path: Location
     time: str
     versions: dict[str, str]
     settings: dict[str, Any]
@@ -77,36 +78,21 @@ class Run:
         return Summary(count, latest, [*fold(known), *others], [], unchecked, [])
 
 
-def find_record(run: str | os.PathLike[str]) -> Path:
-    """The file itself, or the latest record of a log folder or of its ``nndebug`` folder."""
-    path = Path(run).expanduser()
-    if not path.is_dir():
-        return path
-    records = numbered_records(path / "nndebug") or numbered_records(path)
-    if records:
-        return records[max(records)]
-    below = [*path.glob("*/nndebug/record-*.jsonl"), *path.glob("*/*/nndebug/record-*.jsonl")]
-    if not below:
-        raise InputError(f"{path} holds no run record (nndebug/record-*.jsonl)")
-    newest = max(below, key=os.path.getmtime).parent.parent
-    raise InputError(f"{path} is not one run's folder; the latest run in it is {newest}")
-
-
-def read_run(run: str | os.PathLike[str]) -> Run:
+def read_run(run: str | os.PathLike[str] | Location) -> Run:
     """Read the record that ``find_record`` picks.
 
     Raises:
         InputError: If it is missing, foreign, damaged or from a newer release.
     """
     try:
-        path = find_record(run)
+        path = find_record(locate(run))
         with path.open("rb") as file:
             return _read(path, file)
     except OSError as error:
-        raise InputError(f"cannot read {run}: {error.strerror}") from None
+        raise InputError(f"cannot read {run}: {error.strerror or describe(error)}") from None
 
 
-def _read(path: Path, file: BinaryIO) -> Run:
+def _read(path: Location, file: BinaryIO) -> Run:
     run = _start(path, file.readline(_LONGEST_FIRST_LINE))
     names: dict[str, list[str]] = {}
     for number, line in enumerate(file, 2):
@@ -120,7 +106,7 @@ def _read(path: Path, file: BinaryIO) -> Run:
     return run
 
 
-def _start(path: Path, line: bytes) -> Run:
+def _start(path: Location, line: bytes) -> Run:
     try:
         start = orjson.loads(line.removeprefix(BOM_UTF8))
         version = {"start": int(start["version"])}[start["kind"]]

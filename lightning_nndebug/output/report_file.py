@@ -1,8 +1,7 @@
 """Leaves ``report.html`` behind every fit."""
 
-from pathlib import Path
-
 from lightning_nndebug.finding import Summary
+from lightning_nndebug.output.location import Location
 from lightning_nndebug.output.record_reader import read_run
 from lightning_nndebug.output.run_record import RecordSink
 from lightning_nndebug.output.sink import Sink
@@ -16,7 +15,7 @@ class ReportSink(Sink):
     """
 
     def __init__(self, record: RecordSink) -> None:
-        self.path: Path | None = None
+        self.path: Location | None = None
         self._record = record
 
     def finish(self, summary: Summary) -> None:

@@ -3,11 +3,10 @@
 import platform
 import sys
 from collections import Counter
+from contextlib import closing
 from dataclasses import replace
 from datetime import datetime, timezone
-from itertools import count
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import orjson
@@ -15,6 +14,15 @@ import orjson
 from lightning_nndebug import __version__
 from lightning_nndebug.facts.run import Overfit
 from lightning_nndebug.finding import Finding, Summary
+from lightning_nndebug.output.folders import clear_drafts, new_record
+from lightning_nndebug.output.growing_file import GrowingFile, open_growing
+from lightning_nndebug.output.location import Location
+from lightning_nndebug.output.redaction import (
+    redacted_finding,
+    redacted_sample,
+    redacted_summary,
+    redacted_text,
+)
 from lightning_nndebug.output.sink import Sink
 from lightning_nndebug.output.text import printable
 from lightning_nndebug.record import APPLIED, History, last
@@ -30,25 +38,6 @@ _STEPS_PER_SAMPLE = 50
 _STEPS_PER_EVENT = 250
 
 
-def _create(folder: Path) -> tuple[Path, BinaryIO]:
-    """A file that no other fit has. Unbuffered, so that a kill loses at most the last line."""
-    folder.mkdir(parents=True, exist_ok=True)
-    # After the highest, not into a gap: the highest number is the latest fit.
-    for number in count(max(numbered_records(folder), default=0) + 1):
-        path = folder / f"record-{number:04}.jsonl"
-        try:
-            return path, path.open("xb", buffering=0)
-        except FileExistsError:
-            continue
-    raise AssertionError
-
-
-def numbered_records(folder: Path) -> dict[int, Path]:
-    """The records in a folder, by the number of their fit."""
-    paths = {path.stem.removeprefix("record-"): path for path in folder.glob("record-*.jsonl")}
-    return {int(number): path for number, path in paths.items() if number.isdecimal()}
-
-
 class RecordSink(Sink):
     """Opens its file at the first batch.
 
@@ -59,11 +48,11 @@ class RecordSink(Sink):
         complete: The file, once its last line is written.
     """
 
-    def __init__(self, folder: Path, settings: dict[str, Any]) -> None:
-        self.complete: Path | None = None
+    def __init__(self, folder: Location, settings: dict[str, Any]) -> None:
+        self.complete: Location | None = None
         self._settings = settings
         self._folder = folder
-        self._file: BinaryIO | None = None
+        self._file: GrowingFile | None = None
         self._history = History()
         self._names: dict[str, list[str]] = {}
         self._model: dict[str, Any] = {}
@@ -72,9 +61,11 @@ class RecordSink(Sink):
         self._has_gaps = False
         self._validated_at = -1
 
-    def _open(self) -> BinaryIO:
+    def _open(self) -> GrowingFile:
         if self._file is None:
-            self._path, self._file = _create(self._folder)
+            self._path = new_record(self._folder)
+            self._file = open_growing(self._path)
+            clear_drafts(self._folder)
             loaded = {
                 name: sys.modules[name].__version__ for name in _LIBRARIES if name in sys.modules
             }
@@ -92,9 +83,8 @@ class RecordSink(Sink):
         return self._file
 
     def _write(self, kind: str, **fields: Any) -> None:
-        file, line = self._open(), orjson.dumps({"kind": kind, **fields}, str, _OPTIONS)
-        while line:  # A disk that fills up takes a part, and raises only on the rest.
-            line = line[file.write(line) :]
+        line = orjson.dumps({"kind": kind, **fields}, str, _OPTIONS)
+        self._open().append(line, is_urgent=kind == "finding")
 
     def begin(self, history: History) -> None:
         self._history = history
@@ -104,6 +94,7 @@ class RecordSink(Sink):
         self._open()
 
     def record(self, sample: "Sample") -> None:
+        sample = redacted_sample(sample, self._history)
         if not self._model:
             self._write_model()
         self._write_steps(self._written, _STEPS_PER_SAMPLE)
@@ -152,14 +143,15 @@ class RecordSink(Sink):
         self._write_steps(self._inherited if self._has_gaps else self._written, _STEPS_PER_EVENT)
 
     def preflight(self, result: Overfit) -> None:
-        self._write("preflight", result=result)
+        self._write("preflight", result=replace(result, reason=redacted_text(result.reason)))
 
     def finding(self, finding: Finding, is_cause: bool) -> None:
         self._write_run_up()
-        self._write("finding", finding=finding)
+        self._write("finding", finding=redacted_finding(finding))
 
     def finish(self, summary: Summary) -> None:
-        with self._open():
+        summary = redacted_summary(summary)
+        with closing(self._open()):
             self._write_run_up()
             self._write_model()
             # A file name in an exception may hold bytes that are not UTF-8, which JSON refuses.

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 from lightning_nndebug.check import Check
 from lightning_nndebug.output.console import ConsoleSink
+from lightning_nndebug.output.location import Location
 from lightning_nndebug.output.loggers import LoggerSink
 from lightning_nndebug.output.report_file import ReportSink
 from lightning_nndebug.output.run_record import RecordSink
@@ -14,7 +14,7 @@ from lightning_nndebug.output.sink import Sink
 
 
 def standard_sinks(
-    folder: Path | None,
+    folder: Location | None,
     checks: Sequence[Check],
     settings: dict[str, Any],
     loggers: Sequence[Any] = (),

@@ -13,8 +13,8 @@ from lightning_nndebug.finding import Finding, Summary
 from lightning_nndebug.measure.probe import Sample
 from lightning_nndebug.output.console import summary_lines
 from lightning_nndebug.output.loggers import ScalarSink, layer_tag
+from lightning_nndebug.output.redaction import redacted_finding, redacted_sample, redacted_summary
 from lightning_nndebug.output.text import markdown_text
-from lightning_nndebug.record import History
 from lightning_nndebug.report.timeline import PICTURED, Timeline
 
 FIRST_PICTURES_SECONDS = 60.0
@@ -43,7 +43,6 @@ class TensorBoardSink(ScalarSink):
         super().__init__(thins)
         self._writer = writer
         self._prefix = prefix
-        self._history = History()
         # A histogram costs as much to write as a dozen scalars.
         self._histograms = Thinning(1.0, most=2000)
         self._timelines = {topic: Timeline() for topic in PICTURED}
@@ -60,9 +59,6 @@ class TensorBoardSink(ScalarSink):
     def _write(self, event: Event, step: int) -> None:
         self._writer._get_file_writer().add_summary(event, step)
 
-    def begin(self, history: History) -> None:
-        self._history = history
-
     def scalars(self, step: int, values: dict[str, float]) -> None:
         # One event for all of them is ten times cheaper than one each.
         event = Event()
@@ -75,7 +71,7 @@ class TensorBoardSink(ScalarSink):
         super().sample(sample)
         if sample.histograms and self._histograms.admits(sample.step + 1):
             event = Event()
-            for name, elements in sample.histograms.items():
+            for name, elements in redacted_sample(sample, self._history).histograms.items():
                 if len(elements):
                     tag = self._prefix + layer_tag("activations", name)
                     _fill_histogram(event.value.add(tag=tag).histo, elements.astype(float))
@@ -110,11 +106,13 @@ class TensorBoardSink(ScalarSink):
             self.scalars(step, {"nndebug_preflight/loss": loss})
 
     def finding(self, finding: Finding, is_cause: bool) -> None:
+        finding = redacted_finding(finding)
         group = "nndebug/findings" if is_cause else "nndebug_symptoms"
         self._text(f"{group}/{finding.rule}", finding.heading, finding.details, finding.step)
 
     def finish(self, summary: Summary) -> None:
         super().finish(summary)
+        summary = redacted_summary(summary)
         self._text("nndebug/summary", summary.verdict, summary_lines(summary), summary.last_step)
         self._draw()
         self._writer.flush()

@@ -1,6 +1,5 @@
 """The report as one HTML file that loads nothing."""
 
-import os
 from functools import cache
 from math import isfinite
 from pathlib import Path
@@ -9,8 +8,10 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 from markupsafe import Markup
 
+from lightning_nndebug.output.drafts import write_whole
+from lightning_nndebug.output.folders import report_of
+from lightning_nndebug.output.location import Location
 from lightning_nndebug.output.record_reader import Run
-from lightning_nndebug.output.run_record import numbered_records
 from lightning_nndebug.output.text import printable
 from lightning_nndebug.report.figures import Figures
 from lightning_nndebug.report.heat_map import NOT_FINITE, NOTHING, PALETTE, SHADES
@@ -54,16 +55,13 @@ def to_html(run: Run) -> str:
     )
 
 
-def write_html(run: Run) -> Path:
-    """Next to the record: ``report.html`` for a folder's latest fit, else named after it."""
-    folder = run.path.parent
-    records = numbered_records(folder)
-    is_latest = bool(records) and records[max(records)] == run.path
-    path = folder / "report.html" if is_latest else folder / f"{run.path.stem}.report.html"
-    partial = path.with_suffix(f".{os.getpid()}.partial")
-    try:
-        partial.write_text(to_html(run), encoding="utf-8")
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-    return path
+def write_html(run: Run) -> Location:
+    """Next to the record."""
+    page = to_html(run).encode()
+    # Only now, since another fit may have begun in this folder while the page was drawn.
+    file = report_of(run.path)
+    if isinstance(file, Path):
+        write_whole(file, lambda draft: draft.write_bytes(page), file.parent)
+    else:
+        file.write_bytes(page)
+    return file

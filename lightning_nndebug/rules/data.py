@@ -1,6 +1,7 @@
 """Rules on inputs, targets and batches."""
 
 from statistics import fmean
+from typing import Any
 
 from lightning_nndebug.facts.data import Input
 from lightning_nndebug.finding import Finding
@@ -48,7 +49,7 @@ def input_scale(history: History, limits: Thresholds) -> Finding | None:
                 fix="Divide the pixels by 255, then subtract the mean and divide by the std."
                 if pixels
                 else "Standardise each column with the training set's mean and std.",
-                evidence=vars(seen).copy(),
+                evidence=_rounded(seen),
             )
     # One faint input among several is a matter of weighting, not of preprocessing.
     faint = list(filter(_is_faint, inputs))
@@ -61,9 +62,14 @@ def input_scale(history: History, limits: Thresholds) -> Finding | None:
             fix="Look for a second division by 255 (ToTensor already divides), then standardise."
             if seen.spread
             else "Every sample is the same. Check that the dataset uses its index.",
-            evidence=vars(seen).copy(),
+            evidence=_rounded(seen),
         )
     return _unreachable_targets(history, limits)
+
+
+def _rounded(seen: Input) -> dict[str, Any]:
+    """As coarse as the message, since the extremes are values of the data."""
+    return {k: float(f"{v:.3g}") if isinstance(v, float) else v for k, v in vars(seen).items()}
 
 
 def _is_faint(seen: Input) -> bool:

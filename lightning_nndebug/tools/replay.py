@@ -19,6 +19,7 @@ from lightning_nndebug.loops.trainer_fit import TrainerFit
 from lightning_nndebug.loops.trainer_sandbox import TrainerSandbox, lightning_package
 from lightning_nndebug.output.text import NOTEBOOK_WIDTH, wrapped
 from lightning_nndebug.record import SPIKE
+from lightning_nndebug.rules.rule import some
 from lightning_nndebug.tools.replay_model import build_model
 
 _OPTIMIZERS = {
@@ -147,6 +148,7 @@ def _trainer_options(capture: Capture, module: Any, device: str) -> dict[str, An
 
 def _run(capture: Capture, fit: TrainerFit, notes: list[str]) -> Replay:
     scene.restore(capture, fit)
+    unlike = scene.unlike_the_run(capture, fit)
     sandbox = TrainerSandbox(fit.trainer, fit.optimizers, None, share_weights=False)
     sandbox.loss_factor = capture.settings["loss_factor"]
     sandbox.pretend(**{name: capture.settings["trainer"][name] for name in scene.PROGRESS})
@@ -158,6 +160,11 @@ def _run(capture: Capture, fit: TrainerFit, notes: list[str]) -> Replay:
         failed = bool(update_ruins(optimizer))
         culprit = update_culprit(optimizer) if failed else None
     repeated = result.grad_norm >= capture.grad_norm / 2 if capture.kind == SPIKE else failed
+    if unlike:
+        note = f"the model's {some(unlike)} differ from the run's, and were too large to capture"
+        if not repeated:  # Which would read as proof of a fix.
+            raise InputError(f"the values of {note}; pass a model that has loaded them")
+        notes = [*notes, f"The values of {note}."]
     loss = sum(result.losses) / len(result.losses) if result.losses else nan
     notes = [*notes, EDITED] if result.edits_batch else notes
     return Replay(capture, repeated, culprit, loss, result.grad_norm, notes)

@@ -2,7 +2,7 @@
 
 import os
 
-from lightning_nndebug.errors import InputError
+from lightning_nndebug.errors import InputError, describe
 from lightning_nndebug.finding import SEVERITIES, Severity
 from lightning_nndebug.output.record_reader import read_run
 from lightning_nndebug.output.text import printable
@@ -34,7 +34,8 @@ def report(
     try:
         path = write_html(recorded)
     except OSError as error:
-        raise InputError(f"cannot write to {recorded.path.parent}: {error.strerror}") from None
+        cause = error.strerror or describe(error)
+        raise InputError(f"cannot write to {recorded.path.parent}: {cause}") from None
     lines = [f"nndebug: {verdict.headline}"]
     lines += [f"  {finding.heading}" for finding in verdict.summary.alarms]
     return printable("\n".join([*lines, f"  Report of {recorded.path.name}: {path}"])), failed
