@@ -210,7 +210,7 @@ def test_code_in_a_checkpoint_is_not_run(capsys):
         (nn.Linear(2, 2, device="meta"), "no values yet"),
         (nn.LazyLinear(2), "no values yet"),
         (nn.ReLU(), "holds no tensors"),
-        (torch.ones(1), "expected named tensors"),
+        (3.5, "expected named tensors"),
     ],
 )
 def test_objects_without_named_values_are_refused(source, message):

@@ -3,15 +3,19 @@
 import math
 import os
 from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from lightning_nndebug.errors import InputError
+from lightning_nndebug.errors import InputError, describe
+from lightning_nndebug.output.location import locate
 from lightning_nndebug.tools.diff_files import Checkpoint, open_checkpoint
 from lightning_nndebug.tools.diff_match import Naming, is_adapter_tensor, match_names
 from lightning_nndebug.tools.diff_result import Diff, TensorDiff
+from lightning_nndebug.tools.diff_shards import refuse_placeholders
 from lightning_nndebug.tools.diff_tensors import Stored
 from lightning_nndebug.tools.diff_values import Comparer
 
@@ -49,7 +53,18 @@ def diff(
     """
     if not 0 <= tolerance < math.inf:
         raise InputError(f"tolerance must be a finite number of at least 0, got {tolerance}")
-    old_side, new_side = _open(before, "BEFORE"), _open(after, "AFTER")
+    with ExitStack() as downloads:
+        sides = _open(before, "BEFORE", downloads), _open(after, "AFTER", downloads)
+        return _diff(*sides, tolerance, before_prefix, after_prefix)
+
+
+def _diff(
+    old_side: Checkpoint,
+    new_side: Checkpoint,
+    tolerance: float,
+    before_prefix: str | None,
+    after_prefix: str | None,
+) -> Diff:
     old_names, new_names = match_names(
         old_side.tensors, new_side.tensors, before_prefix, after_prefix
     )
@@ -81,16 +96,29 @@ def diff(
     )
 
 
-def _open(source: Source, side: str) -> Checkpoint:
+def _open(source: Source, side: str, downloads: ExitStack) -> Checkpoint:
     if isinstance(source, str | os.PathLike):
-        label, checkpoint = os.fspath(source), open_checkpoint(Path(source))
+        label, checkpoint = os.fspath(source), open_checkpoint(_on_disk(source, downloads))
     else:
         from lightning_nndebug.tools.diff_torch import list_in_memory
 
         label, checkpoint = side, Checkpoint(list_in_memory(source, side))
     if not checkpoint.tensors:
         raise InputError(f"{label}: holds no tensors")
+    refuse_placeholders(checkpoint.tensors, label)
     return checkpoint
+
+
+def _on_disk(source: str | os.PathLike[str], downloads: ExitStack) -> Path:
+    place = locate(source)
+    if isinstance(place, Path):
+        return place
+    copy = Path(downloads.enter_context(TemporaryDirectory()), place.name)
+    try:
+        place.download(copy)
+    except OSError as error:
+        raise InputError(f"{place}: {error.strerror or describe(error)}") from error
+    return copy
 
 
 def _tied_to_shared(side: dict[str, Stored], other: dict[str, Stored]) -> set[str]:

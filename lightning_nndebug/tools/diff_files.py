@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import stat
 from pathlib import Path
 from typing import NamedTuple
@@ -10,6 +11,7 @@ import orjson
 from safetensors import SafetensorError, safe_open
 
 from lightning_nndebug.errors import InputError
+from lightning_nndebug.tools.diff_shards import refuse_part, refuse_sharded_folder
 from lightning_nndebug.tools.diff_tensors import InFile, Stored
 
 _SAFETENSORS_DTYPES = {
@@ -25,12 +27,16 @@ _SAFETENSORS_DTYPES = {
     "F8_E5M2FNUZ": "float8_e5m2fnuz",
     "F8_E8M0": "float8_e8m0fnu",
 }
-# Best first: a model's folder also holds files such as optimizer.pt and training_args.bin.
-_WEIGHTS_IN_FOLDER = (
+# Best first. Under these names the file is the whole model, whatever else the folder holds.
+_STANDARD_NAMES = (
     ("*.safetensors.index.json", "model.safetensors", "adapter_model.safetensors"),
     ("*.bin.index.json", "pytorch_model.bin", "adapter_model.bin"),
-    ("*.safetensors",),
-    ("*.ckpt", "*.pt", "*.pth", "*.bin"),
+)
+_OTHER_NAMES = (("*.safetensors",), ("*.ckpt", "*.pt", "*.pth", "*.bin"))
+# What trainers save beside the weights.
+_BOOKKEEPING = re.compile(
+    r"(meta|optim(izer)?|(lr_)?scheduler|scaler|sampler|rng|random_states|training_args)"
+    r"(_states?)?[_\d]*"
 )
 
 
@@ -45,6 +51,7 @@ def open_checkpoint(path: Path) -> Checkpoint:
     """List the tensors of a file, a shard index or a folder, without reading their values."""
     try:
         file = _weights_in(path) if path.is_dir() else path
+        refuse_part(file)
         tensors = _list_shards(file) if file.suffix == ".json" else _list_file(file)
     except OSError as error:
         raise InputError(f"{error.filename or path}: {error.strerror or error}") from error
@@ -54,7 +61,10 @@ def open_checkpoint(path: Path) -> Checkpoint:
 def _weights_in(folder: Path) -> Path:
     # Hidden files include the "._name" companions that macOS leaves in archives.
     files = sorted(file for file in folder.iterdir() if not file.name.startswith("."))
-    for patterns in _WEIGHTS_IN_FOLDER:
+    files = [file for file in files if not _BOOKKEEPING.fullmatch(file.stem)]
+    for patterns in (*_STANDARD_NAMES, *_OTHER_NAMES):
+        if patterns is _OTHER_NAMES[0]:
+            refuse_sharded_folder(folder)
         found = [file for file in files if any(map(file.match, patterns))]
         if any(file.match("*-[0-9]*-of-[0-9]*") for file in found):
             raise InputError(f"{folder}: holds shards, but not the *.index.json that lists them")
@@ -65,7 +75,7 @@ def _weights_in(folder: Path) -> Path:
             )
         if found:
             return found[0]
-    raise InputError(f"{folder}: holds no safetensors file, shard index or torch checkpoint")
+    raise InputError(f"{folder}: holds no safetensors file, shard index or torch file of weights")
 
 
 def _list_shards(index: Path) -> dict[str, Stored]:

@@ -17,6 +17,7 @@ import numpy as np
 import torch
 
 from lightning_nndebug.errors import InputError
+from lightning_nndebug.tools.diff_shards import refuse_bookkeeping
 from lightning_nndebug.tools.diff_tensors import HELD_AS, InFile, Stored
 
 # Where Lightning, hand-written loops and DeepSpeed put the weights, beside optimizer state.
@@ -72,14 +73,17 @@ def _storage_offsets(path: Path) -> list[int] | None:
     with path.open("rb") as file, zipfile.ZipFile(file) as archive:
         for entry in archive.infolist():
             name = entry.filename.partition("/")[2]
-            if name == "byteorder" and archive.read(entry) != sys.byteorder.encode():
+            if name != "byteorder" and not (name.startswith("data/") and entry.file_size):
+                continue
+            if entry.compress_type != zipfile.ZIP_STORED:
                 return None
-            if name.startswith("data/") and entry.file_size:
-                if entry.compress_type != zipfile.ZIP_STORED:
-                    return None
-                file.seek(entry.header_offset)
-                lengths = _ZIP_ENTRY_HEADER.unpack(file.read(_ZIP_ENTRY_HEADER.size))
-                offsets.append(file.tell() + sum(lengths))
+            # Not through zipfile, which insists on the checksums that torch may leave out.
+            file.seek(entry.header_offset)
+            file.seek(sum(_ZIP_ENTRY_HEADER.unpack(file.read(_ZIP_ENTRY_HEADER.size))), os.SEEK_CUR)
+            if name != "byteorder":
+                offsets.append(file.tell())
+            elif file.read(entry.file_size) != sys.byteorder.encode():
+                return None
     return sorted(offsets)
 
 
@@ -100,17 +104,26 @@ def _why_unreadable(error: Exception) -> str:
 
 
 def _weights(content: object, label: str) -> Iterator[tuple[str, torch.Tensor]]:
+    if isinstance(content, torch.Tensor):
+        content = {"tensor": content}
+    elif isinstance(content, list | tuple):
+        content = dict(enumerate(content))
     if not isinstance(content, Mapping):
         raise InputError(f"{label}: expected named tensors, found {type(content).__name__}")
     for key in _WEIGHTS_KEYS:
         if isinstance(content.get(key), Mapping):
             return _flatten(content[key], ())
+    refuse_bookkeeping(content, label)
     return _flatten(content, ())
 
 
 def _flatten(state: Mapping, parents: tuple[int, ...]) -> Iterator[tuple[str, torch.Tensor]]:
     parents = (*parents, id(state))
     for key, value in state.items():
+        if isinstance(value, torch.nn.Module):
+            value = value.state_dict()
+        if isinstance(value, torch.ScriptObject):  # It hides weights, as a quantized LSTM's does.
+            raise InputError(f"cannot compare {key!r}, which is packed into a TorchScript object")
         if isinstance(value, torch.Tensor):
             yield str(key), value
         elif isinstance(value, np.ndarray) and value.dtype.name in HELD_AS:
