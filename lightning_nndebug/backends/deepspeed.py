@@ -16,6 +16,10 @@ from lightning_nndebug.backends.sharded import FLAT_SHARDS, Sharded
 _GROUPS = ("bit16_groups", "bf16_groups", "fp16_groups")
 
 
+def _nothing(*args: Any, **kwargs: Any) -> None:
+    pass
+
+
 class DeepSpeed(Sharded):
     """ZeRO 0 to 2: whole weights on every rank, and from stage 1 on a part of the gradients."""
 
@@ -26,10 +30,14 @@ class DeepSpeed(Sharded):
         self.engine = engine
         self._own = Part(self.rank, 1)
         self._scales = engine.fp16_enabled()
+        # Under its ``torch_autocast``, a GradScaler scales in place of DeepSpeed's own scaler.
+        self._autocast_scaler = getattr(engine, "torch_autocast_z0_gradscaler", None) or getattr(
+            engine.optimizer, "torch_autocast_gradscaler", None
+        )
         # The optimizer then updates float32 copies, and small updates show only in those.
         self._has_masters = self._scales or engine.bfloat16_enabled()
         is_partitioned = engine.zero_optimization_stage() > 0
-        self.reduces_norms = is_partitioned or self._scales
+        self.reduces_norms = is_partitioned or bool(self.engine_scale)
         if self._has_masters:
             hidden = {"updates-rounded-away": "DeepSpeed updates float32 copies of the weights"}
             self.cannot_check = FLAT_SHARDS if is_partitioned else hidden
@@ -41,6 +49,8 @@ class DeepSpeed(Sharded):
 
     @property
     def engine_scale(self) -> float:
+        if self._autocast_scaler is not None:
+            return float(self._autocast_scaler.get_scale())
         return float(self.engine.optimizer.loss_scale) if self._scales else 0.0
 
     def is_updating(self) -> bool:
@@ -103,7 +113,11 @@ class DeepSpeed(Sharded):
         with ExitStack() as stack:
             for updater in self.inner(wrapper), getattr(wrapper, "backup_optimizer", None):
                 if updater is not None:
-                    stack.enter_context(patch.object(updater, "step", lambda *args, **kw: None))
+                    stack.enter_context(patch.object(updater, "step", _nothing))
+            # It would take a NaN for an overflow, and a spike for a step towards a larger scale.
+            stack.enter_context(patch.object(wrapper, "_update_scale", _nothing, create=True))
+            if (scaler := self._autocast_scaler) is not None:
+                stack.callback(scaler.load_state_dict, scaler.state_dict())
             self.engine.step()
 
 

@@ -45,7 +45,7 @@ class CpuDeepSpeed(DeepSpeedStrategy):
         self._init_deepspeed_distributed()
 
 
-def deepspeed_strategy(stage, **options):
+def deepspeed_strategy(stage, config=None, **options):
     os.environ["DS_ACCELERATOR"] = "cpu"
     import deepspeed
 
@@ -55,6 +55,7 @@ def deepspeed_strategy(stage, **options):
     )
     if stage == 3:  # Or else every tensor of so small a model stays whole.
         strategy.config["zero_optimization"]["stage3_param_persistence_threshold"] = 0
+    strategy.config.update(config or {})
     return strategy
 
 
