@@ -1,36 +1,46 @@
 """L2 norms of many tensors in one pass."""
 
 from collections import defaultdict
+from math import hypot, nan
 
 import torch
 from torch import Tensor
 
 from lightning_nndebug.backends.private import flatten, foreach_norm
+from lightning_nndebug.backends.values import computable, is_dense, pieces, weight_values
 
 # The CPU kernel sums in float32 from left to right, which loses digits on longer tensors.
 _LONG = 2**18
 # Up to here, copying a tensor takes less time than a call of its own.
 _SHORT = 2**13
+_BATCHED = frozenset({torch.float32, torch.bfloat16, torch.float16})
 
 
 def is_plain(tensor: Tensor) -> bool:
     """Whether the batched kernel gives this tensor's norm as it is."""
-    if tensor.layout is not torch.strided or tensor.dtype.is_complex:
+    if type(tensor) is not Tensor or tensor.dtype not in _BATCHED or not is_dense(tensor):
         return False
-    return tensor.dtype is not torch.float64 and not (tensor.is_cpu and tensor.numel() > _LONG)
+    return not (tensor.is_cpu and tensor.numel() > _LONG)
 
 
 def _values(tensor: Tensor) -> Tensor:
-    # Repeated indices of a sparse tensor must be added up before they are squared.
-    return tensor.coalesce().values() if tensor.is_sparse else tensor
+    values = weight_values(tensor)
+    # A subclass that keeps its numbers to itself may still know its norm.
+    return torch.tensor([torch.linalg.vector_norm(tensor).item()]) if values is None else values
 
 
 def make_plain(tensor: Tensor) -> Tensor:
     """A tensor with the same norm, for which ``is_plain`` holds."""
-    values = _values(tensor.detach())
-    wide = values.dtype.is_complex or values.dtype is torch.float64
-    if wide or values.numel() <= _LONG:
-        return torch.linalg.vector_norm(values).float() if wide else values
+    values = _values(tensor)
+    if values.dtype is torch.float64:
+        return torch.linalg.vector_norm(values).float()
+    if values.numel() <= _LONG:
+        return computable(values)
+    # A CPU converts all that it is given to float32 before it sums.
+    return torch.cat([_partial_norms(computable(piece)) for piece in pieces(values)])
+
+
+def _partial_norms(values: Tensor) -> Tensor:
     if not values.is_contiguous() and values.ndim > 1:
         rows, rest = values, values[:0].flatten()
     else:
@@ -47,7 +57,7 @@ def plain_norms(tensors: list[Tensor]) -> list[Tensor]:
 
 
 def _suits_a_dot_product(tensor: Tensor) -> bool:
-    if type(tensor) is not Tensor or tensor.layout is not torch.strided or not tensor.is_cpu:
+    if type(tensor) is not Tensor or not is_dense(tensor) or not tensor.is_cpu:
         return False
     return tensor.dtype is torch.float32 and (tensor.numel() <= _LONG or tensor.is_contiguous())
 
@@ -84,6 +94,12 @@ def norms_of(tensors: list[Tensor]) -> list[float]:
     return gather(norms).tolist() if norms else []
 
 
+def finite_norm(tensor: Tensor) -> float:
+    """The norm without the infinities, of which masks are made."""
+    kept = (computable(piece).nan_to_num(nan, 0.0, 0.0) for piece in pieces(_values(tensor)))
+    return hypot(*map(exact_norm, kept))
+
+
 def gather(scalars: list[Tensor]) -> Tensor:
     """One vector, so that one transfer brings all of them to the host."""
     try:
@@ -94,7 +110,7 @@ def gather(scalars: list[Tensor]) -> Tensor:
 
 def exact_norm(tensor: Tensor) -> float:
     """The norm where float32 squares overflow or vanish, as they do at 1e20 and 1e-24."""
-    values = _values(tensor.detach()).abs()
+    values = computable(_values(tensor)).abs()
     peak = values.max().item() if values.numel() else 0.0
     if not 0 < peak < float("inf"):
         return float(peak)

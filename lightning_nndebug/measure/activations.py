@@ -8,9 +8,10 @@ import numpy as np
 from torch import Tensor, nn
 
 from lightning_nndebug.backends import private
+from lightning_nndebug.backends.values import computable, dense_values, is_zero, unpacked_shape
 from lightning_nndebug.facts.model import Activations
 from lightning_nndebug.fit import Fit
-from lightning_nndebug.measure.batch import first_float, thin, to_host
+from lightning_nndebug.measure.batch import main_output, thin, to_host
 from lightning_nndebug.measure.forward import ForwardPass, is_layer
 from lightning_nndebug.measure.probe import Interest, Probe, Sample
 from lightning_nndebug.measure.wiring import is_matrix
@@ -82,8 +83,10 @@ class ActivationProbe(Probe):
     def on_module(self, forward: ForwardPass, name: str, module: nn.Module, output: Any) -> None:
         if self._watched is None and not self._is_wanted(name, module):
             return
-        value = first_float(output)
-        if value is None:
+        found = main_output(output)
+        value = None if found is None else dense_values(found)
+        if value is None or not value.numel():
+            self.history.unmeasured["activations"] = "no layer's output held real numbers to read"
             return
         site, calls = name, 1
         while site in self._samples:
@@ -91,13 +94,13 @@ class ActivationProbe(Probe):
             if calls > MOST_CALLS:
                 return
             site = f"{name}#{calls}"
-        value = self.fit.backend.local(value)
         most = EXACT_ELEMENTS if value.numel() <= EXACT_ELEMENTS else SAMPLED_ELEMENTS
-        self._samples[site] = thin(value, most).clone()
+        self._samples[site] = computable(thin(value, most)).clone()
         if name not in self._matrix_layers:
-            backend = self.fit.backend
             self._matrix_layers[name] = any(
-                p is not None and is_matrix(tuple(p.shape)) and backend.local(p).any()
+                p is not None
+                and is_matrix(unpacked_shape(p))
+                and not is_zero(self.fit.backend.local(p))
                 for p in private.own_parameters(module).values()
             )
 

@@ -8,15 +8,14 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from lightning_nndebug.backends.private import gradient_hook, unobserved
+from lightning_nndebug.backends.values import is_zero
 from lightning_nndebug.fit import Fit
 from lightning_nndebug.measure.probe import Probe
 from lightning_nndebug.record import APPLIED, Step
 
 
 def _is_clear(gradient: Tensor | None) -> bool:
-    if gradient is None:
-        return True
-    return not (gradient.coalesce().values() if gradient.is_sparse else gradient).any()
+    return gradient is None or is_zero(gradient)
 
 
 class ArrivalProbe(Probe):

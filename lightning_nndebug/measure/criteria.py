@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lightning_nndebug.backends.values import computable, dense_values, whole_values
 from lightning_nndebug.measure.batch import leading_rows
 
 DIFFERENCE = "difference"
@@ -21,6 +22,7 @@ class Criterion:
     """One call of a loss function.
 
     Attributes:
+        prediction: On the meta device if this rank does not hold all of it.
         value: Its result, if that is one number.
         is_plain: Whether it has no class weights, smoothing or other option that moves its level.
         emphasis: How many times more its weights make one class count than another.
@@ -87,6 +89,8 @@ class Criterion:
 
     def predicted_labels(self) -> tuple[Tensor, Tensor] | None:
         """The predicted and the true classes, for a loss that classifies."""
+        if self.prediction.is_meta:
+            return None
         if self.has_labels and self.prediction.ndim > 1:
             return self.prediction.argmax(1)[self.counted], self.target[self.counted]
         if self.name in _BINARY and ((self.target == 0) | (self.target == 1)).all():
@@ -100,6 +104,16 @@ def first_predictions(prediction: Tensor) -> Tensor:
     return leading_rows(prediction, 2**20)[:64].float()
 
 
+def plain_operands(prediction: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+    """Both as plain tensors. What has no values here keeps its shape, on the meta device."""
+    found = whole_values(prediction), dense_values(target)
+    scores, wanted = (
+        torch.empty(given.shape, dtype=given.dtype, device="meta") if v is None else computable(v)
+        for given, v in zip((prediction, target), found, strict=True)
+    )
+    return scores if wanted.numel() == target.numel() else scores.to("meta"), wanted
+
+
 def read_criterion(
     name: str, prediction: Tensor, target: Tensor, options: dict[str, Any], result: Tensor
 ) -> Criterion:
@@ -107,9 +121,8 @@ def read_criterion(
     reduction = options.get("reduction", "mean")
     return Criterion(
         name,
-        prediction.detach(),
-        target.detach(),
-        value=None if reduction == "none" else result.detach(),
+        *plain_operands(prediction, target),
+        value=None if reduction == "none" else whole_values(result),
         is_sum=reduction == "sum",
         ignore_index=options.get("ignore_index", -100),
         is_plain=options.get("weight") is None
@@ -121,6 +134,7 @@ def read_criterion(
 
 
 def _emphasis(weights: Tensor | None) -> float:
+    weights = None if weights is None else dense_values(weights)
     if weights is None or not (weights > 0).any():
         return 1.0
     ratio = weights.max().item() / min(1.0, weights[weights > 0].min().item())
@@ -131,16 +145,17 @@ def _emphasis(weights: Tensor | None) -> float:
 def read_gather(args: Any, kwargs: dict[str, Any], picked: Tensor) -> Criterion | None:
     """A cross-entropy written by hand: one log-probability gathered per label."""
     given = {**dict(zip(("input", "dim", "index"), args, strict=False)), **kwargs}
-    scores, axis, labels = given["input"].detach(), given["dim"], given["index"]
+    axis, values = given["dim"], whole_values(picked)
+    scores, labels = plain_operands(given["input"], given["index"])
     if (
-        labels.shape[axis] != 1
+        values is None
+        or labels.is_meta
+        or labels.shape[axis] != 1
         or scores.ndim < 2
         or labels.numel() * scores.shape[axis] != scores.numel()
     ):
         return None
-    return Criterion(
-        "nll_loss", scores.movedim(axis, 1), labels.squeeze(axis), -picked.detach().mean()
-    )
+    return Criterion("nll_loss", scores.movedim(axis, 1), labels.squeeze(axis), -values.mean())
 
 
 def explaining(
@@ -148,7 +163,7 @@ def explaining(
 ) -> Criterion | None:
     """The criterion that makes up the training loss, apart from small extra terms."""
     candidates = criteria
-    if not criteria and difference is not None:
+    if not criteria and difference is not None and not difference.prediction.is_meta:
         candidates = [
             Criterion(**{**vars(difference), "name": name, "value": value})
             for name in ("mse_loss", "l1_loss")
@@ -166,6 +181,7 @@ def guessing_loss(criterion: Criterion, rows: Tensor, on_new_data: bool = False)
     name, classes, is_plain = criterion.name, criterion.classes, criterion.is_plain
     if not len(rows):
         return None
+    rows = rows.cpu()  # Which of these operators a device has depends on the version of torch.
     if name in _CLASSIFYING:
         shares = rows.mean(0) if rows.is_floating_point() else rows.unique(return_counts=True)[1]
         shares = shares / shares.sum()

@@ -4,15 +4,18 @@ import re
 from collections import defaultdict
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from lightning_nndebug.backends.values import computable, is_dense, is_zero, weight_values
 from lightning_nndebug.facts.model import Uniform
 from lightning_nndebug.measure.batch import digest, thin
 from lightning_nndebug.measure.probe import Probe
 from lightning_nndebug.names import owner
 
 _RECHECK_STEP = 5
+_MOST_ELEMENTS = 2**22
 # The rows of these layers are units. In a hand-written layer, either axis may be.
 _HAS_UNITS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.RNNBase, nn.MultiheadAttention)
 _TABLES = (nn.Embedding, nn.EmbeddingBag)  # Their units are the columns.
@@ -21,9 +24,11 @@ _TABLES = (nn.Embedding, nn.EmbeddingBag)  # Their units are the columns.
 def _rows_are_equal(matrix: Tensor) -> bool:
     if matrix.ndim < 2 or len(matrix) < 2 or not matrix.numel():
         return False
-    tolerance = 1e-4 * matrix[0].abs().max()
+    first = computable(matrix[0])
+    tolerance = 1e-4 * first.abs().max()
     # Two rows settle it for nearly every tensor, without a pass over the rest.
-    return all((rows - matrix[0]).abs().max() <= tolerance for rows in (matrix[-1], matrix))
+    blocks = matrix[-1], *matrix.split(max(1, _MOST_ELEMENTS // first.numel()))
+    return all((computable(rows) - first).abs().max() <= tolerance for rows in blocks)
 
 
 class InitialWeightsProbe(Probe):
@@ -38,8 +43,17 @@ class InitialWeightsProbe(Probe):
         """Not so for what a subclass adds, such as the variance of each weight."""
         return self._is(name, _HAS_UNITS) and bool(re.search(r"weight(_[ih]h\w*)?$", name))
 
-    def _units_are_equal(self, name: str) -> bool:
-        matrix = self.fit.backend.local(self.fit.parameters[name])
+    def _matrix(self, name: str) -> Tensor | None:
+        """None for a vector, and where rows do not lie side by side, as in a sparse weight."""
+        weight = self.fit.backend.local(self.fit.parameters[name])
+        values = weight_values(weight) if is_dense(weight) and weight.ndim > 1 else None
+        return (
+            torch.view_as_complex(values) if values is not None and weight.is_complex() else values
+        )
+
+    def _units_are_equal(self, name: str, matrix: Tensor | None) -> bool:
+        if matrix is None:
+            return False
         if self._rows_are_units(name):
             return _rows_are_equal(matrix)
         if matrix.ndim != 2 or min(matrix.shape) < 2:
@@ -49,24 +63,18 @@ class InitialWeightsProbe(Probe):
         )
 
     def begin_sample(self, batch: Any) -> None:
-        history, backend = self.history, self.fit.backend
+        history = self.history
         if history.age == 0:
-            trainable = {
-                name: backend.local(parameter)
-                for name, parameter in self.fit.parameters.items()
-                if parameter.requires_grad and not is_lazy(parameter)
-            }
-            matrices = {name: value for name, value in trainable.items() if value.ndim > 1}
-            history.uniform = {
-                name: Uniform(
-                    matrix.flatten()[0].item(), bool(matrix[0].any()), self._rows_are_units(name)
-                )
-                for name, matrix in matrices.items()
-                if self._units_are_equal(name)
-            }
-            alike = defaultdict(list)
-            for name, matrix in matrices.items():
-                if name not in history.uniform and matrix.numel():
+            history.uniform, alike = {}, defaultdict(list)
+            for name, parameter in self.fit.parameters.items():
+                is_trained = parameter.requires_grad and not is_lazy(parameter)
+                matrix = self._matrix(name) if is_trained else None
+                if matrix is None or not matrix.numel():
+                    continue
+                if self._units_are_equal(name, matrix):
+                    value, is_set = matrix[0].flatten()[0].item().real, not is_zero(matrix[0])
+                    history.uniform[name] = Uniform(value, is_set, self._rows_are_units(name))
+                else:
                     alike[matrix.shape, digest(thin(matrix, 256))].append(name)
             history.twins = {name for names in alike.values() if len(names) > 1 for name in names}
             history.touch("initial_weights")
@@ -75,5 +83,5 @@ class InitialWeightsProbe(Probe):
             for name, uniform in history.uniform.items():
                 settled = uniform.persists is not None or name not in self.fit.parameters
                 if not settled and sum(step.rate != 0 for step in track.first) >= _RECHECK_STEP:
-                    uniform.persists = self._units_are_equal(name)
+                    uniform.persists = self._units_are_equal(name, self._matrix(name))
                     history.touch("initial_weights")

@@ -7,13 +7,15 @@ from weakref import ref
 from torch import Size, Tensor, broadcast_shapes, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from lightning_nndebug.backends.values import dense_values, is_dense, is_sparse, whole_values
 from lightning_nndebug.facts.data import Broadcast, SquashedInput
-from lightning_nndebug.measure.batch import tensors
+from lightning_nndebug.measure.batch import all_tensors
 from lightning_nndebug.measure.criteria import (
     CRITERIA,
     DIFFERENCE,
     Criterion,
     first_predictions,
+    plain_operands,
     read_criterion,
     read_gather,
 )
@@ -98,6 +100,14 @@ def copies_only_shape(name: str) -> bool:
     return name.endswith("_like") or name.startswith("new_")
 
 
+def _first_scores(given: Tensor) -> Tensor | None:
+    """None unless there are several samples and classes, and all classes are on this rank."""
+    values = whole_values(given) if is_dense(given) else None
+    if values is None or values.ndim < 2 or min(values.shape[:2]) < 2 or not values.numel():
+        return None
+    return first_predictions(values)
+
+
 class Lineage:
     """The origins of the tensors in one forward pass.
 
@@ -112,7 +122,7 @@ class Lineage:
     """
 
     def __init__(self, batch: Any) -> None:
-        self.leaves = tensors(batch)
+        self.leaves = all_tensors(batch)
         self.entries: list[Entry] = []
         self.criteria: list[Criterion] = []
         self.difference: Criterion | None = None
@@ -176,14 +186,15 @@ class Lineage:
     ) -> None:
         if (name in _WEIGHING or name in _NORMALISING) and _WEIGHT in origins:
             for tensor, origin in zip(inputs, origins, strict=True):
-                if origin.is_data and tensor.is_floating_point() and tensor.numel():
+                is_input = origin.is_data and tensor.is_floating_point()
+                if is_input and (values := dense_values(tensor)) is not None and values.numel():
                     flags = name in _CHANNELS_FIRST, name in _NORMALISING
-                    self.entries.append(Entry(where or "", tensor.detach(), origin.leaves, *flags))
+                    self.entries.append(Entry(where or "", values, origin.leaves, *flags))
                     self._first_output = ref(result)
                     break
         if name in _NORMALISING and self._first_output and self._first_output() is inputs[0]:
             self.entries[-1].normalised_by = where
-        if name == "embedding" and origins[0].is_data:
+        if name == "embedding" and origins[0].is_data and is_dense(inputs[0]):
             self.lookups.add((origins[0].leaves, inputs[0].shape))
         if not result.requires_grad:
             self.counts_choices |= name == "cumsum"
@@ -202,6 +213,8 @@ class Lineage:
             if not inputs[0].requires_grad:  # The arguments were swapped, which MSE allows.
                 inputs, origins = inputs[1::-1], origins[1::-1]
             criterion = read_criterion(name, inputs[0], inputs[1], kwargs, result)
+            if criterion.target.is_meta or inputs[0].is_complex():
+                return
             criterion.is_rectified = (origins[0].squash or [None])[0] == "relu"
             criterion.input_leaves = origins[0].leaves
             criterion.target_leaves = origins[1].leaves if origins[1].is_data else frozenset()
@@ -218,8 +231,8 @@ class Lineage:
             kind = kind if kind == name == "sigmoid" else None
         elif kind == "log_softmax":  # Applying it twice changes nothing.
             kind = None
-        elif kind is None and given.ndim > 1 and given.shape[1] > 1 and len(given) > 1:
-            rows = first_predictions(given)  # What was written by hand shows in the values.
+        elif kind is None and (rows := _first_scores(given)) is not None:
+            # What was written by hand shows in the values.
             if name == "cross_entropy" and rows.min() >= 0 and (rows.sum(1) - 1).abs().max() < 1e-3:
                 kind = None if rows.round().equal(rows) else "softmax"  # One-hot is a decision.
             elif name in ("nll_loss", "ctc_loss") and rows.max() > 1e-2:
@@ -233,13 +246,21 @@ class Lineage:
         prediction, target = inputs
         if target.requires_grad or not (origins[0].leaves and origins[1].leaves):
             return
+        if prediction.is_nested != target.is_nested or any(map(is_sparse, inputs)):
+            return
+        inputs = [*plain_operands(prediction, target)]
+        prediction, target = inputs
+        if target.is_meta:
+            return
         wider = max((0, 1), key=lambda side: inputs[side].ndim)
         # Equal ranks, or a new inner axis, are how people ask for all pairs on purpose.
         pairwise = origins[wider].widened and inputs[wider].shape[-1] > 1
         if prediction.ndim != target.ndim and not pairwise:
             self._note_broadcast(prediction, target)
-        if name in _SUBTRACTING and origins[1].is_data and prediction.shape == target.shape:
-            self.difference = Criterion(DIFFERENCE, prediction.detach(), target.detach())
+        is_real = not (prediction.is_complex() or target.is_complex())
+        is_error = name in _SUBTRACTING and origins[1].is_data and is_real
+        if is_error and prediction.shape == target.shape:
+            self.difference = Criterion(DIFFERENCE, prediction, target)
             self.difference.input_leaves = origins[0].leaves
             self.difference.target_leaves = origins[1].leaves
 
@@ -247,6 +268,8 @@ class Lineage:
         self, prediction: Tensor, target: Tensor, is_criterion: bool = False
     ) -> None:
         shapes = tuple(prediction.shape), tuple(target.shape)
+        if prediction.is_meta or shapes[0] == shapes[1]:
+            return
         result = broadcast_shapes(*shapes)
         # A target that was itself broadcast, as in reward + value, is square already.
         is_square = shapes[1] == (prediction.numel(),) * 2 and is_criterion

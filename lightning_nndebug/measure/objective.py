@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.parameter import is_lazy
 
+from lightning_nndebug.backends.values import is_dense, whole_values
 from lightning_nndebug.fit import Fit
-from lightning_nndebug.measure.batch import row_count, tensors, thin
+from lightning_nndebug.measure.batch import all_tensors, row_count, thin
 from lightning_nndebug.measure.criteria import (
     Criterion,
     explaining,
@@ -20,18 +20,30 @@ from lightning_nndebug.measure.criteria import (
 from lightning_nndebug.measure.forward import ForwardPass
 from lightning_nndebug.measure.lineage import Lineage
 from lightning_nndebug.measure.probe import Interest, Probe
+from lightning_nndebug.measure.wiring import whole_shape
 
 _POOLED_ELEMENTS = 2**14
 _POOLED_BATCHES = 100
 _WATCH_CONSTANT_STEPS = 2000
 
 
+def _only_loss(forward: ForwardPass) -> float | None:
+    """The training loss, if there is one and this rank holds its value."""
+    loss = whole_values(forward.losses[0]) if len(forward.losses) == 1 else None
+    return None if loss is None else loss.item() * forward.loss_factor
+
+
+def _leaf_values(leaves: list[Tensor], position: int) -> Tensor | None:
+    is_there = position < len(leaves) and is_dense(leaves[position])
+    return whole_values(leaves[position]) if is_there else None
+
+
 def main_criterion(forward: ForwardPass, sign: int = 1) -> Criterion | None:
     """The loss function that the training loss consists of, if there is one."""
-    if len(forward.losses) != 1:
+    loss = _only_loss(forward)
+    if loss is None:
         return None
-    loss = forward.losses[0].item() * forward.loss_factor * sign
-    return explaining(forward.lineage.criteria, forward.lineage.difference, loss)
+    return explaining(forward.lineage.criteria, forward.lineage.difference, loss * sign)
 
 
 def supervised(forward: ForwardPass) -> list[Criterion]:
@@ -63,10 +75,10 @@ class ObjectiveProbe(Probe):
         self.wants_every_batch = self._batches < _POOLED_BATCHES
         if self._source is None or self.in_opening:
             return
-        (position, criterion), leaves = self._source, tensors(batch)
-        shape = criterion.target.shape[1:]
-        if position < len(leaves) and leaves[position].numel() % shape.numel() == 0:
-            criterion = replace(criterion, target=leaves[position].reshape(-1, *shape))
+        position, criterion = self._source
+        leaf, shape = _leaf_values(all_tensors(batch), position), criterion.target.shape[1:]
+        if leaf is not None and leaf.numel() and leaf.numel() % shape.numel() == 0:
+            criterion = replace(criterion, target=leaf.reshape(-1, *shape))
             self._pool_targets(criterion)
             if self.history.targets.batches:
                 self._count_targets([criterion])
@@ -109,7 +121,7 @@ class ObjectiveProbe(Probe):
 
     def _describe(self, criterion: Criterion, lineage: Lineage) -> None:
         objective, target = self.history.objective, criterion.target
-        if objective.criterion is None:
+        if objective.criterion is None and not criterion.prediction.is_meta:
             outputs = first_predictions(criterion.prediction)
             over = None if criterion.is_elementwise else 1
             objective.first_output_std = outputs.std(over, correction=0).mean().item()
@@ -127,7 +139,9 @@ class ObjectiveProbe(Probe):
         objective.is_rectified = criterion.is_rectified
         self._source = None
         for position in criterion.target_leaves:
-            leaf = lineage.leaves[position]
+            leaf = _leaf_values(lineage.leaves, position)
+            if leaf is None:
+                continue
             # A hand-written loop moves its batch to the device itself.
             if leaf.dtype == target.dtype and leaf.flatten().to(target).equal(target.flatten()):
                 # Only the prediction's shape is needed, and logits can be large.
@@ -138,7 +152,7 @@ class ObjectiveProbe(Probe):
         """Whether no weight belongs to a class, so that the right answer may always come first."""
         if not criterion.has_labels:
             return False
-        shapes = (self.fit.backend.shape(p) for p in self.fit.parameters.values() if not is_lazy(p))
+        shapes = (whole_shape(self.fit, p) for p in self.fit.parameters.values())
         return not any(criterion.classes in shape[:2] for shape in shapes if len(shape) > 1)
 
     def _pool_targets(self, criterion: Criterion) -> None:
@@ -163,11 +177,10 @@ class ObjectiveProbe(Probe):
     def _assume_uniform_guess(self, forward: ForwardPass) -> None:
         """A cross-entropy written by hand shows by starting at the log of the head's width."""
         width = getattr(forward.layer and forward.layer[1], "out_features", 0)
-        if width > 2 and len(forward.losses) == 1 and not forward.lineage.criteria:
-            loss = forward.losses[0].item() * forward.loss_factor
-            if abs(loss / log(width) - 1) < 0.05:
-                self.history.objective.baseline = log(width)
-                self.history.touch("baseline")
+        loss = _only_loss(forward) if width > 2 and not forward.lineage.criteria else None
+        if loss is not None and abs(loss / log(width) - 1) < 0.05:
+            self.history.objective.baseline = log(width)
+            self.history.touch("baseline")
 
     def _count_targets(self, criteria: list[Criterion]) -> None:
         values = torch.cat([thin(c.counted_targets(), 2**20).float() for c in criteria])

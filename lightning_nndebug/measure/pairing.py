@@ -9,7 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lightning_nndebug.backends.values import whole_values
 from lightning_nndebug.fit import Fit
+from lightning_nndebug.measure.criteria import plain_operands
 from lightning_nndebug.measure.forward import ForwardPass
 from lightning_nndebug.measure.probe import Interest, Probe
 
@@ -65,13 +67,16 @@ class PairingProbe(Probe):
     ) -> None:
         if not result.requires_grad:
             return
-        prediction, target = args[0].detach(), args[1].detach()
+        prediction, target = plain_operands(args[0], args[1])
         history, pairings = self.history, self.history.objective.pairings
-        has_others = result.ndim == 0 < target.ndim and len(target) > 1
+        has_others = result.ndim == 0 < target.ndim and len(target) > 1 and not prediction.is_meta
         if has_others and (
             prediction.numel() <= _PIECE or _is_divisible(prediction, target, kwargs)
         ):
-            own, loss = result.item(), partial(getattr(F, name), **kwargs)
+            options = {
+                k: whole_values(v) if isinstance(v, Tensor) else v for k, v in kwargs.items()
+            }
+            own, loss = result.item(), partial(getattr(F, name), **options)
             other = _exchanged_loss(loss, prediction, target, own)
             pairings.append((own, other))
             # On samples that it has seen before, memorising would give the same gain.

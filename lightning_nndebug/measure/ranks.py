@@ -54,7 +54,7 @@ class RankProbe(Probe):
     def compare(self, held: Held) -> tuple[int, Difference | None]:
         """A collective, in which only hashes travel."""
         hashes = {
-            name: (part.key, digest(value.to_dense() if value.is_sparse else value))
+            name: (part.key, digest(value))
             for name, (part, value) in held.items()
             if part.copies > 1 and not self.history.ignores(name)
         }

@@ -13,7 +13,7 @@ from lightning_nndebug.backends.distributed import Distributed
 from lightning_nndebug.cadence import OPENING_STEPS
 from lightning_nndebug.facts.ranks import Feeding
 from lightning_nndebug.fit import Fit
-from lightning_nndebug.measure.batch import digest, fingerprint, named_tensors, row_count
+from lightning_nndebug.measure.batch import digest, fingerprint, of_any_layout, row_count
 from lightning_nndebug.measure.ranks import RankProbe
 
 _MOST_BATCHES = 32
@@ -76,7 +76,7 @@ class FeedingProbe(RankProbe):
         super().__init__(fit, backend)
         self.wants_every_batch = True
         self._batches: list[str | None] = []
-        self._parts: dict[str, list[tuple[torch.Size, str | None]]] = defaultdict(list)
+        self._parts: dict[str, list[tuple[torch.Size | None, str | None]]] = defaultdict(list)
         self._rows: list[int] = []
         self._seen = self._first_window = self._gaps = 0
         self._first_states: dict[str, int] = {}
@@ -90,8 +90,9 @@ class FeedingProbe(RankProbe):
         if len(self._batches) < _MOST_BATCHES:
             self._batches.append(fingerprint(batch))
             self._rows.append(row_count(batch) or 0)
-            for path, tensor in named_tensors(batch):
-                self._parts[path].append((tensor.shape, fingerprint(tensor)))
+            for path, tensor in of_any_layout(batch):
+                shape = None if tensor.is_nested else tensor.shape
+                self._parts[path].append((shape, fingerprint(tensor)))
 
     def begin_sample(self, batch: Any) -> None:
         if not self.in_opening:

@@ -1,6 +1,7 @@
 """Hashes of the first batches and their rows."""
 
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 from weakref import ref
 
@@ -15,8 +16,9 @@ from torch.utils.data import (
     SequentialSampler,
 )
 
+from lightning_nndebug.backends.values import computable, dense_values, is_sparse, whole_values
 from lightning_nndebug.fit import Fit
-from lightning_nndebug.measure.batch import as_bytes, digest, fingerprint, row_count, tensors
+from lightning_nndebug.measure.batch import all_tensors, as_bytes, digest, fingerprint
 from lightning_nndebug.measure.probe import Probe, Sample
 
 _HASHED_BATCHES = 100
@@ -28,27 +30,60 @@ _SHORTEST_ROW = 4
 _PLAIN_SAMPLERS = (SequentialSampler, RandomSampler, DistributedSampler)
 
 
+def _row_count(batch: Any) -> int | None:
+    lengths = {tensor.size(0) for tensor in all_tensors(batch) if tensor.ndim}
+    return lengths.pop() if len(lengths) == 1 else None
+
+
+def _sampled_bytes(rows: Tensor) -> list[bytes]:
+    rows = rows.reshape(len(rows), -1)
+    rows = rows[:, :: max(1, rows.shape[1] // _ELEMENTS_PER_ROW) | 1]
+    return [row.tobytes().rstrip(b"\0") for row in as_bytes(rows).reshape(len(rows), -1)]
+
+
+def _sparse_bytes(tensor: Tensor, count: int) -> list[bytes]:
+    listed = tensor.detach().cpu().to_sparse_coo().coalesce()
+    indices, values = listed.indices(), listed.values()
+    ends = torch.searchsorted(indices[0], torch.arange(count + 1)).tolist()
+    return [
+        as_bytes(indices[1:, start:end]).tobytes() + as_bytes(values[start:end]).tobytes()
+        for start, end in pairwise(ends)
+    ]
+
+
+def _row_bytes(tensor: Tensor, count: int) -> list[bytes] | None:
+    """What tells each of the first rows from any other. None if they cannot be read."""
+    if is_sparse(tensor):
+        return _sparse_bytes(tensor, count)
+    if tensor.is_nested:
+        samples = tensor.detach().unbind()[:count]
+        return [_sampled_bytes(sample[None])[0] if sample.numel() else b"" for sample in samples]
+    values = whole_values(tensor)
+    return None if values is None else _sampled_bytes(values[:count])
+
+
 def row_hashes(batch: Any) -> list[int]:
     """One hash per sample. Trailing zeros are left out, so that padding does not matter."""
-    count = row_count(batch)
-    found = [t.reshape(len(t), -1) for t in tensors(batch) if t.ndim and t.numel()]
-    if not count or sum(rows.shape[1] for rows in found) < _SHORTEST_ROW:
+    count = _row_count(batch)
+    found = [tensor for tensor in all_tensors(batch) if tensor.ndim and tensor.numel()]
+    if not count or sum(tensor.numel() for tensor in found) < _SHORTEST_ROW * count:
         return []
     hashers = [xxhash.xxh3_64() for _ in range(min(count, _ROWS_PER_BATCH))]
-    for rows in found:
-        rows = rows[: len(hashers), :: max(1, rows.shape[1] // _ELEMENTS_PER_ROW) | 1]
-        for hasher, row in zip(hashers, as_bytes(rows).reshape(len(hashers), -1), strict=True):
-            hasher.update(row.tobytes().rstrip(b"\0") + b"|")
+    for tensor in found:
+        rows = _row_bytes(tensor, len(hashers))
+        if rows is None:  # The rest may be labels, which say nothing of which sample it is.
+            return []
+        for hasher, row in zip(hashers, rows, strict=True):
+            hasher.update(row + b"|")
     return [hasher.intdigest() for hasher in hashers]
 
 
 def can_coincide(batch: Any) -> bool:
     """Whether the rows take so few values that two independent samples may be equal."""
-    found = [
-        t.reshape(len(t), -1)[:64, :512]
-        for t in tensors(batch)
-        if t.is_floating_point() and t.ndim and t.numel()
-    ]
+    floats = (dense_values(t) for t in all_tensors(batch) if t.is_floating_point() and t.ndim)
+    firsts = (values[:64] for values in floats if values is not None and values.numel())
+    # On the host, since not every device can sort out the distinct columns.
+    found = (computable(rows.reshape(len(rows), -1)[:, :512].cpu()) for rows in firsts)
     return not any(map(_is_varied, found))
 
 
@@ -91,13 +126,13 @@ class RepeatProbe(Probe):
             self._rows.update(hashes)
             self._first_epoch_rows += len(hashes)
             # The same rows in another order are the same batch.
-            if len(set(hashes)) == row_count(batch) and len(hashes) > 1:
+            if len(set(hashes)) == _row_count(batch) and len(hashes) > 1:
                 key = tuple(sorted(hashes))
-        key = key or tuple(map(digest, tensors(batch)))
+        key = key or tuple(map(digest, all_tensors(batch)))
         if key:
             repeats.repeated += key in self._epoch_batches
             self._epoch_batches.add(key)
-            self._note_one_item(tensors(batch)[0])
+            self._note_one_item(all_tensors(batch)[0])
             self.history.touch("batches")
         repeats.batches += 1
         self.wants_every_batch = repeats.batches < _HASHED_BATCHES

@@ -8,7 +8,7 @@ from torch import Tensor
 from lightning_nndebug.backends.autograd import upstream
 from lightning_nndebug.cadence import Thinning
 from lightning_nndebug.fit import Fit
-from lightning_nndebug.measure.batch import tensors
+from lightning_nndebug.measure.batch import all_tensors
 from lightning_nndebug.measure.probe import Probe
 from lightning_nndebug.measure.wiring import user_attributes
 
@@ -24,7 +24,7 @@ def _graphs_held(value: Any) -> int:
     newest = value[-1] if isinstance(value, list) else value[next(reversed(value))]
     if isinstance(newest, list):
         return _graphs_held(newest)
-    return len(value) if any(tensor.grad_fn is not None for tensor in tensors(newest)) else 0
+    return len(value) if any(tensor.grad_fn is not None for tensor in all_tensors(newest)) else 0
 
 
 class RetentionProbe(Probe):

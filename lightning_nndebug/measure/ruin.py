@@ -1,70 +1,138 @@
-"""Weights that are no longer finite."""
+"""Weights that training has made NaN or infinite."""
 
-from math import isfinite
-from typing import Any
+from math import inf, isfinite, isnan, sqrt
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from lightning_nndebug.backends.norms import norms_of
+from lightning_nndebug.backends.values import computable, is_packed, pieces, weight_values
 from lightning_nndebug.facts.run import BadStep
 from lightning_nndebug.fit import Fit
-from lightning_nndebug.forensics.culprit import update_culprit
+from lightning_nndebug.forensics.culprit import epsilon_vanishes, update_culprit
 from lightning_nndebug.measure.probe import Probe
+from lightning_nndebug.record import APPLIED, NON_FINITE
+
+
+def _vast(dtype: torch.dtype) -> float:
+    """From here on a square overflows: 256 in float16 and 2e19 in float32."""
+    return sqrt(torch.finfo(dtype).max)
+
+
+class _Flaws(NamedTuple):
+    """What is not finite in one tensor.
+
+    Attributes:
+        peak: The largest finite magnitude.
+    """
+
+    has_nan: bool
+    infinities: int
+    peak: float
+    dtype: torch.dtype
+
+
+def _flaws(values: Tensor) -> _Flaws:
+    has_nan, infinities, peak = False, 0, 0.0
+    for piece in map(computable, pieces(values)):
+        has_nan |= bool(piece.isnan().any())
+        infinities += int(piece.isinf().sum())
+        peak = max(peak, piece.nan_to_num(0.0, 0.0, 0.0).abs().max().item())
+    return _Flaws(has_nan, infinities, peak, values.dtype)
 
 
 class RuinProbe(Probe):
-    """Checks the optimized weights after sampled updates, and all weights on request."""
+    """Checks the optimized weights after sampled updates, and all trained weights on request.
+
+    A NaN is a ruin. An infinity is one only if an update can have overflowed, or if the fit ends in
+    steps that it spoils. Any other is a mask or a bound, which the user may set at any time.
+    """
 
     def __init__(self, fit: Fit) -> None:
         super().__init__(fit)
-        self._masks: set[str] | None = None
+        self._trained: set[str] = set()
+        self._blamed: str | None = None
+        self._first_infinities: dict[str, int] | None = None
 
     def begin_sample(self, batch: Any) -> None:
-        if self._masks is None:
-            # A CRF or an attention bias may hold -inf from the start, on purpose.
-            self._masks = {n for n, t in self._suspects(self._all()).items() if not t.isnan().any()}
+        names = self._trained_names()
+        if self._first_infinities is None:
+            self._first_infinities = {n: f.infinities for n, f in self._suspects(names).items()}
 
     def after_update(self, index: int) -> None:
-        names, weights = self.fit.parameter_names, self.history.weights
-        # The weight probe has just taken these norms, if it is in use.
-        if (
-            weights is not None
-            and weights.step == self.history.step
-            and isfinite(weights.scale.sum())
-        ):
+        if self._is_known_sound():
             return
+        names = self.fit.parameter_names
         ruined = self.check([names[id(p)] for p in self.fit.optimized[index] if id(p) in names])
         steps = self.history.tracks[index].recent
         if ruined is not None and steps and isfinite(steps[-1].norm):
             update_culprit(self.fit.backend.inner(self.fit.optimizers[index])).describe(ruined)
 
+    def _is_known_sound(self) -> bool:
+        """From the scales that the weight probe has just taken, if it is in use."""
+        weights = self.history.weights
+        if weights is None or weights.step != self.history.step:
+            return False
+        # They leave out infinities, so they tell only while nothing is near an overflow.
+        sizes = (weights.scale * weights.size**0.5).max(), self._largest_update()
+        kinds = {p.dtype for p in self.fit.parameters.values() if p.requires_grad}
+        return all(size < min(map(_vast, kinds), default=0.0) for size in sizes)
+
     def finish(self) -> None:
+        bad = self.history.first_bad_step
+        lasts = [track.recent[-1].outcome for track in self.history.tracks if track.recent]
+        # Until the end, the next batch might have shown that the infinity does no harm.
+        if bad is not None and bad.evidence.get("stage") == "weight" and NON_FINITE in lasts:
+            self._blamed = bad.where
         self.check()
 
-    def _all(self) -> list[str]:
-        return [name for name, parameter in self.fit.parameters.items() if not is_lazy(parameter)]
+    def _trained_names(self) -> list[str]:
+        """A weight that is frozen now may have been trained before, as under a toggle."""
+        parameters = self.fit.parameters
+        self._trained.update(
+            name for name, p in parameters.items() if p.requires_grad or p.grad is not None
+        )
+        return [
+            name
+            for name, p in parameters.items()
+            if name in self._trained and not (is_lazy(p) or is_packed(p))
+        ]
 
-    def _suspects(self, names: list[str]) -> dict[str, Tensor]:
-        values = {name: self.fit.backend.local(self.fit.parameters[name]) for name in names}
-        values = {n: v for n, v in values.items() if v.is_floating_point() and v.element_size() > 1}
-        norms = norms_of(list(values.values()))
+    def _suspects(self, names: list[str]) -> dict[str, _Flaws]:
+        local = [self.fit.backend.local(self.fit.parameters[name]) for name in names]
         return {
-            name: value
-            for (name, value), norm in zip(values.items(), norms, strict=True)
-            if not isfinite(norm) and not value.isfinite().all()
+            name: _flaws(values)
+            for name, weight, norm in zip(names, local, norms_of(local), strict=True)
+            if not isfinite(norm) and (values := weight_values(weight)) is not None
         }
+
+    def _largest_update(self) -> float:
+        """Roughly the most that a recent step can have moved a weight."""
+        if any(epsilon_vanishes(self.fit.backend.inner(o)) for o in self.fit.optimizers):
+            return inf
+        # An adaptive optimizer moves by its rate, however small the gradient.
+        sizes = [
+            (1.0 if isnan(step.rate) else step.rate) * max(step.norm, 1.0)
+            for track in self.history.tracks
+            for step in track.recent
+            if step.outcome == APPLIED
+        ]
+        return max(sizes, default=0.0) if isfinite(sum(sizes)) else inf
+
+    def _is_ruined(self, name: str, flaws: _Flaws) -> bool:
+        if flaws.has_nan or flaws.infinities <= (self._first_infinities or {}).get(name, 0):
+            return flaws.has_nan
+        is_vast = max(flaws.peak, self._largest_update()) >= _vast(flaws.dtype)
+        return is_vast or name == self._blamed
 
     def check(self, names: list[str] | None = None) -> BadStep | None:
         """Returns the ruin if it is news. A collective when sharded."""
-        known = set(self._all())
-        names = [
-            name for name in (self.fit.parameters if names is None else names) if name in known
-        ]
+        chosen = None if names is None else set(names)
+        names = [name for name in self._trained_names() if chosen is None or name in chosen]
         bad = [
-            name
-            for name, value in self._suspects(names).items()
-            if name not in (self._masks or ()) or value.isnan().any()
+            name for name, flaws in self._suspects(names).items() if self._is_ruined(name, flaws)
         ]
         bad = self.fit.backend.combine(bad, lambda shards: sorted(set().union(*shards)))
         if not bad or self.history.ruined is not None:

@@ -8,9 +8,10 @@ from torch import Tensor, nn
 
 from lightning_nndebug.backends import private
 from lightning_nndebug.backends.norms import gather
+from lightning_nndebug.backends.values import computable, dense_values
 from lightning_nndebug.facts.model import Rectifier, Squashing
 from lightning_nndebug.fit import Fit
-from lightning_nndebug.measure.batch import first_float, thin, to_host
+from lightning_nndebug.measure.batch import main_output, thin, to_host
 from lightning_nndebug.measure.forward import ForwardPass, has_matrix, is_layer
 from lightning_nndebug.measure.probe import Interest, Probe, Sample
 
@@ -48,7 +49,7 @@ class _SiteProbe(Probe):
     def on_module(self, forward: ForwardPass, name: str, module: nn.Module, output: Any) -> None:
         if name and isinstance(module, self.module_types):
             self._modules.add(name)
-            self._visit(forward, name, name, type(module).__name__, first_float(output))
+            self._visit(forward, name, name, type(module).__name__, main_output(output))
 
     def on_function(
         self, forward: ForwardPass, name: str, args: Any, kwargs: Any, result: Any
@@ -60,14 +61,17 @@ class _SiteProbe(Probe):
 
     def _visit(self, forward: ForwardPass, name: str, where: str, kind: str, value: Any) -> bool:
         # What no gradient passes through is frozen, and cannot be helped by training.
-        if value is None or value.ndim < 1 or not value.numel():
+        if value is None or value.ndim < 1 or not value.is_floating_point():
             return False
         if not value.requires_grad and (torch.is_grad_enabled() or not self._is_training(where)):
+            return False
+        values = dense_values(value)
+        if values is None or not values.numel():
             return False
         calls = self._calls[name] = self._calls.get(name, 0) + 1
         if calls > 1:
             name, where = f"{name}#{calls}", forward.layer[0] if forward.layer else where
-        return self.measure(forward, name, where, kind, self.fit.backend.local(value))
+        return self.measure(forward, name, where, kind, computable(values))
 
     def _is_training(self, name: str) -> bool:
         """Re-entrant checkpointing runs a training layer's first pass with autograd off."""
@@ -206,7 +210,7 @@ class SaturationProbe(_SiteProbe):
         if kind == "softmax":
             if not self.in_opening or value.shape[-1] < 4:
                 return False
-            at_bound = value.reshape(-1, value.shape[-1])[-2048:].amax(1) > 0.99
+            at_bound = value.amax(-1).flatten()[-2048:] > 0.99
         elif kind in ("tanh", "sigmoid"):
             sample = thin(value, 2048)
             at_bound = (sample if kind == "tanh" else 2 * sample - 1).abs() > 0.99

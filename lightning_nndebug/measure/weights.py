@@ -1,19 +1,21 @@
 """How far the optimizer moves each tensor, with no second copy of the model."""
 
+from math import inf
 from operator import attrgetter
 from typing import Any
 
 import numpy as np
-import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from lightning_nndebug.backends.norms import norms_of
+from lightning_nndebug.backends.norms import finite_norm, norms_of
+from lightning_nndebug.backends.values import computable, is_dense, is_packed, weight_values
 from lightning_nndebug.facts.model import Weights
 from lightning_nndebug.fit import Fit
 from lightning_nndebug.measure.batch import digest, thin, to_host
 from lightning_nndebug.measure.probe import Probe, Sample
-from lightning_nndebug.measure.wiring import is_matrix
+from lightning_nndebug.measure.wiring import is_matrix, whole_shape
 from lightning_nndebug.record import APPLIED, Step
 
 _SAMPLED_IN_ALL = 2**15
@@ -40,14 +42,18 @@ class _Group:
         self._addresses: list[int] = []
         self._wholes: list[Tensor] = []
         self._views: list[Tensor] = []
+        self._sizes: list[int] = []
+        # An address tells nothing of a tensor that keeps its numbers in other tensors.
+        local = map(fit.backend.local, self.parameters)
+        self._has_addresses = all(type(w) is Tensor and is_dense(w) for w in local)
         self.first = self.before = self._previous = self.read()
         self._counts = np.array([len(view) for view in self._views])
         self._starts = self._counts.cumsum() - self._counts
-        shapes = [fit.backend.shape(parameter) for parameter in self.parameters]
+        shapes = [whole_shape(fit, parameter) for parameter in self.parameters]
         self.size = np.array([np.prod(shape) for shape in shapes], float)
         self.is_matrix = np.array([is_matrix(shape) for shape in shapes])
-        sizes = [whole.numel() for whole in self._wholes]
-        self._partly_seen = np.flatnonzero(self._counts != sizes).tolist()
+        is_sparse = [not is_dense(whole) for whole in self._wholes]
+        self._partly_seen = np.flatnonzero((self._counts != self._sizes) | is_sparse).tolist()
         self.first_scale = self.scale = self._scale(self.first)
         self.first_digests = [digest(whole) for whole in self._wholes]
         self._digests = dict(enumerate(self.first_digests))
@@ -57,21 +63,35 @@ class _Group:
         self.undone = np.zeros(len(names), int)
         self.update = self.travel = self.moved_share = self.update_share = np.zeros(len(names))
         self.mobile_share = np.ones(len(names))
-        self._is_narrow = any(whole.element_size() < 4 for whole in self._wholes)
+        self._is_narrow = any(view.element_size() < 4 for view in self._views)
         self.driven = np.zeros(len(names), bool)
         self.largest_change = 0.0
 
     def read(self) -> np.ndarray:
-        addresses = self._backend.addresses(self.parameters)
-        if addresses != self._addresses:
+        addresses = self._backend.addresses(self.parameters) if self._has_addresses else []
+        if not addresses or addresses != self._addresses:
+            self._addresses = addresses
             self._wholes = [self._backend.local(parameter) for parameter in self.parameters]
-            real = [torch.view_as_real(w) if w.is_complex() else w for w in self._wholes]
-            # A shard may be empty; a placeholder keeps every tensor's segment in place.
-            self._views = [thin(w, self._most) if w.numel() else w.new_zeros(1) for w in real]
-            pairs = zip(self._views, real, strict=True)
-            are_views = all(v.data_ptr() == w.data_ptr() or not w.numel() for v, w in pairs)
-            self._addresses = addresses if are_views else []
-        return to_host(self._views)
+            self._sizes = []
+            self._views = [self._sample(position) for position in range(len(self._wholes))]
+        sample = to_host(self._views)
+        # A mask stays where it is, and would turn every difference into NaN.
+        sample[np.isinf(sample)] = 0
+        return sample
+
+    def _sample(self, position: int) -> Tensor:
+        whole = self._wholes[position]
+        values = weight_values(whole)
+        assert values is not None
+        self._sizes.append(values.numel())
+        # A shard may be empty; a placeholder keeps every tensor's segment in place.
+        view = thin(values, self._most) if values.numel() else values.new_zeros(1)
+        if self._has_addresses and (view.data_ptr() == whole.data_ptr() or not whole.numel()):
+            return view
+        self._addresses = []
+        # An update may add entries to a sparse weight. The copy lets go of a decoded one.
+        length = len(self._views[position] if self._views else view)
+        return F.pad(computable(view), (0, length - len(view)))
 
     def _per_tensor(self, values: np.ndarray, reduce: np.ufunc = np.add) -> np.ndarray:
         return reduce.reduceat(values, self._starts)
@@ -83,7 +103,9 @@ class _Group:
         """Exact. Most tensors are biases and gains, which the sample holds whole."""
         with np.errstate(all="ignore"):
             squares = self._per_tensor(sample * sample).astype(float)
-        norms = norms_of([self._wholes[position] for position in self._partly_seen])
+        wholes = [self._wholes[position] for position in self._partly_seen]
+        pairs = zip(wholes, norms_of(wholes), strict=True)
+        norms = [finite_norm(whole) if norm == inf else norm for whole, norm in pairs]
         squares[self._partly_seen] = np.square(norms)
         squares = self._backend.sum_over_shards(self.parameters, squares)
         return np.sqrt(squares / np.maximum(self.size, 1))
@@ -154,14 +176,21 @@ class WeightProbe(Probe):
         for group in groups:
             group.begin_update()
         new = [n for n in norms if id(parameters[n]) not in known and not is_lazy(parameters[n])]
-        if new:
-            known.update(id(parameters[name]) for name in new)
+        known.update(id(parameters[name]) for name in new)
+        if new := [name for name in new if self._is_readable(name)]:
             groups.append(_Group(self.fit, new, self._tolerance))
         applies = step.outcome == APPLIED and step.rate != 0
         if waiting := self._held_at_zero(index):
             norms = {name: norm for name, norm in norms.items() if name not in waiting}
         for group in groups:
             group.driven = np.array([applies and bool(norms.get(name)) for name in group.names])
+
+    def _is_readable(self, name: str) -> bool:
+        weight = self.fit.parameters[name]
+        if not is_packed(weight) and weight_values(self.fit.backend.local(weight)) is not None:
+            return True
+        self.history.unmeasured["weights"] = "the weights' class does not show their values"
+        return False
 
     def _held_at_zero(self, index: int) -> set[str | None]:
         """The tensors whose group was given a rate, which a scheduler has yet to let through."""

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from lightning_nndebug.backends import private
+from lightning_nndebug.backends.values import unpacked_shape
 from lightning_nndebug.facts.model import Parameter, Wiring
 from lightning_nndebug.fit import Fit
 from lightning_nndebug.measure.batch import fingerprint
@@ -56,6 +57,17 @@ def _learnable(value: Any, depth: int = 0) -> Iterator[Tensor]:
 def is_matrix(shape: tuple[int, ...]) -> bool:
     """Whether a parameter mixes features, unlike a gain or a token with extra axes of one."""
     return len(shape) == 2 or (len(shape) > 2 and (shape[1] > 1 or min(shape[0], shape[-1]) > 1))
+
+
+def whole_shape(fit: Fit, parameter: Tensor) -> tuple[int, ...]:
+    """The shape that the model's author gave it, before any sharding or packing."""
+    if is_lazy(parameter):
+        return ()
+    return (
+        fit.backend.shape(parameter)
+        if fit.backend.is_sharded(parameter)
+        else unpacked_shape(parameter)
+    )
 
 
 def acts_in_training_only(module: nn.Module) -> bool:
@@ -133,7 +145,7 @@ class WiringProbe(Probe):
         in_eval = {name for name, module in fit.modules.items() if not module.training}
         parameters = {}
         for name, parameter in fit.parameters.items():
-            shape = () if is_lazy(parameter) else fit.backend.shape(parameter)
+            shape = whole_shape(fit, parameter)
             parameters[name] = Parameter(
                 size=prod(shape),
                 is_matrix=is_matrix(shape),

@@ -87,6 +87,7 @@ class Seen:
     layers: list = field(default_factory=list)
     states: list = field(default_factory=list)
     weights: object = None
+    baseline: float | None = None
     summary: object = None
     findings: list = field(default_factory=list)
     error: Exception | None = None
@@ -159,4 +160,5 @@ def train(
     seen.findings = list(nnd.findings(trainer))
     if checks:
         seen.summary, seen.weights = spy.monitor.summary, spy.monitor.history.weights
+        seen.baseline = spy.monitor.history.objective.baseline
     return seen
