@@ -19,6 +19,7 @@ from torch.nn.parameter import is_lazy
 from lightning_nndebug.backends import private
 from lightning_nndebug.backends.float64 import in_float64, widen
 from lightning_nndebug.backends.sandbox import reseed
+from lightning_nndebug.backends.select import is_named
 from lightning_nndebug.errors import why_not
 from lightning_nndebug.fit import Fit
 from lightning_nndebug.loops.first_batch import on_first_batch
@@ -54,13 +55,19 @@ def check_gradients(
 
     Args:
         samples: The most samples of the batch to use.
-        trainer_kwargs: Settings of the fit to come, such as ``accelerator``.
+        trainer_kwargs: Settings of the fit to come, such as ``accelerator``. The CPU takes the
+            place of MPS.
 
     Example:
         >>> result = check_gradients(model, loader)
         >>> result.passed, result.where
     """
     require_positive("samples", samples, whole=True)
+    accelerator = trainer_kwargs.get("accelerator", "auto")
+    is_mps = accelerator == "mps" or is_named(accelerator, "MPSAccelerator")
+    # Apple's GPUs have no float64.
+    if is_mps or (accelerator in ("auto", "gpu") and torch.backends.mps.is_available()):
+        trainer_kwargs.update(accelerator="cpu", devices=1)
     return on_first_batch(
         lambda fit, batch: _Checker(fit, batch, samples).run(),
         model,

@@ -1,0 +1,81 @@
+"""Nothing of ours asks for what Apple's MPS lacks. This is an emulation on a CPU."""
+
+from contextlib import suppress
+from unittest.mock import patch
+
+import pytest
+import torch
+
+import lightning_nndebug as nnd
+import scorecard
+from tests.like_mps import like_mps
+from tests.support import Classifier, blobs, fit, loader, rules
+
+
+def suite():
+    return [*nnd.default_callbacks(preflight=False), nnd.GradSpikeGuard()]
+
+
+def test_the_emulation_refuses_on_the_device_only():
+    values = torch.ones(3)
+
+    with like_mps() as refused:
+        for tensor in values.cpu(), values.to("cpu") * 2, values * 2:
+            for operation in tensor.double, tensor.mode, tensor.median:
+                with suppress(TypeError, NotImplementedError):
+                    operation()
+
+    assert [reason.split()[0] for reason in refused] == ["_to_copy", "mode"]
+
+
+def test_the_suite_finds_a_leak_and_skips_a_nan():
+    x, y = blobs()
+    x[:, 0], x[16 * 11, 1] = y, torch.nan
+
+    with like_mps() as refused:
+        trainer = fit(Classifier(), loader(x, y), suite(), max_steps=13)
+
+    assert refused == []
+    assert {"target-leak", "non-finite"} <= set(rules(trainer))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", [name for name, case in scorecard.CASES.items() if case.group == "base"][::3]
+)
+def test_the_suite_runs_on_many_kinds_of_model(name):
+    run = scorecard.CASES[name].build()
+
+    with like_mps() as refused:
+        trainer = scorecard.fit(run, suite(), max_steps=11, limit_val_batches=1)
+
+    assert refused == []
+    assert trainer.global_step > 0
+
+
+@pytest.mark.slow
+def test_precisions_are_compared():
+    with like_mps() as refused:
+        result = nnd.compare_precision(
+            Classifier(), loader(), steps=3, accelerator="cpu", precision="bf16-mixed"
+        )
+
+    assert (refused, result.passed) == ([], True)
+
+
+@pytest.mark.slow
+def test_a_rate_is_swept():
+    with like_mps() as refused:
+        result = nnd.sweep_learning_rate(Classifier(), loader(), accelerator="cpu")
+
+    assert refused == []
+    assert min(result.losses) < result.start_loss
+
+
+@pytest.mark.parametrize("accelerator", ["mps", pytest.param("auto", marks=pytest.mark.slow)])
+def test_gradients_are_checked_on_the_cpu(accelerator):
+    is_available = "lightning.pytorch.accelerators.MPSAccelerator.is_available"
+    with patch(is_available, lambda *args: True), patch("torch.backends.mps.is_available"):
+        result = nnd.check_gradients(Classifier(), loader(), accelerator=accelerator)
+
+    assert result.passed
