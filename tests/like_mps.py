@@ -1,7 +1,8 @@
 """Emulates on a CPU what Apple's MPS refuses: float64, and operators that it has no kernel for.
 
 A tensor counts as on the device unless it came from ``.cpu()``, ``.to("cpu")``, a factory such as
-``torch.zeros``, or only from such tensors. Limits inside a kernel, as on types, are not emulated.
+``torch.zeros``, or only from such tensors. So build the model and the data before entering.
+Limits inside a kernel, as on types, are not emulated.
 """
 
 import re

@@ -31,9 +31,10 @@ def test_the_emulation_refuses_on_the_device_only():
 def test_the_suite_finds_a_leak_and_skips_a_nan():
     x, y = blobs()
     x[:, 0], x[16 * 11, 1] = y, torch.nan
+    model = Classifier()
 
     with like_mps() as refused:
-        trainer = fit(Classifier(), loader(x, y), suite(), max_steps=13)
+        trainer = fit(model, loader(x, y), suite(), max_steps=13)
 
     assert refused == []
     assert {"target-leak", "non-finite"} <= set(rules(trainer))
@@ -55,9 +56,11 @@ def test_the_suite_runs_on_many_kinds_of_model(name):
 
 @pytest.mark.slow
 def test_precisions_are_compared():
+    model, data = Classifier(), loader()
+
     with like_mps() as refused:
         result = nnd.compare_precision(
-            Classifier(), loader(), steps=3, accelerator="cpu", precision="bf16-mixed"
+            model, data, steps=3, accelerator="cpu", precision="bf16-mixed"
         )
 
     assert (refused, result.passed) == ([], True)
@@ -65,8 +68,10 @@ def test_precisions_are_compared():
 
 @pytest.mark.slow
 def test_a_rate_is_swept():
+    model, data = Classifier(), loader()
+
     with like_mps() as refused:
-        result = nnd.sweep_learning_rate(Classifier(), loader(), accelerator="cpu")
+        result = nnd.sweep_learning_rate(model, data, accelerator="cpu")
 
     assert refused == []
     assert min(result.losses) < result.start_loss
