@@ -5,11 +5,14 @@ import random
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scipy.stats import spearmanr
 
 from lightning_nndebug import Finding, Thresholds
 from lightning_nndebug.diagnosis import fold
+from lightning_nndebug.facts.run import Schedule
 from lightning_nndebug.record import CURVE_POINTS, History, Plan, Step, Track
 from lightning_nndebug.rules import RULES
+from lightning_nndebug.rules.progress import trend
 
 
 def history_of(losses, norm=1.0, baseline=None, adaptive=True, **fields):
@@ -90,6 +93,22 @@ def test_the_curve_of_a_long_run_is_bounded_and_spans_it():
 
     assert CURVE_POINTS / 2 <= len(track.curve) < CURVE_POINTS
     assert (track.curve[0].step < 1000, track.curve[-1].step > 49_000) == (True, True)
+
+
+@pytest.mark.parametrize("values", [[1, 2, 3, 4], [3, 1, 2, 0], [1, 1, 1, 1, 2], [2, 2, 1, 1, 1]])
+def test_the_trend_is_spearmans_correlation_also_with_ties(values):
+    assert trend(values) == pytest.approx(spearmanr(values, range(len(values))).statistic)
+
+
+@pytest.mark.parametrize(
+    ("monitored", "fires"), [([0.5] * 8, False), ([0.5] * 7 + [0.6], False), (range(8), True)]
+)
+def test_only_a_metric_that_rises_calls_for_another_plateau_mode(monitored, fires):
+    schedule = Schedule("ReduceLROnPlateau", "epoch", 0.1, 0)
+    schedule.mode, schedule.monitor, schedule.monitored = "min", "score", list(monitored)
+    history = history_of([2.0 * 0.97**i for i in range(100)], schedules=[schedule])
+
+    assert (judge("lr-schedule", history) is not None) == fires
 
 
 findings = st.lists(

@@ -97,10 +97,12 @@ def stalled(history: History) -> Progress | None:
 
 
 def trend(values: list[float]) -> float:
-    """Rank correlation with position: 1 for steady growth, -1 for steady decay."""
-    ranks = np.argsort(np.argsort(values))
-    count = len(values)
-    return float(1 - 6 * np.square(ranks - np.arange(count)).sum() / (count * (count**2 - 1)))
+    """Rank correlation with position: 1 for steady growth, -1 for steady decay, 0 if flat."""
+    _, which, counts = np.unique(values, return_inverse=True, return_counts=True)
+    if len(counts) < 2:
+        return 0.0
+    ranks = (counts.cumsum() - (counts - 1) / 2)[which]  # Ties share the mean of their ranks.
+    return float(np.corrcoef(ranks, np.arange(len(values)))[0, 1])
 
 
 INITIALISATION_ADVICE = (

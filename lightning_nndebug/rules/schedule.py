@@ -40,7 +40,8 @@ def lr_schedule(history: History, limits: Thresholds) -> Finding | None:
         A copy of the scheduler, run over the planned steps, or else the rates really used: a
         warm-up that outlasts the run, a rate under 1% of its peak for most of it, a cycle that
         ends at the wrong time, a plateau scheduler that waits for the wrong direction or is fed
-        single batches, or a scheduler that is never stepped.
+        single batches, or a scheduler that is never stepped. A function of yours is run ahead only
+        if it reaches nothing but numbers and mathematical functions.
 
     Fix:
         Match ``interval`` to the unit of the scheduler's arguments. Lightning's default is once

@@ -1,0 +1,1 @@
+"""A folder per subject: its facts and rules, and its probes."""

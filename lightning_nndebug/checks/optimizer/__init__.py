@@ -1,0 +1,1 @@
+"""Checks on optimizers and their schedules."""
