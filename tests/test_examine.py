@@ -188,3 +188,38 @@ def test_a_long_name_drops_the_start_that_the_row_above_shows(monkeypatch):
     assert "net.a_rather_long_name_for_a_block.0.weight" in str(result)
     assert " ..1.weight" in str(result)
     assert "net.a_rather_long_name_for_a_block.1.weight" in result._repr_html_()
+
+
+def broken(*args, **kwargs):
+    raise ZeroDivisionError("ours")
+
+
+def test_a_layer_that_cannot_be_summarised_is_not_the_models_fault(monkeypatch, capsys):
+    monkeypatch.delenv("NNDEBUG_RAISE_INTERNAL_ERRORS")
+    monkeypatch.setattr("lightning_nndebug.preflight.examine.summarise", broken)
+
+    result = nnd.examine(Classifier(), loader())
+
+    assert (result.problems, result.error, len(result.losses)) == ([], None, 1)
+    assert "internal error (ZeroDivisionError: ours)" in " ".join(capsys.readouterr().out.split())
+
+
+@pytest.mark.parametrize(
+    "part",
+    ["examine.exact_norm", "examine_operands._label_range", "rehearsal.Monitor.end_batch"],
+)
+def test_an_error_of_ours_within_the_step_is_raised_as_ours(part, monkeypatch):
+    monkeypatch.setattr(f"lightning_nndebug.preflight.{part}", broken)
+
+    with pytest.raises(nnd.NNDebugError, match="a fault of its own, not of the model"):
+        nnd.examine(Classifier(), loader())
+
+
+def test_a_step_that_needs_the_real_trainer_is_not_at_fault():
+    class Synchronises(Classifier):
+        def training_step(self, batch, batch_idx):
+            self.trainer.strategy.barrier()
+            return super().training_step(batch, batch_idx)
+
+    with pytest.raises(nnd.NNDebugError, match=r"Nothing can be tried.*trainer\.strategy"):
+        nnd.examine(Synchronises(), loader())

@@ -1,5 +1,6 @@
 """One training step on one batch, laid out in tables."""
 
+import os
 from collections import Counter
 from collections.abc import Iterator
 from math import isfinite
@@ -14,7 +15,7 @@ from lightning_nndebug.backends.norms import exact_norm
 from lightning_nndebug.backends.optimizers import groups_with_a_rate, parameters_of
 from lightning_nndebug.backends.sandbox import Sandbox, reseed
 from lightning_nndebug.diagnosis import fold
-from lightning_nndebug.errors import Unavailable, describe
+from lightning_nndebug.errors import NNDebugError, Unavailable, describe
 from lightning_nndebug.fit import Fit
 from lightning_nndebug.loops.first_batch import on_first_batch
 from lightning_nndebug.measure.activations import STATISTICS, summarise
@@ -33,6 +34,7 @@ from lightning_nndebug.preflight.rehearsal import Rehearsal
 from lightning_nndebug.preflight.stepping import plain_copy, take_step
 from lightning_nndebug.rules.rule import some
 from lightning_nndebug.thresholds import Thresholds
+from lightning_nndebug.tools.blame import is_ours, raise_if_only_the_copy_fails
 
 _MOST_ELEMENTS = 2**20
 _MOST_CALLS = 3
@@ -94,6 +96,7 @@ class _Step:
         self.sandbox = sandbox = fit.sandbox()
         self.layers = _Layers(fit)
         self.error: Exception | None = None
+        self.notes: list[str] = []
         self._parameters = {clean_name(n): p for n, p in sandbox.model.named_parameters()}
         self._before = {n: p.detach() for n, p in fit.parameters.items() if not is_lazy(p)}
         self._gradients: dict[str, float] = {}
@@ -101,7 +104,7 @@ class _Step:
         names, batch = Names(sandbox.model), map_tensors(original)
         self.tensors = dict(_every_tensor(sandbox, names, batch))
         interests = [(self.layers, Interest(modules=None, lineage=True))]
-        self.forward = ForwardPass(names, batch, interests)
+        self.forward = ForwardPass(names, batch, interests, self._probe_failed)
         self.operands = OperandWatch(self.forward, self._name_of)
         sandbox.clip_norm = fit.history.plan.clip_norm
         sandbox.before_backward = lambda loss: self.forward.losses.append(loss.detach())
@@ -117,10 +120,14 @@ class _Step:
                 sandbox.before_backward, sandbox.batch_index = lambda loss: None, 1
                 sandbox.after_update = lambda optimizer: None
                 take_step(fit, sandbox, original)
-        except Unavailable:
-            raise
         except Exception as error:  # The user's code may raise anything.
+            _raise_unless_theirs(error)
             self.error = error
+
+    def _probe_failed(self, probe: Probe, error: Exception) -> None:
+        if os.environ.get("NNDEBUG_RAISE_INTERNAL_ERRORS"):
+            raise error
+        self.notes.append(f"Some layers are left out, after an internal error ({describe(error)}).")
 
     def _name_of(self, tensor: Tensor) -> str | None:
         whole = tensor if tensor._base is None else tensor._base
@@ -145,6 +152,16 @@ class _Step:
                 change = float((p.detach() - self._before[name]).abs().max())
             shape = () if is_lazy(p) else tuple(p.shape)
             yield ParameterStep(name, shape, p.requires_grad, id(p) in held, gradient, change)
+
+
+def _raise_unless_theirs(error: Exception) -> None:
+    if isinstance(error, Unavailable):
+        raise error
+    raise_if_only_the_copy_fails(error)
+    if is_ours(error):
+        raise NNDebugError(
+            f"examine() failed through a fault of its own, not of the model: {describe(error)}"
+        ) from error
 
 
 def _held(optimizers: list[Optimizer]) -> set[int]:
@@ -186,6 +203,7 @@ def _exact_faults(fit: Fit, batch: Any) -> list[str]:
             rehearsal.step(map_tensors(batch))
             sandbox.batch_index += 1
     except Exception as error:
+        _raise_unless_theirs(error)
         return [f"The first step went through, and a later one raised {describe(error)}"]
     return [
         f"[{finding.rule}] {finding.message} {finding.fix}" for finding in fold(rehearsal.findings)
@@ -210,6 +228,7 @@ def _examine(fit: Fit, batch: Any) -> Examination:
     guess = guessing_loss(main, main.target_rows()) if main else None
     return Examination(
         problems=problems,
+        notes=step.notes,
         error=None if step.error is None else describe(step.error),
         batch=examine_batch.describe_batch(batch, step.layers.inputs, targets),
         class_counts=counts,

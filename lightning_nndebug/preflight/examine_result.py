@@ -1,6 +1,6 @@
 """What the examination of one batch found."""
 
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, field
 
 from lightning_nndebug.preflight.tables import Table, Tabulated, cell
 from lightning_nndebug.rules.rule import counted
@@ -69,7 +69,7 @@ class Examination(Tabulated):
     """One training step on one batch, as far as it went.
 
     Attributes:
-        problems: What is wrong for certain, each with its fix.
+        problems: What is wrong, each with its fix.
         error: What the step raised.
         class_counts: How often each label occurs among the targets.
         samples: Per tensor of the batch, the start of its first five samples.
@@ -78,6 +78,7 @@ class Examination(Tabulated):
         baseline: The loss of the best constant prediction on this batch.
         majority_accuracy: What always answering with its most common class gives.
         misplaced: The tensors that are not on the model's device, each with its own.
+        notes: What the tables lack through a fault of ours.
     """
 
     problems: list[str]
@@ -93,6 +94,7 @@ class Examination(Tabulated):
     criterion: str | None
     baseline: float | None
     majority_accuracy: float | None
+    notes: list[str] = field(default_factory=list)
 
     @property
     def passed(self) -> bool:
@@ -104,7 +106,8 @@ class Examination(Tabulated):
         return f"Examination: {found} found in one step on one batch."
 
     def _remarks(self) -> list[str]:
-        return [f"{position}. {problem}" for position, problem in enumerate(self.problems, 1)]
+        numbered = [f"{position}. {problem}" for position, problem in enumerate(self.problems, 1)]
+        return [*numbered, *self.notes]
 
     def _tables(self) -> list[Table]:
         samples = dict(list(self.samples.items())[-_MOST_SAMPLE_COLUMNS:])

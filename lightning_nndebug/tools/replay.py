@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from lightning_nndebug.errors import InputError, why_not
+from lightning_nndebug.errors import InputError, NNDebugError, why_not
 from lightning_nndebug.forensics import scene
 from lightning_nndebug.forensics.capture import Capture
 from lightning_nndebug.forensics.culprit import Culprit, update_culprit
@@ -20,6 +20,7 @@ from lightning_nndebug.loops.trainer_sandbox import TrainerSandbox, lightning_pa
 from lightning_nndebug.output.text import NOTEBOOK_WIDTH, wrapped
 from lightning_nndebug.record import SPIKE
 from lightning_nndebug.rules.rule import some
+from lightning_nndebug.tools.blame import is_ours
 from lightning_nndebug.tools.replay_model import build_model
 
 _OPTIMIZERS = {
@@ -112,6 +113,10 @@ def replay(
     except InputError:
         raise
     except Exception as error:
+        if isinstance(error, NNDebugError):  # It says why no copy can be made.
+            raise InputError(f"the step cannot be replayed: {error}") from error
+        if is_ours(error):
+            raise
         raise InputError(f"the step cannot be replayed: {why_not(error)}") from error
 
 
