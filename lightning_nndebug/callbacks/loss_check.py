@@ -14,13 +14,14 @@ class LossCheck(DebugCallback):
     """Check what the loss is given, and follow it against the loss of guessing.
 
     Reports ``double-softmax``, ``loss-broadcast``, ``labels-unrelated``, ``overfitting``,
-    ``loss-diverges`` and ``loss-oscillates``.
+    ``validation-not-finite``, ``loss-diverges`` and ``loss-oscillates``.
     """
 
     rules = (
         loss.double_softmax,
         loss.loss_broadcast,
         data.labels_unrelated,
+        course.validation_not_finite,
         course.overfitting,
         course.loss_diverges,
         course.loss_oscillates,

@@ -34,7 +34,12 @@ def validation_metrics(trainer: Any) -> dict[str, float]:
     """The scalars that were logged during validation."""
     results = trainer.fit_loop.epoch_loop.val_loop._results
     values = trainer.callback_metrics
-    names = [metric.meta.name for metric in results.result_metrics]
+    names = [
+        meta.name + results.DATALOADER_SUFFIX.format(meta.dataloader_idx)
+        if meta.add_dataloader_idx and meta.dataloader_idx is not None
+        else meta.name
+        for meta in (metric.meta for metric in results.result_metrics)
+    ]
     return {
         n: float(values[n])
         for n in names
@@ -140,6 +145,11 @@ class TrainerFit(Fit):
 
     def loader(self) -> Any:
         return self.trainer.train_dataloader
+
+    @property
+    def validation_loader(self) -> int | None:
+        """The index of the one that is being read, if there are several."""
+        return self.trainer.fit_loop.epoch_loop.val_loop._results.dataloader_idx
 
     def batches_per_epoch(self) -> int | None:
         batches = self.trainer.num_training_batches

@@ -1,5 +1,6 @@
 """The validation loss, and training-only layers that stay active in validation."""
 
+import re
 from collections import Counter
 from contextlib import ExitStack
 from math import isfinite
@@ -14,37 +15,66 @@ from lightning_nndebug.measure.forward import ForwardPass, Names
 from lightning_nndebug.measure.graph import DROPOUT_FUNCTIONS, dropout_is_active
 from lightning_nndebug.measure.probe import Interest, Probe
 from lightning_nndebug.measure.wiring import acts_in_training_only
+from lightning_nndebug.rules.course import VALIDATION_LOSSES
 
 _MASK_FUNCTIONS = {"bernoulli", "bernoulli_", "rand", "rand_like"}
+_LOSSES = {"bce", "ce", "elbo", "mae", "mse", "nll", "rmse"}
+# A best value starts at infinity, and the spread of a single value is NaN.
+_NOT_A_MEAN = {"best", "lowest", "min", "std", "var"}
+
+
+def _is_loss(name: str) -> bool:
+    words = set(re.findall("[a-z]+", name.lower()))
+    return ("loss" in name.lower() or bool(words & _LOSSES)) and not words & _NOT_A_MEAN
+
+
+def _returned_name(loader: int | None) -> str:
+    """Several loaders are told apart as Lightning does it for what is logged."""
+    return "the returned loss" + ("" if loader is None else f"/dataloader_idx_{loader}")
 
 
 class ValidationLossProbe(Probe):
     """Follows the logged validation loss or, without one, what ``validation_step`` returns."""
 
-    topics = ("validation_loss",)
+    topics = ("validation_loss", "validation_run")
 
     def __init__(self, fit: Fit) -> None:
         super().__init__(fit)
         self._name: str | None = None
-        self._total: Tensor | float = 0.0
-        self._count = 0
-        self.history.unmeasured["validation_loss"] = "no validation loss was logged or returned"
+        self._returned: dict[int | None, tuple[Tensor | float, int]] = {}
+        for topic in self.topics:
+            self.history.unmeasured[topic] = "no validation loss was logged or returned"
 
     def end_validation_batch(self, loss: Any) -> None:
-        if self._name is None and isinstance(loss, Tensor) and loss.ndim == 0:
-            self._total, self._count = self._total + loss.detach().float(), self._count + 1
+        if isinstance(loss, Tensor) and loss.ndim == 0:
+            loss = loss.detach().float()
+        elif not isinstance(loss, float):
+            return
+        loader = getattr(self.fit, "validation_loader", None)
+        total, count = self._returned.get(loader, (0.0, 0))
+        self._returned[loader] = total + loss, count + 1
 
     def end_validation(self, losses: dict[str, float]) -> None:
+        returned, self._returned = self._returned, {}
         # Among `val_loss` and `val_kl_loss`, the shorter name is the total.
-        named = [name for name in losses if "loss" in name.lower()]
+        named = [name for name in losses if "loss" in name.lower() and _is_loss(name)]
         self._name = self._name or min(named, key=len, default=None)
         value = losses.get(self._name or "")
-        if self._name is None and self._count:
-            value = float(self._total) / self._count
-        self._total, self._count = 0.0, 0
+        every = {name: losses[name] for name in filter(_is_loss, losses)}
+        # A step that logs a loss may return it too, before leaving out the batches that are NaN.
+        if self._name is None and returned:
+            means = {i: float(total) / count for i, (total, count) in returned.items()}
+            every |= {_returned_name(loader): mean for loader, mean in means.items()}
+            totals, counts = zip(*returned.values(), strict=True)
+            value = sum(map(float, totals)) / sum(counts)
+        if every:
+            self.history.loop_faults[VALIDATION_LOSSES] = every
+            self.history.touch("validation_run")
         if value is not None and isfinite(value):
             self.history.validation_losses.append((self.history.step, value))
             self.history.touch("validation_loss")
+        elif value is not None:
+            self.history.unmeasured["validation_loss"] = "the validation loss was never finite"
 
 
 class ValidationModeProbe(Probe):

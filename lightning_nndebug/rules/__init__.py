@@ -48,6 +48,7 @@ _BY_PRECEDENCE = (
     rate.lr_too_high,
     spikes.gradient_spike,
     non_finite.non_finite,
+    course.validation_not_finite,
     forward.eval_mode,
     rate.constant_clipping,
     course.weight_scale,

@@ -1,17 +1,20 @@
 """Rules on how the run goes over time."""
 
 from itertools import pairwise
+from math import isfinite
 from statistics import fmean, median
 
 import numpy as np
 
-from lightning_nndebug.finding import Finding
-from lightning_nndebug.record import History
+from lightning_nndebug.finding import Finding, Severity
+from lightning_nndebug.record import History, last
 from lightning_nndebug.rules.progress import progress, stalled
 from lightning_nndebug.rules.rule import place, rule, some
 from lightning_nndebug.thresholds import Thresholds
 
 _COURSE = "course of the run"
+# Under this key of the history's ``loop_faults`` lie the latest validation losses, by name.
+VALIDATION_LOSSES = "validation-not-finite"
 
 
 @rule(
@@ -45,12 +48,61 @@ def cannot_overfit(history: History, limits: Thresholds) -> Finding | None:
     if run is not None and run.track.count >= run.patience and not run.is_stalled:
         return None
     return Finding(
-        severity="error",
         message=f"The pre-flight failed: {result.reason}.",
         fix="Check that the output depends on the input and the loss on the output. "
         "nnd.examine(model, loader) shows one batch layer by layer.",
         evidence={"accuracy": result.accuracy, "majority_accuracy": result.majority_accuracy},
         derived=True,
+    )
+
+
+def _training_is_ruined(history: History) -> bool:
+    """Whether ``non-finite`` has reported a lasting fault. One skipped step is none."""
+    latest = [last(track.recent, 2) for track in history.tracks]
+    lasts = any(len(two) == 2 and not any(isfinite(step.norm) for step in two) for two in latest)
+    is_known = history.ruined or (history.first_bad_step and lasts)
+    return bool(is_known) and not history.ignores("non-finite")
+
+
+@rule("validation-not-finite", _COURSE, ("validation_run",), harms=False, escalates=True)
+def validation_not_finite(history: History, limits: Thresholds) -> Finding | None:
+    """A validation loss is NaN or infinite, so nothing that monitors it can tell a good model.
+
+    Evidence:
+        Each value logged in validation under a name with "loss", "mse", "nll" or the like, or else
+        the mean of what ``validation_step`` returns, for each loader. It is an error for the total,
+        which has the shortest name, and a warning for a further term.
+
+    Fix:
+        Look for NaN in the validation data, for a batch in which every target is ignored, and at
+        what differs in eval mode, such as BatchNorm's running statistics.
+
+    False alarms:
+        A term for a task that some batches lack. A fit whose training is not finite either is left
+        to ``non-finite``.
+    """
+    losses = history.loop_faults[VALIDATION_LOSSES]
+    names = history.heeded(name for name, value in losses.items() if not isfinite(value))
+    if not names:
+        return None
+    lengths = {name: len(name.partition("/dataloader_idx_")[0]) for name in losses}
+    names.sort(key=lengths.__getitem__)
+    severity: Severity = "error" if lengths[names[0]] == min(lengths.values()) else "warning"
+    sentences = [f"In validation, {some([f'{name} is {losses[name]}' for name in names])}."]
+    finite_at = [step for step, _ in history.validation_losses]
+    if finite_at and finite_at[-1] < history.step:
+        sentences.append(f"The validation loss was last finite at step {finite_at[-1]}.")
+    if _training_is_ruined(history):
+        severity = "info"
+        sentences.append("Training is not finite either.")
+    else:
+        sentences.append("ModelCheckpoint, EarlyStopping and a plateau scheduler cannot use that.")
+    return Finding(
+        severity=severity,
+        message=" ".join(sentences),
+        fix="Look for NaN in the validation data, for a batch in which every target is ignored, "
+        "and at what differs in eval mode, such as BatchNorm's running statistics.",
+        evidence={"losses": names[:20]},
     )
 
 
