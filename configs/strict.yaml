@@ -4,7 +4,9 @@ trainer:
     - class_path: lightning_nndebug.DebugSuite
     - class_path: lightning_nndebug.StopOnFinding
       init_args:
-        severity: error # Or warning.
+        # An error is a proof. With warning it also stops at what some do on purpose, such as a
+        # detached layer or one that is in no optimizer.
+        severity: error
     # The suite's guard would skip a NaN step and only warn.
     - class_path: lightning_nndebug.NonFiniteGuard
       init_args:

@@ -191,14 +191,22 @@ def half_dead():
 
 def test_strict_stops_before_the_first_step_when_the_preflight_finds_an_error(monkeypatch):
     monkeypatch.setenv("NNDEBUG", STRICT)
-    model = Detached()
+    model = Classifier(nn.Sequential(mlp(), nn.Softmax(1)))
 
-    with pytest.raises(nnd.NNDebugError, match=r"(?s)no-gradient.*Stopped by StopOnFinding"):
+    with pytest.raises(nnd.NNDebugError, match=r"(?s)double-softmax.*Stopped by StopOnFinding"):
         fit(model)
 
     assert model.trainer.global_step == 0
-    assert rules(model.trainer) == ["no-gradient"]
-    assert "no-gradient" in Path("nndebug/report.html").read_text(encoding="utf-8")
+    assert rules(model.trainer) == ["double-softmax"]
+    assert "double-softmax" in Path("nndebug/report.html").read_text(encoding="utf-8")
+
+
+def test_strict_lets_a_fit_go_on_whose_oddity_may_be_meant(monkeypatch):
+    monkeypatch.setenv("NNDEBUG", STRICT)
+
+    trainer = fit(Detached(), max_steps=5)
+
+    assert (trainer.global_step, rules(trainer)) == (5, ["no-gradient"])
 
 
 def test_strict_stops_at_the_first_nan(monkeypatch):

@@ -88,7 +88,7 @@ def test_a_script_that_never_imports_us_under_both_import_names():
     assert done.returncode == 0, done.stderr
     off, on = done.stdout.split("loaded: lightning_nndebug lightning_nndebug.entry_point\n")
     assert "nndebug:" not in off
-    assert on.count("nndebug: error [not-in-optimizer] in first") == 2
+    assert on.count("nndebug: warning [not-in-optimizer] in first") == 2
 
 
 def test_switching_it_on_changes_nothing_in_training(monkeypatch):
@@ -151,7 +151,7 @@ def test_a_list_of_callbacks_can_serve_two_trainers(switched_on, capsys):
         trainer.fit(Forgetful(), loader())
 
     assert in_force(trainer) == the_suite()
-    assert capsys.readouterr().out.count("nndebug: error [not-in-optimizer]") == 2
+    assert capsys.readouterr().out.count("nndebug: warning [not-in-optimizer]") == 2
 
 
 def test_barebones_gets_only_what_the_script_names(switched_on):

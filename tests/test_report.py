@@ -76,7 +76,7 @@ def test_a_fault_fails_its_rung_and_what_did_not_run_is_not_checked(faulty, caps
     assert (states["optimizer"], states["loss"]) == ("failed", "passed")
     assert states["overfit test"] == "not checked"
     assert command(capsys, faulty)[0] == 0
-    assert command(capsys, faulty, "--fail-on", "error")[0] == 1
+    assert command(capsys, faulty, "--fail-on", "warning")[0] == 1
 
 
 def unchecked(capsys, run):

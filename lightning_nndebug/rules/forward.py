@@ -27,7 +27,6 @@ def batch_mixing(history: History, limits: Thresholds) -> Finding | None:
     if history.batch_mixing is None:
         return None
     return Finding(
-        severity="error",
         where=history.batch_mixing.where,
         message="Changing one sample changes the output for other samples of the batch.",
         fix="Pass batch_first=True to recurrent and attention layers, swap axes with permute and "
@@ -55,7 +54,6 @@ def future_leak(history: History, limits: Thresholds) -> Finding | None:
         return None
     if leak.shift == 0:
         return Finding(
-            severity="error",
             where=leak.where,
             message="The model is causal, but the target at each position is the input at that "
             "same position, so it only has to copy.",
@@ -63,7 +61,6 @@ def future_leak(history: History, limits: Thresholds) -> Finding | None:
             evidence={"shift": 0},
         )
     return Finding(
-        severity="error",
         where=leak.where,
         message="Changing a later input changes the prediction of that input, so the model reads "
         "its target. The loss will look excellent and generation will fail.",
@@ -148,8 +145,8 @@ def symmetric_init(history: History, limits: Thresholds) -> Finding | None:
         Use Xavier initialisation for tanh and sigmoid, and Kaiming for the ReLU family.
 
     False alarms:
-        A trainable filter that starts as an average on purpose. Zero-initialised heads,
-        residual branches and LoRA matrices are recognised.
+        A trainable filter that starts as an average on purpose, so it is an error only if the rows
+        stay equal. Zero-initialised heads, residual branches and LoRA matrices are recognised.
     """
     assert history.wiring is not None
     parameters, order, hidden = history.wiring.parameters, history.graph.order, history.graph.hidden
@@ -168,7 +165,7 @@ def symmetric_init(history: History, limits: Thresholds) -> Finding | None:
         return None
     value = history.uniform[alike[0]].value
     return Finding(
-        severity="error",
+        severity="error" if any(history.uniform[name].persists for name in alike) else "warning",
         where=place(alike),
         message=f"Every unit starts with the same weights ({value:.3g}, ...) in {some(alike)}. "
         "Equal units get equal gradients, so each such layer acts as a single unit.",

@@ -66,7 +66,6 @@ def loss_broadcast(history: History, limits: Thresholds) -> Finding | None:
     if seen is None:
         return None
     return Finding(
-        severity="error",
         message=f"A prediction of shape {seen.prediction} meets data of shape {seen.target} "
         f"({seen.line}) and broadcasts to {seen.result}. Every sample is compared with every "
         "other, so the best answer is the batch mean.",

@@ -87,7 +87,6 @@ def rank_divergence(history: History, limits: Thresholds) -> Finding | None:
         message += f" The sharding leaves out {some(left_out)}."
         fix = "Shard the root module too, after its children, and ignore no trainable parameter."
     return Finding(
-        severity="error",
         where=place(difference.names),
         message=message,
         fix=fix,

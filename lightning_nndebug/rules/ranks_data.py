@@ -25,7 +25,8 @@ def rank_data(history: History, limits: Thresholds) -> Finding | None:
         Use a ``DistributedSampler``. An ``IterableDataset`` must take its own share by rank.
 
     False alarms:
-        A step that cuts its own share out of a batch that all ranks get.
+        A step that cuts its own share out of a batch that all ranks get. So only different batches
+        on tensor parallel ranks are an error.
     """
     feeding = history.ranks.feeding
     # A batch that the step never looks at only counts the steps.
@@ -44,7 +45,6 @@ def rank_data(history: History, limits: Thresholds) -> Finding | None:
         return None
     what = f"the same {feeding.twin_part}" if feeding.twin_part else "the same data"
     return Finding(
-        severity="warning" if feeding.twin_part else "error",
         where=feeding.twin_part,
         message=f"In each of the first {feeding.batches} batches, {rank_list(feeding.twins)} got "
         f"{what}, so they {'probably ' * bool(feeding.twin_part)}repeat each other's work and the "

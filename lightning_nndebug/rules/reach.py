@@ -43,9 +43,10 @@ def no_gradient(history: History, limits: Thresholds) -> Finding | None:
         layer with ``requires_grad_(False)`` if that is the intent.
 
     False alarms:
-        A stop-gradient on purpose, on a module that is in train mode and in the optimizer; the
-        finding is withdrawn if gradients arrive later. Small unused layers, such as BERT's pooler,
-        are information. Idle experts, target networks and layers behind a zero initialisation are
+        A stop-gradient on purpose, on a module that is in train mode and in the optimizer, or a
+        term whose weight starts at zero; the finding is withdrawn if gradients arrive later. So it
+        is an error only if backward never runs. Small unused layers, such as BERT's pooler, are
+        information. Idle experts, target networks and layers behind a zero initialisation are
         recognised.
     """
     assert history.wiring is not None
@@ -74,7 +75,6 @@ def no_gradient(history: History, limits: Thresholds) -> Finding | None:
     cut = [name for name in reasons if name not in on_purpose]
     if cut:
         return Finding(
-            severity="error",
             where=place(cut),
             message=f"No gradient reaches {counted(len(cut), 'trainable tensor')} ({some(cut)}): "
             f"{reasons[cut[0]]}.",
@@ -139,7 +139,6 @@ def _is_held_at_zero(history: History) -> bool:
 
 def _zero(names: list[str]) -> Finding:
     return Finding(
-        severity="error",
         where=place(names),
         message=f"The gradient of {counted(len(names), 'tensor')} ({some(names)}) has been exactly "
         "zero on every step.",

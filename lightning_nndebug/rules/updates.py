@@ -55,9 +55,10 @@ def weights_frozen(history: History, limits: Thresholds) -> Finding | None:
         drops updates or loads weights.
 
     False alarms:
-        A group whose rate is zero on purpose; the finding is withdrawn once it moves. Frozen
-        layers, a scheduler that holds a group at zero, LoRA's zero start and updates that are too
-        small to show, as behind a gain that starts near zero, are recognised.
+        A group whose rate is zero on purpose, or an optimizer for a later phase; the finding is
+        withdrawn once it moves. So it is an error only if nothing moves or updates are undone.
+        Frozen layers, a scheduler that holds a group at zero, LoRA's zero start and updates that
+        are too small to show, as behind a gain that starts near zero, are recognised.
     """
     return _never_stepped(history) or _cleared_early(history) or _unmoved(history, limits)
 
@@ -76,7 +77,7 @@ def _never_stepped(history: History) -> Finding | None:
         )
         if not track.count and waiting:
             return Finding(
-                severity="error",
+                severity="warning" if any(other.count for other in history.tracks) else "error",
                 where=place(waiting),
                 message=f"Gradients arrive, but in {history.age} batches optimizer {index} "
                 f"({track.kind}) was never stepped.",
@@ -96,7 +97,7 @@ def _cleared_early(history: History) -> Finding | None:
     if not names or len(names) < len(history.arrivals.received) / 2:
         return None
     return Finding(
-        severity="error",
+        severity="error" if len(names) == len(history.arrivals.received) else "warning",
         where=place(names),
         message=f"Backward fills the gradients of {counted(len(names), 'tensor')}, but they are "
         "gone by the time of the optimizer's step.",
@@ -173,7 +174,7 @@ def _unmoved(history: History, limits: Thresholds) -> Finding | None:
     ):
         return None
     return Finding(
-        severity="error",
+        severity="warning" if weights.changed.any() else "error",
         where=place(names),
         message=f"{len(names)} of {len(weights.names)} tensors ({some(names)}) have a gradient and "
         f"{'have stopped changing' if stopped_late else 'have not changed by a single bit'}.",

@@ -25,7 +25,6 @@ def unregistered_parameter(history: History, limits: Thresholds) -> Finding | No
     hidden = history.heeded(history.wiring.unregistered)
     if hidden:
         return Finding(
-            severity="error",
             where=hidden[0],
             message=f"Weights in {some(hidden)} receive gradients but are not registered, so they "
             "are not trained, not saved and not moved to the device.",
@@ -36,7 +35,6 @@ def unregistered_parameter(history: History, limits: Thresholds) -> Finding | No
     for where in history.heeded(history.graph.foreign) if history.age >= 2 else ():
         kind = history.graph.foreign[where]
         return Finding(
-            severity="error",
             where=where or None,
             message=f"The forward pass calls a trainable {kind} that is not part of the model.",
             fix="Build the layer once, in __init__, and assign it to an attribute.",
@@ -65,8 +63,10 @@ def not_in_optimizer(history: History, limits: Thresholds) -> Finding | None:
         runs, in ``__init__`` or ``setup``.
 
     False alarms:
-        Parameters that you update by hand, until they are seen to change. A module in eval mode
-        that is left out whole, such as a perceptual loss, is information only.
+        Parameters that you update by hand, until they are seen to change, and layers that you
+        freeze by leaving them out. So it is an error only if the optimizer holds tensors that have
+        been replaced. A module in eval mode that is left out whole, such as a perceptual loss, is
+        information only.
     """
     wiring = history.wiring
     assert wiring is not None
@@ -88,7 +88,7 @@ def not_in_optimizer(history: History, limits: Thresholds) -> Finding | None:
         "they were probably replaced after it was built."
     )
     return Finding(
-        severity="error" if forgotten else "info",
+        severity=("error" if wiring.stale else "warning") if forgotten else "info",
         where=place(names),
         message=f"No optimizer holds {counted(len(names), 'trainable tensor')} ({some(names)}). "
         f"They receive gradients and never change.{replaced if wiring.stale else ''}",
