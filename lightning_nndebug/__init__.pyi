@@ -10,12 +10,12 @@ from .callbacks.optimizer_check import OptimizerCheck as OptimizerCheck
 from .callbacks.overfit_batch import OverfitBatchSanity as OverfitBatchSanity
 from .callbacks.suite import default_callbacks as default_callbacks
 from .callbacks.weight_delta import WeightDeltaCheck as WeightDeltaCheck
+from .checks.preflight.run import PreflightResult as PreflightResult
 from .errors import NNDebugError as NNDebugError
 from .errors import NonFiniteError as NonFiniteError
 from .errors import PreflightError as PreflightError
 from .finding import Finding as Finding
 from .loops.trainer import findings as findings
-from .preflight.run import PreflightResult as PreflightResult
 from .thresholds import Thresholds as Thresholds
 from .tools.diff import diff as diff
 

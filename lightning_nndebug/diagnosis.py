@@ -112,9 +112,12 @@ class Diagnosis:
             return "the fit was too short"
         return None
 
+    def _gap(self, rule: Rule) -> str | None:
+        return next(filter(None, map(self._history.incomplete.get, rule.needs + rule.reads)), None)
+
     def coverage(self) -> tuple[list[str], dict[str, str]]:
         """The rules that were checked, and the others with the reason."""
-        reasons = {rule.id: self._lack(rule) for rule, _ in self.rules.values()}
+        reasons = {rule.id: self._gap(rule) or self._lack(rule) for rule, _ in self.rules.values()}
         reasons.update(self.switched_off)
         ordered = [rule_id for rule_id in RULES if rule_id in reasons]
         unchecked = {r: why for r in ordered if (why := reasons[r]) and r not in self.found}

@@ -25,6 +25,7 @@ class Fit:
         parameters: Every parameter by the user's own name; a tied one once.
         optimized: Per optimizer, the parameters that it updates.
         layout: Goes up whenever one of those three changes.
+        first_rates: The learning rate of each parameter group before the first step, by its ``id``.
         walked_at: The age of the fit at which they were last compared with the model.
         accumulation: The batches in a full window, or None if only the user knows.
         loss_factor: What the loss was divided by before it was handed to backward.
@@ -52,6 +53,7 @@ class Fit:
         self.parameter_names: dict[int, str] = {}
         self.optimized: list[list[nn.Parameter]] = []
         self.layout = 0
+        self.first_rates: dict[int, float] = {}
         self._identities: list[Any] = []
         self.refresh()
 
@@ -110,10 +112,13 @@ class Fit:
         """The latest value that the user logged under this name."""
         return None
 
-    def require_rewindable(self) -> None:
-        """Ask before a side run that the fit must not notice, unlike one for a skipped step."""
-        if self.history.age and any(map(has_hidden_generator, self.modules.values())):
-            raise Unavailable("a second pass would change the dropout of a cuDNN recurrence")
+    def cannot_replay(self) -> str | None:
+        """Why a recording of this fit's step would be of no use, if so."""
+        if any(map(self.backend.is_sharded, self.parameters.values())):
+            return "the step of a sharded model cannot be replayed"
+        if any(map(has_hidden_generator, self.modules.values())):
+            return "a replay would change the dropout of a cuDNN recurrence"
+        return None
 
     def sandbox(self, share_weights: bool = False) -> Sandbox:
         """A copy of the model and its optimizers that can run a training step on the side.

@@ -173,6 +173,7 @@ class History:
         loop_faults: Per slip of a hand-written loop, the numbers that show it.
         measured: The topics that have any data.
         unmeasured: Why a topic has none.
+        incomplete: Why a topic's data may show a fault, and yet cannot rule one out.
     """
 
     plan: Plan = field(default_factory=Plan)
@@ -221,6 +222,7 @@ class History:
     measured: set[str] = field(default_factory=set)
     changed: set[str] = field(default_factory=set)
     unmeasured: dict[str, str] = field(default_factory=dict)
+    incomplete: dict[str, str] = field(default_factory=dict)
 
     def touch(self, *topics: str) -> None:
         """Note new data on these topics, so that the rules which read them run again."""

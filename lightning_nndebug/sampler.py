@@ -6,16 +6,18 @@ from typing import Any, TypeVar, cast
 from torch import Tensor
 
 from lightning_nndebug.backends import private
-from lightning_nndebug.backends.sandbox import isolated
 from lightning_nndebug.cadence import OPENING_STEPS, is_due
 from lightning_nndebug.check import Check
-from lightning_nndebug.errors import why_not
 from lightning_nndebug.fit import Fit
-from lightning_nndebug.measure.batch import map_tensors
 from lightning_nndebug.measure.forward import ForwardPass, Names
 from lightning_nndebug.measure.probe import Interest, Probe, Sample
+from lightning_nndebug.recording.custom_functions import CustomFunctions
 
 P = TypeVar("P", bound=Probe)
+
+_COMPILED = "compiled code hides layers of the model"
+_SEEN_IN_LAYERS = ("activations", "rectifiers", "squashings", "graph", "inputs")
+_SEEN_IN_THE_LOSS = ("objective", "baseline", "targets")
 
 
 class Sampler:
@@ -27,7 +29,6 @@ class Sampler:
         owed: Per optimizer, the probes that wait for its next step.
         shown: The due probes whose cadence, and not just the opening, asked for this step.
         forward_kind: What watches a real forward pass.
-        on_the_side: Whether forward passes are watched on a copy. None until that is decided.
     """
 
     def __init__(
@@ -35,12 +36,15 @@ class Sampler:
     ) -> None:
         self._fit = fit
         self._on_error = on_error
+        wanted = [(check, probe) for check in checks for probe in check.probes(fit)]
         by_type: dict[type[Probe], Probe] = {}
+        for _, probe in wanted:
+            if type(probe) not in by_type or by_type[type(probe)].is_fallback:
+                by_type[type(probe)] = probe
         self._cadences: dict[int | None, set[Probe]] = {}
-        for check in checks:
-            for probe in check.probes(fit):
-                probe = by_type.setdefault(type(probe), probe)
-                self._cadences.setdefault(check.every_n_steps, set()).add(probe)
+        for check, probe in wanted:
+            if probe.has_cadence:
+                self._cadences.setdefault(check.every_n_steps, set()).add(by_type[type(probe)])
         self._by_type = by_type
         # The weights are measured first, so that other probes can reuse their norms.
         self.probes = sorted(by_type.values(), key=lambda probe: "weights" not in probe.topics)
@@ -53,7 +57,7 @@ class Sampler:
         self._names: tuple[int, Names] | None = None
         self._listening: dict[str, set[Probe]] = {}
         self.forward_kind = ForwardPass
-        self.on_the_side: bool | None = None
+        self._recorded_functions: CustomFunctions | None = None
 
     def probe(self, kind: type[P]) -> P:
         """The probe of this kind, also if it has been turned off."""
@@ -104,32 +108,15 @@ class Sampler:
 
     def _watch(self, batch: Any, interests: list[tuple[Probe, Interest]]) -> None:
         fit = self._fit
-        if self.on_the_side is None:
-            self.on_the_side = private.uses_compile(list(fit.model.modules()))
-        if self.on_the_side:
-            self._watch_on_the_side(batch, interests)
-        elif batch is None:
+        if batch is None:
             self._leave_unmeasured(interests, "the start of a forward pass was not seen")
-        else:
-            if self._names is None or self._names[0] != fit.layout:
-                self._names = fit.layout, Names(fit.model)
-            forward = self.forward_kind(self._names[1], batch, interests, self._drop)
-            self.forward = forward.__enter__()
-
-    def _watch_on_the_side(self, batch: Any, interests: list[tuple[Probe, Interest]]) -> None:
-        """Hooks never fire in compiled code, and eager kernels would change the real update."""
-        fit = self._fit
-        try:
-            fit.require_rewindable()
-            with isolated(fit.device):
-                sandbox, batch = fit.sandbox(share_weights=True), map_tensors(batch)
-                with ForwardPass(Names(sandbox.model), batch, interests, self._drop) as forward:
-                    forward.losses = [loss.detach() for loss in sandbox.run(batch)]
-        except Exception as error:
-            reason = f"compiled code hides its layers, and {why_not(error)}"
-            self._leave_unmeasured(interests, reason)
             return
-        self.call(forward.probes, "end_forward", forward)
+        if self._names is None or self._names[0] != fit.layout:
+            self._names = fit.layout, Names(fit.model)
+            self._names[1].of_parameter.update(fit.parameter_names)
+        forward = self.forward_kind(self._names[1], batch, interests, self._drop)
+        self._recorded_functions = forward.custom_functions
+        self.forward = forward.__enter__()
 
     def _leave_unmeasured(self, interests: list[tuple[Probe, Interest]], reason: str) -> None:
         for probe, _ in interests:
@@ -137,27 +124,51 @@ class Sampler:
 
     def note_loss(self, loss: Tensor, original: Tensor | None) -> None:
         """While a forward pass is watched: what backward is about to get."""
-        assert self.forward is not None
-        scale = self._fit.backend.loss_scale()
-        self.forward.losses.append(loss.detach() / (1.0 if scale is None else scale))
-        self.forward.loss_factor = self._fit.loss_factor
-        if not self._fit.several_passes:
+        fit, forward = self._fit, self.forward
+        assert forward is not None
+        scale = fit.backend.loss_scale()
+        with private.unobserved():
+            value = fit.backend.local(loss).clone()
+            forward.losses.append(value if scale is None else value / scale)
+        forward.loss_factor = fit.loss_factor
+        if forward.recorder is not None and original is not None:
+            forward.recorder.note_loss(original, None, is_divided=False)
+        elif forward.recorder is not None:
+            forward.recorder.note_loss(loss, scale, is_divided=not fit.several_passes)
+        if not fit.several_passes:
             self.end_forward()
 
     def pause(self) -> None:
-        """Look away from the forward pass while an optimizer steps."""
+        """Look away from the forward pass while an optimizer steps. Its recording ends here."""
         assert self.forward is not None
         self.forward.paused = True
+        self._end_recording(self.forward)
+
+    def _end_recording(self, forward: ForwardPass) -> None:
+        if (recording := forward.end_recording()) is not None:
+            self.call(forward.probes, "on_recording", recording)
 
     def end_forward(self) -> None:
         forward, self.forward = self.forward, None
-        if forward is not None:
-            forward.__exit__()
-            self.call(forward.probes, "end_forward", forward)
+        if forward is None:
+            return
+        self._end_recording(forward)
+        forward.__exit__()
+        self.call(forward.probes, "end_forward", forward)
+        if self._fit.history.age < OPENING_STEPS and forward.hides_layers:
+            sees_loss = forward.lineage.criteria or forward.lineage.difference
+            topics = _SEEN_IN_LAYERS + (() if sees_loss else _SEEN_IN_THE_LOSS)
+            self._fit.history.incomplete.update(dict.fromkeys(topics, _COMPILED))
 
     def end(self) -> None:
         self.call(self.due, "end_sample")
         self.due = []
+        self._let_recording_go()
+
+    def _let_recording_go(self) -> None:
+        functions, self._recorded_functions = self._recorded_functions, None
+        if functions is not None:
+            functions.close()
 
     def show(self, step: int, probes: list[Probe]) -> Sample:
         sample = Sample(step)
@@ -169,5 +180,6 @@ class Sampler:
         if self.forward is not None:
             self.forward.__exit__()
             self.forward = None
+        self._let_recording_go()
         for probe in self.probes:
             probe.close()

@@ -1,15 +1,16 @@
-"""Under torch.compile: nothing breaks, nothing recompiles, and no check goes blind."""
+"""Under torch.compile: nothing breaks, nothing recompiles, and what is hidden is not checked."""
 
 import copy
 import importlib
 import sys
-from itertools import cycle, product
+import warnings
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch._dynamo.utils import counters
+from torch.nn.attention.flex_attention import flex_attention
 
 import lightning_nndebug as nnd
 from tests.support import (
@@ -94,31 +95,38 @@ def outcome(model, callbacks):
     return trainer, copy.deepcopy([training_state(trainer), random_state()])
 
 
-def assert_unchanged_and_seen(build):
+def assert_unchanged(build):
+    """Returns the summary of the watched fit."""
     (_, expected), compiled = counting(lambda: outcome(build(), []))
-
-    (trainer, found), recompiled = counting(lambda: outcome(build(), nnd.default_callbacks()))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*global hooks")
+        (trainer, found), recompiled = counting(lambda: outcome(build(), nnd.default_callbacks()))
 
     assert_identical(found, expected)
     assert recompiled == compiled
     assert compiled[0] > 0 and compiled[1] == 0
     assert rules(trainer) == []
-    summary = next(c.summary for c in trainer.callbacks if hasattr(c, "summary"))
-    assert {"dead-units", "double-softmax", "cannot-overfit", "input-scale"} <= set(summary.checked)
+    return next(c.summary for c in trainer.callbacks if hasattr(c, "summary"))
 
 
 @pytest.mark.parametrize("way", WAYS)
 def test_a_healthy_fit_is_identical_with_the_same_graphs(way):
-    assert_unchanged_and_seen(lambda: way(mlp()))
+    summary = assert_unchanged(lambda: way(mlp()))
+
+    for rule in ("dead-units", "input-scale", "target-leak", "cannot-overfit", "batch-mixing"):
+        assert "compiled code" in summary.not_checked[rule]
+    assert {"not-in-optimizer", "exploding-gradient"} <= set(summary.checked)
+    assert ("double-softmax" in summary.checked) == (way is not whole_module)
 
 
+@pytest.mark.slow
 def test_inductors_own_dropout_is_not_swapped_for_the_eager_one():
     def build():
         net = mlp(norm=False)
         net[3] = torch.compile(net[3], fullgraph=True)
         return Validated(net)
 
-    assert_unchanged_and_seen(build)
+    assert {"dead-units", "double-softmax", "input-scale"} <= set(assert_unchanged(build).checked)
 
 
 class Apply(nn.Module):
@@ -141,26 +149,61 @@ def dead_relu():
     return net
 
 
+def attend(x):
+    heads = x.detach().view(len(x), 1, 2, 16)  # It has no backward on a CPU.
+    return x + flex_attention(heads, heads, heads).reshape(x.shape)
+
+
+def doubled(x):
+    return x * 2
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        pytest.param(attend, id="flex_attention", marks=pytest.mark.slow),
+        pytest.param(lambda x: torch.cond(x.sum() > 0, doubled, doubled, (x,)), id="cond"),
+        pytest.param(lambda x: torch.compile(doubled, **AOT)(x), id="on-first-use"),
+    ],
+)
+def test_code_that_compiles_itself_hides_no_layer(function):
+    summary = assert_unchanged(lambda: Validated(with_inserted(2, Apply(function))))
+
+    assert {"dead-units", "double-softmax", "input-scale"} <= set(summary.checked)
+
+
 FAULTS = {
     "dead-units": (dead_relu, "net.2"),
     "double-softmax": (lambda: with_inserted(5, nn.Softmax(1)), "net.5"),
     "no-gradient": (lambda: with_inserted(3, Apply(lambda x: x.detach())), "net.0"),
     "input-scale": (lambda: with_inserted(0, Apply(lambda x: x * 255)), "net.1"),
-    "batch-mixing": (lambda: with_inserted(3, Apply(lambda x: x + x.roll(1, 0))), "net.3"),
 }
 
 
-@pytest.mark.parametrize(
-    ("way", "rule"),
-    [*product([submodule], FAULTS), *zip(cycle(w for w in WAYS if w is not submodule), FAULTS)],
-)
-def test_planted_faults_are_named_with_the_users_names(way, rule):
+@pytest.mark.parametrize("rule", FAULTS)
+def test_faults_beside_a_compiled_layer_are_named_with_the_users_names(rule):
     build, where = FAULTS[rule]
-    callbacks = nnd.default_callbacks(preflight=rule == "batch-mixing")
+    net = build()
+    head = max(i for i, layer in enumerate(net) if isinstance(layer, nn.Linear))
+    net[head] = torch.compile(net[head], **AOT)
 
-    trainer = fit(way(build()), callbacks=callbacks, max_epochs=3)
+    trainer = fit(Validated(net), callbacks=nnd.default_callbacks(), max_epochs=3)
 
     assert (alarms(trainer)[0].rule, alarms(trainer)[0].where) == (rule, where)
+
+
+def test_probabilities_that_come_out_of_compiled_code_show_in_the_loss():
+    trainer = fit(submodule(with_inserted(5, nn.Softmax(1))), callbacks=nnd.default_callbacks())
+
+    assert rules(trainer) == ["double-softmax"]
+
+
+def test_the_preflight_on_request_sees_into_compiled_code():
+    model = whole_module(with_inserted(3, Apply(lambda x: x + x.roll(1, 0))))
+
+    result = nnd.OverfitBatchSanity().run(model, loader())
+
+    assert [(f.rule, f.where) for f in result.findings] == [("batch-mixing", "net.3")]
 
 
 def test_a_nan_in_a_compiled_module_is_skipped_and_traced_to_its_layer():
@@ -197,21 +240,4 @@ def test_a_plain_loop_skips_without_recompiling(gives_batches, compiles_the_step
 
     assert_identical(found, expected)
     assert recompiled[0] == compiled[0]
-    assert ("dead-units" in summary.checked) == gives_batches
-
-
-@pytest.mark.parametrize("step", [loss_of, None])
-def test_a_plain_loop_needs_the_step_function_to_see_compiled_layers(step):
-    model, optimizer = make(net=dead_relu())
-    compiled_loss = torch.compile(loss_of, **AOT)
-
-    with nnd.watch(model, optimizer, step=step) as watcher:
-        for batch in watcher.batches(batches(40)):
-            watcher.loss(compiled_loss(model, batch)).backward()
-            optimizer.step()
-            optimizer.zero_grad()
-
-    if step is None:
-        assert "step=" in watcher.summary.not_checked["dead-units"]
-    else:
-        assert (watcher.findings[0].rule, watcher.findings[0].where) == ("dead-units", "2")
+    assert "dead-units" in summary.not_checked

@@ -123,7 +123,34 @@ def test_the_copy_of_the_preflight_is_gone_before_the_fit_needs_its_memory(devic
 
     tried = peak_bytes(device, lambda: wide(device, [nnd.OverfitBatchSanity()]))
 
-    assert tried - bare < 1.5 * WEIGHTS
+    # Beside the real weights and gradients lies a whole training state, in place of two moments.
+    assert tried - bare < 2.5 * WEIGHTS
+
+
+@devices
+@pytest.mark.parametrize("kind", ["parameter", "buffer", "attribute"])
+def test_frozen_weights_and_other_data_are_never_copied(device, kind):
+    class Model(Classifier):
+        def __init__(self):
+            super().__init__()
+            table = torch.ones(2**20, 8, device=device)
+            if kind == "buffer":
+                self.register_buffer("table", table)
+            else:
+                self.table = nn.Parameter(table, False) if kind == "parameter" else table
+
+        def forward(self, x):
+            return self.net(x * self.table[:16])
+
+    (x, y), suite, model = blobs(), nnd.default_callbacks(), Model()
+    x[40] = torch.nan
+
+    def run():
+        return fit(model, loader(x, y), suite, accelerator=device, devices=1, max_steps=4)
+
+    assert peak_bytes(device, run) < model.table.nbytes / 8
+    assert suite[-1].result.passed
+    assert nnd.findings(model.trainer)[0].evidence["stage"] == "input"
 
 
 @devices

@@ -225,15 +225,14 @@ def test_no_room_for_a_copy_is_not_checked(monkeypatch, capsys):
     assert "Not checked: cannot-overfit (no room for a copy" in capsys.readouterr().out
 
 
-def test_a_model_that_cannot_be_copied_is_not_checked():
+def test_only_the_run_on_request_needs_a_model_that_can_be_copied():
     model, callback = Classifier(), nnd.OverfitBatchSanity()
     model.lock = threading.Lock()
 
     fit(model, None, [callback], max_steps=2)
 
-    for result in (callback.result, preflight(model)):
-        assert result.verdict == "inconclusive"
-        assert "cannot be copied" in result.not_checked["cannot-overfit"]
+    assert callback.result.passed
+    assert "cannot be copied" in preflight(model).not_checked["cannot-overfit"]
 
 
 def with_feature_hook():
@@ -293,7 +292,7 @@ def with_layers_outside():
     "build",
     [with_feature_hook, with_outside_generator, with_counting_schedule, with_layers_outside],
 )
-def test_what_a_closure_shares_with_the_copy_is_left_alone(build):
+def test_what_a_closure_holds_is_left_alone(build):
     suite = nnd.default_callbacks()
 
     states = [
@@ -301,5 +300,42 @@ def test_what_a_closure_shares_with_the_copy_is_left_alone(build):
     ]
 
     assert_identical(*states)
-    result = suite[-1].result
-    assert "closure" in result.reason if build is with_layers_outside else result.passed
+    assert suite[-1].result.passed
+
+
+def test_the_run_on_request_refuses_a_step_that_reaches_the_real_model():
+    assert "closure" in preflight(with_layers_outside()).reason
+
+
+def test_a_warm_up_by_hand_that_begins_at_zero_is_no_failure():
+    class Model(Classifier):
+        def optimizer_step(self, epoch, batch_idx, optimizer, optimizer_closure):
+            optimizer.param_groups[0]["lr"] = self.lr * self.global_step / 100
+            optimizer.step(optimizer_closure)
+
+    callback = nnd.OverfitBatchSanity()
+
+    fit(Model(), None, [callback], max_steps=1)
+
+    assert callback.result.passed
+
+
+class Mixing(nn.Module):
+    def forward(self, x):
+        return F.dropout(x + x.roll(4, 0), 0.1, self.training)
+
+
+class MixingInTraining(nn.Module):
+    def forward(self, x):
+        return x + x.roll(4, 0) if self.training else x
+
+
+def test_samples_that_meet_only_in_training_are_not_checked():
+    always, in_training = (
+        preflight(Classifier(nn.Sequential(nn.Linear(8, 8), kind(), nn.Linear(8, 3))))
+        for kind in (Mixing, MixingInTraining)
+    )
+
+    assert [(f.rule, f.where) for f in always.findings] == [("batch-mixing", "net.1")]
+    assert in_training.findings == []
+    assert "training only" in in_training.not_checked["batch-mixing"]

@@ -11,17 +11,22 @@ def latest_node() -> int:
     return torch._C._autograd._get_sequence_nr() - 1
 
 
+def number_of(node: Any) -> int:
+    return node._sequence_nr()
+
+
 def running_node() -> tuple[int, str] | None:
     """The number and name of the node that backward is at. None in a forward pass."""
     node = torch._C._current_autograd_node()
     # Activation checkpointing runs a forward pass inside a node, with gradients on.
     if node is None or torch.is_grad_enabled():
         return None
-    return node._sequence_nr(), node.name()
+    return number_of(node), node.name()
 
 
 def times_written(tensor: torch.Tensor) -> int:
-    return tensor._version
+    """Also counts writes to its views. An inference tensor keeps no count."""
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def writes_in_place(operation: Any) -> bool:

@@ -1,13 +1,15 @@
 """Copies a model so that nothing in the copy leads back to the original."""
 
 import copy
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import is_dataclass
 from functools import update_wrapper
-from types import CellType, FunctionType, MethodType
+from types import CellType, FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
@@ -17,23 +19,73 @@ from torch.utils.data import DataLoader, Dataset
 from lightning_nndebug.backends import private
 from lightning_nndebug.errors import Unavailable, describe
 
+# Other data that is larger than this is shared with a copy that only reads.
+_MOST_COPIED_BYTES = 2**20
+_LONGEST_COPIED_CONTAINER = 1000
 
-def require_room(model: nn.Module) -> None:
-    """Raise unless a copy, its gradients and two optimizer moments fit in memory."""
+
+def require_room(size: int) -> None:
+    """Raise unless the host has these bytes to spare.
+
+    A device that runs out raises an error that can be caught. The host gets the process killed.
+    """
     import psutil  # Keeps our import quick.
 
-    needed: dict[torch.device, int] = {}
-    for p in model.parameters():
-        if not is_lazy(p):
-            size = p.numel() * p.element_size() * (4 if p.requires_grad else 1)
-            needed[p.device] = needed.get(p.device, 0) + size
-    for device, size in needed.items():
-        # A device that runs out raises an error we can catch. The host gets the process killed.
-        if device.type == "cpu" and size > 0.8 * (free := psutil.virtual_memory().available):
-            raise Unavailable(
-                f"no room for a copy of the model: {size / 2**30:.1f} GiB needed, "
-                f"{free / 2**30:.1f} GiB free"
-            )
+    if size > 0.8 * (free := psutil.virtual_memory().available):
+        raise Unavailable(
+            f"no room for a copy of the weights: {size / 2**30:.1f} GiB needed, "
+            f"{free / 2**30:.1f} GiB free"
+        )
+
+
+def _training_bytes(model: nn.Module) -> int:
+    """On the host: a copy, its gradients and two optimizer moments."""
+    held = (p for p in model.parameters() if not is_lazy(p) and p.is_cpu)
+    return sum(p.numel() * p.element_size() * (4 if p.requires_grad else 1) for p in held)
+
+
+def shared_data(model: nn.Module) -> dict[int, tuple[Any, Any]]:
+    """Each parameter and each large piece of other data, with a view of it, by its ``id``."""
+    found: dict[int, tuple[Any, Any]] = {}
+    seen = set(map(id, model.modules()))
+    pending = [value for module in model.modules() for value in vars(module).values()]
+    while pending:
+        value = pending.pop()
+        if id(value) in seen or is_lazy(value):
+            continue
+        seen.add(id(value))
+        if isinstance(value, nn.Parameter):
+            found[id(value)] = value, _alias(value)
+        elif isinstance(value, Tensor):
+            if value.numel() * value.element_size() > _MOST_COPIED_BYTES:
+                found[id(value)] = value, _alias(value)
+        elif isinstance(value, np.ndarray):
+            if value.nbytes > _MOST_COPIED_BYTES:
+                view = value.view()
+                view.flags.writeable = False
+                found[id(value)] = value, view
+        elif isinstance(value, list | tuple | dict | set | deque):
+            if len(value) > _LONGEST_COPIED_CONTAINER and not _holds_modules(value):
+                found[id(value)] = value, copy.copy(value)
+            else:
+                pending.extend(value.values() if isinstance(value, dict) else value)
+        elif isinstance(value, nn.Module) or is_dataclass(value) or type(value) is SimpleNamespace:
+            pending.extend(getattr(value, "__dict__", {}).values())
+    return found
+
+
+def _holds_modules(container: Any) -> bool:
+    first = next(iter(container.values() if isinstance(container, dict) else container))
+    return isinstance(first, nn.Module | nn.Parameter)
+
+
+def _alias(tensor: Tensor) -> Tensor:
+    """Of the same class and with the same attributes, which quantized weights depend on."""
+    alias = tensor.detach()
+    if isinstance(tensor, nn.Parameter) and type(alias) is Tensor:
+        alias = Tensor._make_subclass(type(tensor), alias)
+    vars(alias).update(vars(tensor))
+    return alias.requires_grad_(tensor.requires_grad and tensor.is_leaf)
 
 
 def _may_lead_back(value: Any) -> bool:
@@ -67,7 +119,7 @@ def _redirect(twin: FunctionType, memo: dict[int, Any]) -> None:
             )
 
 
-def _memo(model: nn.Module, shared_types: tuple[type, ...], share_weights: bool) -> dict[int, Any]:
+def _memo(model: nn.Module, shared_types: tuple[type, ...]) -> dict[int, Any]:
     memo: dict[int, Any] = {}
     for module in model.modules():
         for attribute in (*vars(module).values(), *private.own_buffers(module).values()):
@@ -79,14 +131,6 @@ def _memo(model: nn.Module, shared_types: tuple[type, ...], share_weights: bool)
                     memo[id(value)] = value
                 elif _may_lead_back(value):
                     memo[id(value)] = _twin(value)
-        # In mid-step our own hooks are in place, and would take the whole monitor along.
-        for hook in module._forward_hooks.values():
-            if getattr(hook, "__module__", "").startswith("lightning_nndebug.measure."):
-                memo[id(hook)] = lambda *args: None
-    if share_weights:
-        for p in model.parameters():
-            if not is_lazy(p):
-                memo[id(p)] = nn.Parameter(p.detach(), p.requires_grad)
     return memo
 
 
@@ -125,14 +169,19 @@ def _copy_own_attributes(optimizer: Optimizer, clone: Optimizer, memo: dict[int,
 def copy_model(
     model: nn.Module,
     optimizers: Sequence[Optimizer] = (),
-    share_weights: bool = False,
+    views: dict[int, Any] | None = None,
     shared_types: tuple[type, ...] = (),
 ) -> tuple[nn.Module, list[Optimizer]]:
-    """Copied together, so that the optimizers hold exactly the copies of what they held."""
-    if not share_weights:
-        require_room(model)
-    memo = _memo(model, (Dataset, DataLoader, *shared_types), share_weights)
-    if share_weights:
+    """Copied together, so that the optimizers hold exactly the copies of what they held.
+
+    Args:
+        views: What to use in place of copies, by the original's ``id``. Such a copy cannot update.
+    """
+    memo = _memo(model, (Dataset, DataLoader, *shared_types))
+    if views is None:
+        require_room(_training_bytes(model))
+    else:
+        memo.update(views)
         memo.update({id(optimizer.state): defaultdict(dict) for optimizer in optimizers})
     twins = [value for value in memo.values() if isinstance(value, FunctionType)]
     try:
@@ -143,7 +192,7 @@ def copy_model(
     for twin in twins:
         _redirect(twin, memo)
     _drop_compiled_code(clone)
-    if not share_weights:
+    if views is None:
         for optimizer, optimizer_clone in zip(optimizers, optimizer_clones, strict=True):
             _copy_own_attributes(optimizer, optimizer_clone, memo)
     return clone, optimizer_clones

@@ -1,17 +1,43 @@
-"""Random generators that forking the global streams does not cover."""
+"""Random generators: torch's global ones, and those that an object holds."""
 
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from lightning_nndebug.backends.reach import values_in_reach
+from lightning_nndebug.errors import Unavailable
 
-_GENERATORS = (torch.Generator, np.random.RandomState, np.random.Generator, random.Random)
+
+def _module(device: torch.device) -> Any:
+    module = getattr(torch, device.type, None)
+    if not hasattr(module, "get_rng_state"):
+        raise Unavailable(f"the random state of a {device.type} device cannot be set back")
+    return module
+
+
+def generator_states(devices: Iterable[torch.device]) -> dict[torch.device, Tensor]:
+    return {
+        device: torch.get_rng_state()
+        if device.type == "cpu"
+        else _module(device).get_rng_state(device)
+        for device in devices
+    }
+
+
+def seeded_states(devices: Iterable[torch.device], seed: int) -> dict[torch.device, Tensor]:
+    return {device: torch.Generator(device).manual_seed(seed).get_state() for device in devices}
+
+
+def set_generator_states(states: dict[torch.device, Tensor]) -> None:
+    for device, state in states.items():
+        if device.type == "cpu":
+            torch.set_rng_state(state)
+        else:
+            _module(device).set_rng_state(state, device)
 
 
 def rewinder(value: Any) -> Callable[[], object] | None:
@@ -30,9 +56,3 @@ def has_hidden_generator(module: nn.Module) -> bool:
     if not (isinstance(module, nn.RNNBase) and module.dropout and module.num_layers > 1):
         return False
     return any(p.is_cuda for p in module.parameters()) and torch.backends.cudnn.enabled
-
-
-def generators_in_reach(model: nn.Module, others: Sequence[Any]) -> list[Any]:
-    """Those that a copy of the model may share with it. ``others`` are what else its step uses."""
-    found = values_in_reach(list(model.modules()), others)
-    return list({id(v): v for v in found if issubclass(type(v), _GENERATORS)}.values())

@@ -1,14 +1,15 @@
-"""What an optimizer holds, and a loss scaler for a copy of it."""
+"""What an optimizer holds, and copies of it that run none of the user's code."""
 
-from collections.abc import Iterable
+import inspect
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 # Far below torch's default, since a side run has too few steps to search for its scale.
-_SIDE_RUN_SCALE = 2.0**8
+SIDE_RUN_SCALE = 2.0**8
 
 
 def parameters_of(*optimizers: Optimizer) -> list[nn.Parameter]:
@@ -20,4 +21,40 @@ def groups_with_a_rate(optimizers: Iterable[Optimizer]) -> list[dict[str, Any]]:
 
 
 def side_run_scaler(device: torch.device) -> torch.amp.GradScaler:
-    return torch.amp.GradScaler(device.type, init_scale=_SIDE_RUN_SCALE)
+    return torch.amp.GradScaler(device.type, init_scale=SIDE_RUN_SCALE)
+
+
+def _step_of(kind: type) -> Any:
+    """Without the wrapper that calls the step hooks, which may be global ones."""
+    return inspect.unwrap(kind.step)  # type: ignore[attr-defined]
+
+
+def torch_class_of(optimizer: Optimizer) -> type[Optimizer] | None:
+    """The class in ``torch.optim`` that steps this optimizer, unless other code does."""
+    step = _step_of(type(optimizer))
+    kinds = (kind for kind in type(optimizer).__mro__ if kind.__module__.startswith("torch.optim"))
+    return next((kind for kind in kinds if kind is not Optimizer and _step_of(kind) is step), None)
+
+
+def fresh_optimizer(optimizer: Optimizer, weights: Mapping[int, Tensor]) -> Optimizer:
+    """One of torch's with the same settings and no state. ``weights`` go by ``id``."""
+    kind = torch_class_of(optimizer)
+    assert kind is not None
+
+    def settings(group: dict[str, Any], keys: Iterable[str]) -> dict[str, Any]:
+        kept = ((key, group[key]) for key in keys if key in group and key != "params")
+        return {key: value.clone() if isinstance(value, Tensor) else value for key, value in kept}
+
+    groups = [
+        {
+            **settings(group, [*optimizer.defaults, "initial_lr", "max_lr"]),
+            "params": [weights[id(p)] for p in group["params"] if id(p) in weights],
+        }
+        for group in optimizer.param_groups
+    ]
+    return kind(groups, **settings(optimizer.defaults, inspect.signature(kind).parameters))
+
+
+def step_unhooked(optimizer: Optimizer) -> None:
+    with torch.no_grad():
+        _step_of(type(optimizer))(optimizer)

@@ -10,12 +10,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-
-from lightning_nndebug.backends.reach import is_user_code, values_in_reach
+from torch.overrides import (
+    TorchFunctionMode,
+    _get_current_function_mode_stack,
+    _pop_mode,
+    _push_mode,
+)
+from torch.utils._device import DeviceContext
+from torch.utils._python_dispatch import _disable_current_modes, is_traceable_wrapper_subclass
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
 Dropout = nn.modules.dropout._DropoutNd
 Loss = nn.modules.loss._Loss
+FunctionBase: Any = torch.autograd.function._SingleLevelFunction
 
 
 def foreach_norm(tensors: list[Tensor], dtype: torch.dtype | None = None) -> list[Tensor]:
@@ -68,13 +75,10 @@ def is_compiled_function(value: object) -> bool:
 
 
 def uses_compile(modules: list[nn.Module]) -> bool:
-    """Whether compiled code is within reach of these modules or of the loop that runs them.
-
-    It has to be known before the first forward pass, since a hook there would be compiled in.
-    """
+    """Whether these modules, or the loop that runs them, hold compiled code."""
     if "torch._dynamo" not in sys.modules:
         return False
-    if _holds_compiled_code(values_in_reach(modules)):
+    if _holds_compiled_code(value for module in modules for value in vars(module).values()):
         return True
     # Reading a frame's locals keeps them alive, so only in a process that has compiled something.
     if not any(map(callable, sys.modules["torch._dynamo.eval_frame"].cached_backends.values())):
@@ -82,7 +86,7 @@ def uses_compile(modules: list[nn.Module]) -> bool:
     return any(
         _holds_compiled_code([*frame.f_globals.values(), *frame.f_locals.values()])
         for frame, _ in walk_stack(sys._getframe())
-        if is_user_code(frame.f_globals.get("__name__", ""))
+        if frame.f_globals.get("__name__", "").partition(".")[0] != "torch"
     )
 
 
@@ -128,20 +132,6 @@ def mark_as_stepped(optimizer: Optimizer) -> None:
 
 
 @contextmanager
-def without_process_group() -> Iterator[None]:
-    """Look like a single process, so that a side run cannot wait for the other ranks."""
-    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
-        yield
-        return
-    world = torch.distributed.distributed_c10d._world
-    group, world.default_pg = world.default_pg, None
-    try:
-        yield
-    finally:
-        world.default_pg = group
-
-
-@contextmanager
 def gradient_hook(parameter: Tensor, hook: Callable[[Any], None]) -> Iterator[None]:
     """Removing a hook leaves its empty table behind, which backward then visits for good."""
     had_table = parameter._backward_hooks is not None
@@ -157,3 +147,93 @@ def in_custom_function() -> bool:
     """Whether a custom autograd function's forward is running. Unlike ``no_grad``, that also turns
     forward-mode differentiation off."""
     return not torch._C._is_fwd_grad_enabled()
+
+
+def _set_modes(modes: list[TorchFunctionMode]) -> None:
+    for _ in _get_current_function_mode_stack():
+        _pop_mode()
+    for mode in modes:
+        _push_mode(mode)
+
+
+def remove_mode(mode: TorchFunctionMode) -> int | None:
+    """Take one mode off the stack, also from under others. Returns where it was."""
+    modes = _get_current_function_mode_stack()
+    position = next((i for i, other in enumerate(modes) if other is mode), None)
+    _set_modes([other for other in modes if other is not mode])
+    return position
+
+
+def insert_mode(mode: TorchFunctionMode, position: int | None = None) -> None:
+    """Put a mode on the stack, by default on top."""
+    modes = _get_current_function_mode_stack()
+    modes.insert(len(modes) if position is None else position, mode)
+    _set_modes(modes)
+
+
+@contextmanager
+def without_modes() -> Iterator[None]:
+    """Take away all function and dispatch modes, but that which sets the default device."""
+    modes = _get_current_function_mode_stack()
+    _set_modes([mode for mode in modes if isinstance(mode, DeviceContext)])
+    try:
+        with _disable_current_modes():
+            yield
+    finally:
+        _set_modes(modes)
+
+
+def inner_tensors(tensor: Tensor) -> list[Tensor] | None:
+    """The tensors that hold its values. Empty if it has a storage itself, None if unknown."""
+    if is_traceable_wrapper_subclass(tensor):
+        return [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__ or tensor.is_mkldnn:
+        return None
+    if tensor.layout is torch.strided:
+        return []
+    tensor = tensor.detach()
+    if tensor.is_sparse:
+        return [tensor._values(), tensor._indices()]
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return [tensor.values(), tensor.crow_indices(), tensor.col_indices()]
+    return [tensor.values(), tensor.ccol_indices(), tensor.row_indices()]
+
+
+def _schemas(function: Any) -> list[Any]:
+    if isinstance(function, torch._ops.OpOverload):
+        return [function._schema]
+    return (
+        list(function._schemas.values())
+        if isinstance(function, torch._ops.OpOverloadPacket)
+        else []
+    )
+
+
+def written_by_schema(function: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that an operator of ``torch.ops`` declares that it writes to."""
+    return [
+        args[position]
+        if position < len(args) and not argument.kwarg_only
+        else kwargs.get(argument.name)
+        for schema in _schemas(function)
+        if schema.is_mutable
+        for position, argument in enumerate(schema.arguments)
+        if argument.alias_info is not None and argument.alias_info.is_write
+    ]
+
+
+def is_collective_operator(function: Any) -> bool:
+    namespaces = (schema.name.partition("::")[0] for schema in _schemas(function))
+    return any("c10d" in namespace or namespace == "_dtensor" for namespace in namespaces)
+
+
+def is_python_operator(function: Any) -> bool:
+    """Whether ``torch.library.custom_op`` made this operator out of a Python function."""
+    return any(schema.name in torch._library.custom_ops.OPDEFS for schema in _schemas(function))
+
+
+def finished_work() -> Any:
+    """What a collective's operator returns, for one that is over."""
+    future: Any = torch.futures.Future()
+    future.set_result([])
+    return torch._C._distributed_c10d._create_work_from_future(future).boxed()  # type: ignore[attr-defined]

@@ -1,4 +1,4 @@
-"""A copy of the model that trains on the side and leaves no trace in the real run."""
+"""A copy of the model that runs the user's step: for the explicit tools, and for a skipped step."""
 
 import gc
 import random
@@ -9,16 +9,15 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from lightning_nndebug.backends import private
-from lightning_nndebug.backends.copying import copy_model
-from lightning_nndebug.backends.generators import generators_in_reach, rewinder
+from lightning_nndebug.backends.copying import copy_model, shared_data
+from lightning_nndebug.backends.fence import Fence
 from lightning_nndebug.backends.optimizers import parameters_of
 from lightning_nndebug.errors import Unavailable
 
@@ -27,7 +26,7 @@ _THROUGH_CLOSURE = "the training step reaches the real model through a closure"
 
 @contextmanager
 def isolated(device: torch.device) -> Iterator[None]:
-    """Keep random streams, warnings, compiled code and other ranks out of a side run."""
+    """Keep the global random streams, warnings and compiled code out of a side run."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
     with ExitStack() as stack:
         stack.callback(random.setstate, python_state)
@@ -37,7 +36,6 @@ def isolated(device: torch.device) -> Iterator[None]:
         stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")
         stack.enter_context(torch.compiler.set_stance("force_eager"))
-        stack.enter_context(private.without_process_group())
         stack.enter_context(torch.enable_grad())
         yield
 
@@ -58,26 +56,24 @@ def reseed(device: torch.device, seed: int = 0) -> None:
         torch.get_device_module(device).manual_seed(seed)
 
 
-class _ReadOnly(TorchDispatchMode):
-    """Refuses any write to the given tensors' memory."""
+def refusing_calls_to(model: nn.Module) -> AbstractContextManager[Any]:
+    """A copy's step may reach the original through a closure, and would change its state."""
+    stateful = {
+        id(module)
+        for module in model.modules()
+        if (module.training and private.own_buffers(module))
+        or any(p.requires_grad for p in module.parameters(recurse=False))
+    }
 
-    def __init__(self, tensors: Sequence[Tensor]) -> None:
-        super().__init__()
-        self._addresses = {tensor.untyped_storage().data_ptr() for tensor in tensors} - {0}
+    def refuse(module: nn.Module, args: Any) -> None:
+        if id(module) in stateful:
+            raise Unavailable(_THROUGH_CLOSURE)
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func._schema.is_mutable:
-            for position, argument in enumerate(func._schema.arguments):
-                if argument.alias_info is not None and argument.alias_info.is_write:
-                    value = args[position] if position < len(args) else kwargs.get(argument.name)
-                    if any(map(self._is_protected, tree_leaves(value))):
-                        raise Unavailable("the training step writes to the weights")
-        return func(*args, **kwargs)
+    return register_module_forward_pre_hook(refuse)
 
-    def _is_protected(self, value: object) -> bool:
-        dense = isinstance(value, Tensor) and value.layout is torch.strided
-        return dense and value.untyped_storage().data_ptr() in self._addresses  # type: ignore[attr-defined]
+
+class StopStep(BaseException):
+    """Leaves the user's step, past any ``except Exception`` in it."""
 
 
 class Sandbox:
@@ -86,9 +82,9 @@ class Sandbox:
     Args:
         step: Takes the copy and a batch, and returns the loss.
         autocast: Makes the context in which the forward pass runs.
-        share_weights: Read the real weights where they lie. Such a copy cannot update.
+        share_weights: Read the real weights and large data where they lie. Such a copy cannot
+            update, and its writes to them are left out.
         shared_types: Types of attributes that the copy refers to and does not copy.
-        in_reach: Objects outside the model that the step may draw random numbers from.
 
     Attributes:
         batch_index: The batch's index in its epoch, for a step that takes one.
@@ -109,9 +105,11 @@ class Sandbox:
         scaler: Any = None,
         share_weights: bool = False,
         shared_types: tuple[type, ...] = (),
-        in_reach: Sequence[Any] = (),
     ) -> None:
-        self.model, self.optimizers = copy_model(model, optimizers, share_weights, shared_types)
+        shared = shared_data(model) if share_weights else {}
+        views = {key: view for key, (_, view) in shared.items()} if share_weights else None
+        self.model, self.optimizers = copy_model(model, optimizers, views, shared_types)
+        self._shared = [real for real, _ in shared.values() if isinstance(real, Tensor)]
         self.autocast = autocast
         self.scaler = scaler
         self.batch_index = 0
@@ -122,11 +120,9 @@ class Sandbox:
         self.before_update: Callable[[Optimizer], object] = lambda optimizer: None
         self.after_update: Callable[[Optimizer], None] = lambda optimizer: None
         self._step = step
-        self._generators = generators_in_reach(model, [step, *in_reach])
         self._originals = [p for p in model.parameters() if not is_lazy(p)]
         self._real_states = [optimizer.state for optimizer in optimizers]
-        self._real_modules = {id(m) for m in model.modules() if private.own_buffers(m)}
-        self._share_weights = share_weights
+        self._unproven: nn.Module | None = model
         self._losses: list[Tensor] = []
         self._backward = self._update = self._repeating = False
         self.closure: Callable[[], Any] | None = None
@@ -135,14 +131,12 @@ class Sandbox:
         """Run one training step as far as asked, and return the losses that it produced."""
         self._losses, self._backward, self._update = [], backward or update, update
         with ExitStack() as stack:
-            for rewind in filter(None, map(rewinder, self._generators)):
-                stack.callback(rewind)
-            if self._share_weights:
-                stack.enter_context(_ReadOnly(self._originals))
-            if self._real_modules:
-                stack.enter_context(register_module_forward_pre_hook(self._refuse_real_module))
+            if self._shared or (dist.is_available() and dist.is_initialized()):
+                stack.enter_context(Fence(self._shared))
+            if self._unproven is not None:
+                stack.enter_context(refusing_calls_to(self._unproven))
             self._run(batch)
-        self._real_modules = set()  # One clean pass is proof enough, and the hook is slow.
+        self._unproven = None  # One clean pass is proof enough, and the hook is slow.
         losses, self._losses, self.closure = self._losses, [], None
         return losses
 
@@ -156,10 +150,6 @@ class Sandbox:
         for optimizer in self.optimizers:
             if not any(optimizer.state is state for state in self._real_states):
                 optimizer.state.clear()
-
-    def _refuse_real_module(self, module: nn.Module, args: Any) -> None:
-        if id(module) in self._real_modules:
-            raise Unavailable(_THROUGH_CLOSURE)
 
     def _run(self, batch: Any) -> None:
         self.closure = lambda: self._evaluate(batch)

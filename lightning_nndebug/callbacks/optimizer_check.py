@@ -27,4 +27,5 @@ class OptimizerCheck(DebugCallback):
 
     def probes(self, fit: Fit) -> list[Probe]:
         weights = WeightProbe(fit, self.thresholds.min_weight_change)
+        weights.is_fallback = True  # That limit is WeightDeltaCheck's.
         return [weights, ArrivalProbe(fit), ObjectiveProbe(fit), ScheduleProbe(fit)]

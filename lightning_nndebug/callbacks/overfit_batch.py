@@ -4,22 +4,26 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, Literal
 
 from lightning_nndebug.callbacks.base import DebugCallback
+from lightning_nndebug.checks.preflight.first_step import CopyFit, FirstStepProbe
 from lightning_nndebug.errors import NNDebugError, PreflightError, Unavailable
+from lightning_nndebug.fit import Fit
+from lightning_nndebug.measure.probe import Probe
 from lightning_nndebug.reporter import Reporter
 from lightning_nndebug.rules import course, forward
 from lightning_nndebug.thresholds import Thresholds, require_choice
 
 if TYPE_CHECKING:
+    from lightning_nndebug.checks.preflight.run import PreflightResult
     from lightning_nndebug.monitor import Monitor
-    from lightning_nndebug.preflight.run import PreflightResult
 
 
 class OverfitBatchSanity(DebugCallback):
     """The pre-flight: can this model, loss and optimizer memorise one small, fixed batch?
 
-    It runs before the first step on a copy, without dropout, weight decay or schedule, and leaves
-    the real fit bit-identical. It also checks that every parameter trains, and that no sample or
-    later position leaks into an output. A resumed fit skips it.
+    It records the real first step, and replays that before the first update, on copies of the
+    weights and without dropout, weight decay or schedule. None of your code runs again. It also
+    checks that every parameter trains, and that no sample or later position leaks into an output.
+    A resumed fit skips it.
 
     Reports ``cannot-overfit``, ``batch-mixing`` and ``future-leak``.
 
@@ -50,15 +54,21 @@ class OverfitBatchSanity(DebugCallback):
         self.on_failure = on_failure
         self.result: PreflightResult | None = None
 
-    def begin(self, monitor: "Monitor", batch: Any) -> None:
-        from lightning_nndebug.preflight.run import run_preflight  # Keeps our import quick.
+    def probes(self, fit: Fit) -> list[Probe]:
+        return [FirstStepProbe(fit)]
 
+    def reset(self, fit: Fit) -> None:
         self.result = None
+
+    def after_first_backward(self, monitor: "Monitor") -> None:
+        from lightning_nndebug.checks.preflight.run import run_preflight  # Keeps our import quick.
+
+        recording = monitor.sampler.probe(FirstStepProbe).take()
         if monitor.history.resumed:
             for rule in self.rules:
-                monitor.reporter.diagnosis.switch_off(rule.id, "a resumed fit skips the pre-flight")
+                monitor.reporter.diagnosis.switch_off(rule.id, str(recording.failure))
             return
-        self.result = run_preflight(monitor.fit, batch, self.thresholds, monitor.reporter)
+        self.result = run_preflight(monitor.fit, recording, self.thresholds, monitor.reporter)
         self._raise_on_failure(self.result)
 
     def conclude(self, monitor: "Monitor") -> list[str]:
@@ -67,20 +77,27 @@ class OverfitBatchSanity(DebugCallback):
     def run(
         self, model: Any, loader: Any = None, datamodule: Any = None, **trainer_kwargs: Any
     ) -> "PreflightResult":
-        """Run the pre-flight by itself. The model, the loader's order and the RNG stay as they are.
+        """Run the pre-flight by itself, which runs the training step once on a copy of the model.
+
+        The model, the loader's order and the global random streams stay as they are.
 
         Args:
             trainer_kwargs: Settings of the fit to come, such as ``precision`` or ``accelerator``.
         """
+        from lightning_nndebug.checks.preflight.run import PreflightResult, run_preflight
         from lightning_nndebug.loops.first_batch import on_first_batch
         from lightning_nndebug.output.console import ConsoleSink
-        from lightning_nndebug.preflight.run import PreflightResult, run_preflight
 
-        def preflight(fit: Any, batch: Any) -> PreflightResult:
+        def preflight(real: Fit, batch: Any) -> PreflightResult:
+            try:
+                fit = CopyFit(real, real.sandbox())
+                recording = fit.record(self, batch)
+            except Unavailable as error:
+                return PreflightResult.unchecked(str(error))
             fit.history.ignore = self.ignore
             reporter = Reporter(fit.history, [ConsoleSink()])
             reporter.diagnosis.add(self.rules, self.thresholds)
-            return run_preflight(fit, batch, self.thresholds, reporter)
+            return run_preflight(fit, recording, self.thresholds, reporter)
 
         try:
             self.result = on_first_batch(preflight, model, loader, datamodule, **trainer_kwargs)

@@ -20,7 +20,7 @@ class RankConsistency(DebugCallback):
     """Check that the ranks train one model, each on data of its own. Idle on one process.
 
     Replicated weights, reduced gradients and buffers are compared by hashes of every bit. Rank 0's
-    batch runs in eval mode on a copy of each rank's model. The summary states what was found
+    batch runs through a replay of each rank's step, in eval mode. The summary states what was found
     equal, and the effective batch size.
 
     Reports ``rank-divergence``, ``rank-buffers``, ``rank-loss``, ``rank-data``, ``rank-noise`` and
@@ -49,7 +49,7 @@ class RankConsistency(DebugCallback):
             FeedingProbe(fit, backend),
             GraphProbe(fit),
         ]
-        # It runs the user's step on the side, so silencing the rule also spares them that.
+        # It records and replays steps, so silencing the rule also spares that time.
         if not fit.history.ignores(rank_loss.id):
             probes.append(FixedBatchProbe(fit, backend))
         return probes

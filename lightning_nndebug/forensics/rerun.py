@@ -12,8 +12,13 @@ from torch.optim import Optimizer
 
 from lightning_nndebug.backends import autograd
 from lightning_nndebug.backends.norms import exact_norm, norms_of
-from lightning_nndebug.backends.optimizers import parameters_of
-from lightning_nndebug.backends.sandbox import Sandbox
+from lightning_nndebug.backends.optimizers import (
+    fresh_optimizer,
+    parameters_of,
+    step_unhooked,
+    torch_class_of,
+)
+from lightning_nndebug.backends.sandbox import Sandbox, StopStep
 from lightning_nndebug.forensics.culprit import Culprit, is_bad
 from lightning_nndebug.forensics.tracer import Tracer
 from lightning_nndebug.measure.batch import map_tensors, tensors
@@ -42,10 +47,6 @@ class Rerun:
 EDITED = "The step edits its batch in place, so it was run again on edited values."
 
 
-class _Stop(BaseException):
-    """Leaves the user's step, past any ``except Exception`` in it."""
-
-
 def rerun(
     sandbox: Sandbox,
     batches: Sequence[WindowBatch],
@@ -67,11 +68,11 @@ def rerun(
         losses.append(loss.detach())
         if is_bad(loss):
             spoiled.append(loss)
-            raise _Stop
+            raise StopStep
 
     def at_step(stepping: Optimizer) -> None:
         if stepping is optimizer:
-            raise _Stop
+            raise StopStep
 
     sandbox.scaler, sandbox.before_backward, sandbox.at_step = None, before_backward, at_step
     for batch, position, (on_host, on_device) in batches:
@@ -80,7 +81,7 @@ def rerun(
         torch.set_rng_state(on_host)
         if on_device is not None and device.type != "cpu":
             torch.get_device_module(device).set_rng_state(on_device, device)
-        with suppress(_Stop), tracer.following(batch, position) if tracer else nullcontext():
+        with suppress(StopStep), tracer.following(batch, position) if tracer else nullcontext():
             sandbox.run(batch, backward=True)
         result.edits_batch |= any(autograd.times_written(t) > before for t, before in writes)
         loss_is_bad = bool(spoiled)
@@ -101,10 +102,20 @@ def rerun(
 
 
 def update_ruins(optimizer: Optimizer) -> list[nn.Parameter]:
-    """The finite parameters that the next step would leave not finite. Steps only a copy."""
-    trial = copy.deepcopy(optimizer)
-    pairs = list(zip(parameters_of(optimizer), parameters_of(trial), strict=True))
-    for real, clone in pairs:
-        clone.grad = None if real.grad is None else real.grad.clone()
-    trial.step()
-    return [real for real, clone in pairs if is_bad(clone) and not is_bad(real)]
+    """The finite parameters that the next step would leave not finite.
+
+    It steps a copy, and only of one of torch's optimizers, since another's code is the user's.
+    """
+    if torch_class_of(optimizer) is None:
+        return []
+    ruined = []
+    for real in parameters_of(optimizer):
+        if real.grad is not None and not is_bad(real):
+            clone = nn.Parameter(real.detach().clone())
+            clone.grad = real.grad.clone()
+            trial = fresh_optimizer(optimizer, {id(real): clone})
+            if real in optimizer.state:
+                trial.state[clone] = copy.deepcopy(optimizer.state[real])
+            step_unhooked(trial)
+            ruined += [real] * is_bad(clone)
+    return ruined

@@ -14,7 +14,7 @@ from torch.nn.parameter import is_lazy
 from torch.utils.data import DataLoader, Dataset
 
 from lightning_nndebug.backends.copying import copy_model
-from lightning_nndebug.backends.sandbox import isolated
+from lightning_nndebug.backends.sandbox import isolated, refusing_calls_to
 from lightning_nndebug.errors import NNDebugError, Unavailable
 from lightning_nndebug.loops.arguments import listed
 from lightning_nndebug.loops.data_state import data_restored
@@ -121,7 +121,7 @@ def _fit_a_copy(
             source = clone if datamodule is None else datamodule
             hook: Any = source.train_dataloader
             vars(source)["train_dataloader"] = wraps(hook)(lambda: keep(hook()))
-            with suppress(_Done):
+            with suppress(_Done), refusing_calls_to(model):
                 trainer.fit(clone, loader, datamodule=datamodule)
         except Unavailable as error:
             raise NNDebugError(f"Nothing can be tried on a copy, because {error}.") from error

@@ -101,7 +101,6 @@ class TrainerSandbox(Sandbox):
             scaler and side_run_scaler(module.device),
             share_weights,
             shared_types(package),
-            [trainer.datamodule],
         )
         variadic = any(p.kind is p.VAR_POSITIONAL for p in parameters.values())
         self._takes_index = variadic or len(parameters) > 2

@@ -134,9 +134,7 @@ class LoopFit(Fit):
 
         def build(optimizers: Sequence[Optimizer]) -> Sandbox:
             scaler = side_run_scaler(self.device) if scales else None
-            return _OneLossSandbox(
-                self.model, optimizers, step, autocast, scaler, share_weights, in_reach=[self._step]
-            )
+            return _OneLossSandbox(self.model, optimizers, step, autocast, scaler, share_weights)
 
         return self.backend.sandbox(build, self.optimizers, share_weights)
 

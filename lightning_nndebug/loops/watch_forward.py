@@ -11,14 +11,14 @@ from lightning_nndebug.measure.forward import ForwardPass
 class TrainingPass(ForwardPass):
     """Looks away from an evaluation that the loop runs in the middle of a batch."""
 
-    def _is_live(self) -> bool:
+    def is_live(self) -> bool:
         if not torch.is_grad_enabled():
-            root = self.names.modules[""]
+            root = self.names.root
             parts = root.values() if type(root) is nn.ModuleDict else [root]
             if not any(part.training for part in parts):
                 return False
-        return super()._is_live()
+        return super().is_live()
 
     def join(self, module: nn.Module, args: Any) -> None:
         """Catch up with a module whose call had begun before this pass was entered."""
-        self._before_module(module, args)
+        self.enter_module(module, args)

@@ -6,14 +6,21 @@ from contextlib import ExitStack
 from functools import cache, partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 
 from lightning_nndebug.backends import private
+from lightning_nndebug.measure.batch import tensors
 from lightning_nndebug.measure.lineage import Lineage
 from lightning_nndebug.measure.probe import Interest, Probe
 from lightning_nndebug.names import clean_name
+from lightning_nndebug.recording.compiled import stepping_aside, unannounced_hooks
+from lightning_nndebug.recording.custom_functions import CustomFunctions
+from lightning_nndebug.recording.effects import name_of
+from lightning_nndebug.recording.recorder import Recorder
+from lightning_nndebug.recording.tape import Recording
 
 # In eval mode these take a fused path with other rounding, unless a function mode or a hook of
 # their own is present.
@@ -27,9 +34,18 @@ def has_matrix(module: nn.Module) -> bool:
 def is_layer(module: nn.Module) -> bool:
     """Whether the module computes something itself, as opposed to holding others."""
     children = private.own_children(module)
-    return (
-        not children or isinstance(module, nn.MultiheadAttention) or "parametrizations" in children
-    )
+    is_opaque = isinstance(module, nn.MultiheadAttention) or "_orig_mod" in children
+    return not children or is_opaque or "parametrizations" in children
+
+
+def _may_fuse(module: nn.Module, args: Any) -> bool:
+    if not isinstance(module, _FUSED_IN_EVAL) or module.training:
+        return False
+    with private.unobserved():
+        # An encoder asks only its first layer whether it needs gradients.
+        asked = module.layers[0] if isinstance(module, nn.TransformerEncoder) else module
+        given = [*asked.parameters(), *(value for value in args[:1] if isinstance(value, Tensor))]
+        return not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in given))
 
 
 def _is_matrix_layer(modules: dict[str, nn.Module], name: str) -> bool | None:
@@ -44,8 +60,8 @@ class Names:
     def __init__(self, model: nn.Module) -> None:
         self.of_module = {id(module): clean_name(name) for name, module in model.named_modules()}
         self.of_parameter = {id(p): clean_name(name) for name, p in model.named_parameters()}
+        self.root = model
         self.modules = {self.of_module[id(module)]: module for module in model.modules()}
-        self.has_fused_layers = any(isinstance(m, _FUSED_IN_EVAL) for m in self.modules.values())
         self.is_matrix_layer = cache(partial(_is_matrix_layer, self.modules))
 
 
@@ -53,16 +69,23 @@ class _Functions(TorchFunctionMode):
     def __init__(self, forward: "ForwardPass") -> None:
         super().__init__()
         self.forward = forward
+        self.in_call = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        result = func(*args, **kwargs)
-        name = getattr(func, "__name__", "")
-        if name == "__get__":
-            if not isinstance(result, Tensor):
-                return result
-            name = getattr(func.__self__, "__name__", "")
-        self.forward.show_function(name, args, kwargs, result)
+        if torch.compiler.is_compiling():
+            return func(*args, **kwargs)
+        forward = self.forward
+        if forward.recorder is not None and forward.is_live():
+            self.in_call = True
+            try:
+                result = forward.recorder.run(func, args, kwargs)
+            finally:
+                self.in_call = False
+        else:
+            result = func(*args, **kwargs)
+        if getattr(func, "__name__", "") != "__get__" or isinstance(result, Tensor):
+            forward.show_function(name_of(func), args, kwargs, result)
         return result
 
 
@@ -74,6 +97,9 @@ class ForwardPass:
         layer: The layer with parameters that ran last, and its name.
         matrix_calls: How many calls to layers with a weight matrix have ended.
         losses: What was handed to backward, detached.
+        recorder: Set while the pass is being recorded.
+        ran_compiled: Whether compiled code ran, which no hook sees into.
+        depends_on_mode: In a replay, set by each call from code that branches on ``training``.
     """
 
     def __init__(
@@ -95,76 +121,145 @@ class ForwardPass:
         self._on_error = on_error
         self._thread = threading.get_ident()
         self._exit = ExitStack()
-        self._fused_depth = 0
+        self._hooks = ExitStack()
+        self._fused: nn.Module | None = None
+        self._seen: set[int] = set()
+        self.ran_compiled = self.depends_on_mode = False
         self._traces = any(interest.lineage for _, interest in interests)
         self.lineage = Lineage(batch if self._traces else None)
         self._listeners = [(p, i) for p, i in interests if i.functions or i.every_function]
-        self._mode = _Functions(self) if self._listeners or self._traces else None
+        self.recorder: Recorder | None = None
+        self.custom_functions: CustomFunctions | None = None
+        if any(interest.recording for _, interest in interests):
+            parameters = list(names.root.parameters())
+            self.recorder = Recorder(parameters, tensors(batch), self._drop_recording)
+            self.custom_functions = CustomFunctions(self.recorder, self._sees_calls)
+        needs_mode = self._listeners or self._traces or self.recorder
+        self._mode = _Functions(self) if needs_mode else None
+        self._mode_position: int | None = None
 
     @property
     def where(self) -> str | None:
         """The innermost running module, unless that is the root."""
         return (self.stack[-1] or None) if self.stack else None
 
+    @property
+    def hides_layers(self) -> bool:
+        """Whether compiled code ran, and some layers were not seen."""
+        return self.ran_compiled and any(
+            id(module) not in self._seen
+            for module in self.names.root.modules()
+            if private.own_parameters(module) and is_layer(module)
+        )
+
     def __enter__(self) -> "ForwardPass":
-        wanted = [interest.modules for _, interest in self._interests]
-        if self._mode is not None or None in wanted or self.names.has_fused_layers:
-            self._exit.enter_context(register_module_forward_pre_hook(self._before_module))
-            self._exit.enter_context(
-                register_module_forward_hook(self._after_any_module, always_call=True)
+        with ExitStack() as stack:
+            stack.enter_context(
+                stepping_aside(self._leave_for_compiled, self._return_from_compiled)
             )
-        else:
-            self._hook_only({name for names in wanted for name in names or ()})
-        if self._mode is not None:
-            self._exit.enter_context(self._mode)
+            stack.callback(self._hooks.close)
+            self._add_hooks()
+            if self._mode is not None:
+                private.insert_mode(self._mode)
+                stack.callback(private.remove_mode, self._mode)
+            self._exit = stack.pop_all()
         return self
 
-    def _hook_only(self, names: set[str]) -> None:
-        """A hook on the modules themselves would go into a copy that the step makes or saves."""
-        modules = self.names.modules
-        chosen = {id(modules[name]) for name in names & modules.keys()}
+    def _add_hooks(self) -> None:
+        """Global ones, since a module's own would go into a copy that the step makes or saves."""
+        hooks = self._hooks
+        hooks.enter_context(unannounced_hooks())
+        wanted = [interest.modules for _, interest in self._interests]
+        if self._mode is not None or None in wanted:
+            hooks.enter_context(register_module_forward_pre_hook(self.enter_module))
+            hooks.enter_context(register_module_forward_hook(self.leave_module, always_call=True))
+        else:
+            hooks.enter_context(register_module_forward_hook(self._after_module))
+        if self.custom_functions is not None:
+            hooks.enter_context(self.custom_functions.intercepted())
 
-        def hook(module: nn.Module, args: Any, output: Any) -> None:
-            if id(module) in chosen:
-                self._after_module(module, args, output)
+    def _leave_for_compiled(self) -> None:
+        self.ran_compiled |= not self.paused
+        self._hooks.close()
+        if self._fused is None:
+            self._take_mode_out()
 
-        self._exit.enter_context(register_module_forward_hook(hook))
+    def _return_from_compiled(self) -> None:
+        self._add_hooks()
+        if self._fused is None:
+            self._put_mode_back()
+
+    def _take_mode_out(self) -> None:
+        self._mode_position = None if self._mode is None else private.remove_mode(self._mode)
+
+    def _put_mode_back(self) -> None:
+        if self._mode is not None and self._mode_position is not None:
+            private.insert_mode(self._mode, self._mode_position)
 
     def __exit__(self, *exception: object) -> None:
         self.paused = True
         self._exit.close()
-        # The mode points back here, and a cycle would keep the logits until a garbage collection.
-        self._mode = None
+        # These point back here, and a cycle would keep the logits until a garbage collection.
+        self._mode = self.recorder = self.custom_functions = None
 
-    def _is_live(self) -> bool:
-        return not (self.paused or private.is_replaying()) and threading.get_ident() == self._thread
+    def end_recording(self) -> Recording | None:
+        """The recording so far, if one is being made. Later calls are left out of it."""
+        recorder, self.recorder = self.recorder, None
+        if recorder is not None and self.ran_compiled:
+            recorder.give_up("compiled code cannot be recorded")
+        return None if recorder is None else recorder.finish()
 
-    def _before_module(self, module: nn.Module, args: Any) -> None:
-        if not self._is_live():
+    def is_live(self) -> bool:
+        if self.paused or torch.compiler.is_compiling() or private.is_replaying():
+            return False
+        return threading.get_ident() == self._thread
+
+    def _sees_calls(self) -> bool:
+        mode = self._mode
+        is_on = self.recorder is not None and mode is not None and not mode.in_call
+        return is_on and self._fused is None and self.is_live()
+
+    def enter_module(self, module: nn.Module, args: Any) -> None:
+        if not self.is_live():
             return
         self.stack.append(self.names.of_module.get(id(module), self.where or ""))
-        if self._mode is not None and isinstance(module, _FUSED_IN_EVAL) and not module.training:
-            if not self._fused_depth:
-                self._mode.__exit__(None, None, None)
-            self._fused_depth += 1
+        if self.recorder is not None:
+            self.recorder.enter_module(module)
+        if self._mode is not None and self._fused is None and _may_fuse(module, args):
+            self._fused = module
+            self._take_mode_out()
 
-    def _after_any_module(self, module: nn.Module, args: Any, output: Any) -> None:
-        if not self.stack or not self._is_live():
+    def leave_module(self, module: nn.Module, args: Any, output: Any) -> None:
+        if self._fused is module:
+            self._fused = None
+            self._put_mode_back()
+        if not self.stack or not self.is_live():
             return
         self.stack.pop()
-        if self._mode is not None and self._fused_depth and isinstance(module, _FUSED_IN_EVAL):
-            self._fused_depth -= 1
-            if not self._fused_depth:
-                self._mode.__enter__()
+        if self.recorder is not None:
+            self.recorder.leave_module(module, args, output)
         with private.unobserved():
             if self._traces:
-                self.lineage.pass_through(args, output)
+                self._follow(self.lineage.pass_through, args, output)
             self._after_module(module, args, output)
 
+    def _follow(self, step: Callable[..., None], *args: Any) -> None:
+        try:
+            step(*args)
+        except Exception as error:
+            self._traces = False
+            for probe in [probe for probe, interest in self._interests if interest.lineage]:
+                self._drop(probe, error)
+
+    def _drop_recording(self, error: Exception) -> None:
+        for probe in [probe for probe, interest in self._interests if interest.recording]:
+            self._drop(probe, error)
+
     def _after_module(self, module: nn.Module, args: Any, output: Any) -> None:
-        if not self._is_live():
+        if not self.is_live():
             return
         name = self.names.of_module.get(id(module))
+        self._seen.add(id(module))
         for probe, interest in self._interests:
             if interest.modules is None or name in interest.modules:
                 try:
@@ -177,7 +272,7 @@ class ForwardPass:
 
     def show_function(self, name: str, args: Any, kwargs: Any, result: Any) -> None:
         listeners = [p for p, i in self._listeners if i.every_function or name in i.functions]
-        if not (listeners or self._traces) or not self._is_live():
+        if not (listeners or self._traces) or not self.is_live():
             return
         with private.unobserved():
             for probe in listeners:
@@ -186,12 +281,7 @@ class ForwardPass:
                 except Exception as error:
                     self._drop(probe, error)
             if self._traces:
-                try:
-                    self.lineage.follow(name, args, kwargs, result, self.where)
-                except Exception as error:
-                    self._traces = False
-                    for probe in [p for p, interest in self._interests if interest.lineage]:
-                        self._drop(probe, error)
+                self._follow(self.lineage.follow, name, args, kwargs, result, self.where)
 
     def _drop(self, probe: Probe, error: Exception) -> None:
         if self._on_error is None:

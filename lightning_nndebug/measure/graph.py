@@ -111,8 +111,19 @@ class GraphProbe(Probe):
                     graph.cuts.setdefault(name, description)
         self._note_hidden(forward)
         self._note_foreign(forward)
+        if forward.hides_layers:
+            self._assume_unseen_layers_ran(forward)
         self.close()
         self.history.touch("graph")
+
+    def _assume_unseen_layers_ran(self, forward: ForwardPass) -> None:
+        """The order of a part of the layers would mislead, and their types still tell something."""
+        graph = self.history.graph
+        graph.order.clear()
+        for name, module in forward.names.modules.items():
+            graph.embeds |= isinstance(module, nn.Embedding | nn.EmbeddingBag)
+            if isinstance(module, nn.RNNBase | nn.RNNCellBase):
+                graph.recurrent.add(name)
 
     def _note_hidden(self, forward: ForwardPass) -> None:
         visited: set[Any] = set()
@@ -124,8 +135,7 @@ class GraphProbe(Probe):
                 self.history.graph.hidden.update(filter(None, map(self._producers.get, feeding)))
 
     def _note_foreign(self, forward: ForwardPass) -> None:
-        # On a copy of the model, as under torch.compile, no parameter is the optimizer's own.
-        if not self._strangers or id(self.fit.model) not in forward.names.of_module:
+        if not self._strangers:
             return
         # A layer that this very pass built and attached is the model's by now.
         known = {

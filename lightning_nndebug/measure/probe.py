@@ -13,6 +13,7 @@ from lightning_nndebug.record import Step
 
 if TYPE_CHECKING:
     from lightning_nndebug.measure.forward import ForwardPass
+    from lightning_nndebug.recording.tape import Recording
 
 
 class Interest(NamedTuple):
@@ -23,12 +24,14 @@ class Interest(NamedTuple):
         functions: The names of the torch functions for which ``on_function`` is wanted.
         every_function: Whether it is wanted for all.
         lineage: Whether ``ForwardPass.lineage`` is wanted.
+        recording: Whether ``on_recording`` is wanted.
     """
 
     modules: Collection[str] | None = ()
     functions: Collection[str] = ()
     every_function: bool = False
     lineage: bool = False
+    recording: bool = False
 
 
 @dataclass
@@ -57,10 +60,14 @@ class Probe:
     Attributes:
         topics: The topics that go unmeasured if this probe fails.
         wants_every_batch: While true, ``each_batch`` is called. It may only turn false.
+        is_fallback: Whether it gives way to one of its kind that its owner has configured.
+        has_cadence: False if it takes part in the opening steps only.
     """
 
     topics: ClassVar[tuple[str, ...]] = ()
     wants_every_batch = False
+    is_fallback = False
+    has_cadence = True
 
     def __init__(self, fit: Fit) -> None:
         self.fit = fit
@@ -90,6 +97,9 @@ class Probe:
 
     def end_forward(self, forward: "ForwardPass") -> None:
         """After the forward pass that it asked to see."""
+
+    def on_recording(self, recording: "Recording") -> None:
+        """Once that pass has come to its last loss before an update. Replay it after backward."""
 
     def before_update(self, index: int, step: Step, norms: dict[str, float | None]) -> None:
         """When the gradients of optimizer ``index`` are complete and no guard has acted yet."""

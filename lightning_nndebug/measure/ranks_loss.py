@@ -1,21 +1,29 @@
 """Whether one batch in eval mode gives one loss on every rank, and if not, why."""
 
-import pickle
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from dataclasses import replace
 from math import inf, isclose, isfinite
-from typing import Any
+from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 
-from lightning_nndebug.backends.buffers import set_buffers
+from lightning_nndebug.backends.buffers import named_buffers
 from lightning_nndebug.backends.distributed import Distributed
-from lightning_nndebug.backends.sandbox import isolated, reseed
 from lightning_nndebug.cadence import OPENING_STEPS
-from lightning_nndebug.errors import Unavailable, describe, why_not
+from lightning_nndebug.errors import Unavailable
 from lightning_nndebug.facts.ranks import FixedBatch
 from lightning_nndebug.fit import Fit
-from lightning_nndebug.measure.batch import map_tensors, tensors
+from lightning_nndebug.measure.probe import Interest
 from lightning_nndebug.measure.ranks import RankProbe
+from lightning_nndebug.measure.wiring import user_attributes
+from lightning_nndebug.record import Step
+from lightning_nndebug.recording.edits import OtherNumbers, with_running_statistics, without_dropout
+from lightning_nndebug.recording.replay import Replay, replaying, require_current
+from lightning_nndebug.recording.tape import Recording
+
+T = TypeVar("T")
 
 # Kernels that add in no fixed order stay well within this.
 _TOLERANCE = 1e-3
@@ -27,88 +35,147 @@ def _agree(losses: list[float]) -> bool:
 
 
 class FixedBatchProbe(RankProbe):
-    """Runs rank 0's batch on a copy of each rank's model: at the start, and ever more rarely."""
+    """Replays each rank's step with rank 0's batch: at the start, and ever more rarely."""
 
     topics = ("rank_loss",)
 
     def __init__(self, fit: Fit, backend: Distributed) -> None:
         super().__init__(fit, backend)
         self._next_age: float = 0
+        self._is_due = False
+        self.close()
+
+    def close(self) -> None:
+        self._recording: Recording | None = None
+        self._buffers: dict[str, Tensor] = {}
+        self._statistics: dict[int, Tensor] = {}
+        self._attributes: dict[str, Tensor] = {}
 
     def begin_sample(self, batch: Any) -> None:
-        history, earlier = self.history, self.ranks.fixed_batch
-        if history.age < self._next_age:
+        self.close()
+        history, modules = self.history, self.fit.modules
+        self._is_due = history.age >= self._next_age
+        if not self._is_due:
             return
         self._next_age = max(OPENING_STEPS - 1, history.age * _GROWTH)
+        # The state is noted now, since the step may replace it, and DDP overwrites the statistics.
+        self._buffers = dict(named_buffers(modules))
+        self._statistics = {
+            id(self._buffers[name]): buffer.clone()
+            for name, (_, buffer) in self.buffers().items()
+            if name in self.ranks.statistics
+        }
+        self._attributes = {n: v for n, v in user_attributes(modules) if isinstance(v, Tensor)}
+        self._numbers = {
+            (name, key): value
+            for name, module in modules.items()
+            for key, value in vars(module).items()
+            if type(value) is float
+        }
+
+    def interest(self) -> Interest | None:
+        return Interest(recording=True) if self._is_due and not self.fit.cannot_replay() else None
+
+    def on_recording(self, recording: Recording) -> None:
+        self._recording = recording
+
+    def before_update(self, index: int, step: Step, norms: dict[str, float | None]) -> None:
+        if not self._is_due:
+            return
+        history, earlier, self._is_due = self.history, self.ranks.fixed_batch, False
+        reason = self.fit.cannot_replay() or "the start of a forward pass was not seen"
+        recording = self._recording or Recording([], failure=reason)
         try:
-            result = self._experiment(batch)
+            with ExitStack() as stack:
+                replay = self._everywhere(lambda: stack.enter_context(replaying(recording)))
+                result = self._experiment(replay)
         except Unavailable as error:
             history.unmeasured["rank_loss"] = str(error)
             if earlier is None:
                 self._next_age = inf
             return
+        finally:
+            self.close()
         if earlier is None or not (earlier.cause and earlier.at_start):
             self.ranks.fixed_batch = result
             history.touch("rank_loss")
 
-    def _experiment(self, own_batch: Any) -> FixedBatch:
+    def _everywhere(self, work: Callable[[], T]) -> T:
+        """A collective. If one rank cannot do the work, none goes on."""
+        try:
+            result, reason = work(), None
+        except (Unavailable, torch.OutOfMemoryError) as error:
+            reason = str(error).partition("\n")[0]
+        if reason := next(filter(None, self.backend.all_gather(reason)), None):
+            raise Unavailable(reason)
+        return result
+
+    def _experiment(self, replay: Replay) -> FixedBatch:
         """Every branch depends on shared values only, so all ranks take the same."""
-        batch = self._from_rank_zero(own_batch)
-        losses = self._losses(batch, {})
+        own = replay.recording.inputs()
+        layouts = self.backend.all_gather([(tensor.shape, tensor.dtype) for tensor in own])
+        if not own or any(layout != layouts[0] for layout in layouts):
+            raise Unavailable("the ranks' batches are not tensors of the same shapes")
+        batch = self._from_rank_zero(own)
+        state, numbers = dict(self._statistics), OtherNumbers({})
+        losses = self._losses(replay, batch, state, numbers)
         result = FixedBatch(self.history.step, losses, at_start=self.history.age == 0)
         if _agree(losses):
             return result
-        buffers = self.buffers()
-        if (difference := self.compare(buffers)[1]) is not None:
-            sent = self._from_rank_zero({name: buffers[name][1] for name in difference.names})
-            if _agree(self._losses(batch, sent)):
-                return replace(result, cause="buffers", names=difference.names)
+        names = self._take_rank_zeros(replay, self._buffers, state)
+        if names and _agree(self._losses(replay, batch, state, numbers)):
+            return replace(result, cause="buffers", names=names)
         if (difference := self.compare(self.weights())[1]) is not None:
             return replace(result, cause="weights", names=difference.names)
-        again = self._losses(batch, {}, runs=2)
-        if not all(_agree(list(pair)) for pair in zip(losses, again, strict=True)):
-            raise Unavailable("the training step draws noise from a generator of its own")
-        return replace(result, cause="other")
-
-    def _from_rank_zero(self, value: Any) -> Any:
-        message: Any = None
-        if self.backend.rank == 0:
-            try:
-                # A device's tensor would be rebuilt on rank 0's device.
-                on_host = map_tensors(value, lambda tensor: tensor.to("cpu", copy=True))
-                message = pickle.dumps((on_host, [tensor.is_cpu for tensor in tensors(value)]))
-            except Exception as error:  # The batch may hold any object of the user's.
-                message = f"the batch cannot be sent to other ranks: {describe(error)}"
-        message = self.backend.broadcast(message)
-        if isinstance(message, str):
-            raise Unavailable(message)
-        on_host, stays = pickle.loads(message)
-        staying = {t.data_ptr() for t, stay in zip(tensors(on_host), stays, strict=True) if stay}
-        return map_tensors(
-            on_host, lambda t: t if t.data_ptr() in staying else t.to(self.fit.device)
+        self._take_rank_zeros(replay, self._attributes, state)
+        theirs = self.backend.broadcast(self._numbers)
+        numbers = OtherNumbers(
+            {
+                ours: theirs[key]
+                for key, ours in self._numbers.items()
+                if theirs.get(key, ours) != ours
+            }
         )
+        if _agree(self._losses(replay, batch, state, numbers)):
+            return replace(result, cause="other")
+        raise Unavailable("the step decides in Python, or draws from a generator of its own")
 
-    def _losses(self, batch: Any, buffers: dict[str, Tensor], runs: int = 1) -> list[float]:
-        outcome: float | str
-        try:
-            outcome = self._loss(batch, buffers, runs)
-        except Exception as error:  # The copy runs the user's code, which may raise anything.
-            outcome = why_not(error)
-        outcomes = self.backend.all_gather(outcome)
-        if reason := next((each for each in outcomes if isinstance(each, str)), None):
-            raise Unavailable(reason)
-        return [float(loss) for loss in outcomes]
+    def _from_rank_zero(self, own: list[Tensor]) -> list[Tensor]:
+        # A device's tensor would be rebuilt on rank 0's device, and a view with all of its storage.
+        sent = [tensor.to("cpu", copy=True) for tensor in own if self.backend.rank == 0]
+        received = self.backend.broadcast(sent)
+        return [theirs.to(ours.device) for theirs, ours in zip(received, own, strict=True)]
 
-    def _loss(self, batch: Any, buffers: dict[str, Tensor], runs: int) -> float:
-        self.fit.require_rewindable()
-        with isolated(self.fit.device):
-            sandbox = self.fit.sandbox(share_weights=True)
-            set_buffers(sandbox.model, buffers)
-            sandbox.model.eval()
-            for _ in range(runs):
-                reseed(self.fit.device)
-                losses = sandbox.run(map_tensors(batch))
-            loss = sum(float(each.detach().sum()) for each in losses)
-        if not losses or not isfinite(loss):
-            raise Unavailable("the training step gave no finite loss in eval mode")
-        return loss
+    def _take_rank_zeros(
+        self, replay: Replay, tensors: dict[str, Tensor], state: dict[int, Tensor]
+    ) -> list[str]:
+        """Put rank 0's values into ``state`` where the step used one that differs. Names those."""
+        values = {id(leaf.source): leaf.value for leaf in replay.leaves.values()} | state
+        used = {name: values[id(t)] for name, t in tensors.items() if id(t) in values}
+        _, difference = self.compare({n: (self.backend.everything, v) for n, v in used.items()})
+        on_all = self.backend.all_gather(set(used))
+        names = (
+            [n for n in difference.names if all(n in has for has in on_all)] if difference else []
+        )
+        sent = self._from_rank_zero([used[name] for name in names])
+        state.update({id(tensors[name]): value for name, value in zip(names, sent, strict=True)})
+        return names
+
+    def _losses(
+        self,
+        replay: Replay,
+        batch: list[Tensor],
+        state: Mapping[int, Tensor],
+        numbers: OtherNumbers,
+    ) -> list[float]:
+        def loss() -> float:
+            given = {key: value.clone() for key, value in state.items()}
+            edits = without_dropout, with_running_statistics, numbers
+            run = replay.run([tensor.clone() for tensor in batch], given, edits, seed=0)
+            require_current(run.stale)
+            total = sum(float(each.detach().sum()) for each in run.losses)
+            if not isfinite(total):
+                raise Unavailable("the training step gave no finite loss in eval mode")
+            return total
+
+        return self.backend.all_gather(self._everywhere(loss))

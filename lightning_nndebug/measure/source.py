@@ -1,24 +1,86 @@
 """Where in the user's code an operation was called."""
 
+import dis
 import inspect
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import lru_cache
+from itertools import pairwise
+from types import CodeType, FrameType
+from typing import NamedTuple
 
-_FRAMEWORKS = (
-    "torch",
-    "lightning",
-    "pytorch_lightning",
-    "lightning_nndebug",
-    "lightning_utilities",
-)
+_LIGHTNING = ("lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities")
+_FRAMEWORKS = ("torch", "lightning_nndebug", *_LIGHTNING)
+_UNKNOWN = "an unknown line"
+_replayed: ContextVar[str | None] = ContextVar("replayed_line", default=None)
 
 
-def calling_line() -> str:
-    """The innermost caller outside torch, Lightning and this package, as ``file.py:12``."""
+class Caller(NamedTuple):
+    """The code that made the running call.
+
+    Attributes:
+        line: The innermost caller outside torch, Lightning and this package, as ``file.py:12``.
+        depends_on_mode: Whether the innermost module's own code branches on ``training``.
+        only_logs: Whether the call is Lightning's or a metric's, which decide nothing in a step.
+    """
+
+    line: str
+    depends_on_mode: bool
+    only_logs: bool
+
+
+def _frames() -> Iterator[tuple[FrameType, str, bool]]:
+    """From the inside out: each frame, its package, and whether it is the user's."""
     frame = inspect.currentframe()
     while frame is not None:
         module = frame.f_globals.get("__name__", "")
+        package = module.partition(".")[0]
         # The demos that a framework ships stand for a user's code.
-        if module.partition(".")[0] not in _FRAMEWORKS or ".demo" in module:
-            return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+        yield frame, package, package not in _FRAMEWORKS or ".demo" in module
         frame = frame.f_back
-    return "an unknown line"
+
+
+def _line(frame: FrameType) -> str:
+    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+
+
+@lru_cache(maxsize=4096)
+def _branches_on_mode(code: CodeType) -> bool:
+    if "training" not in code.co_names:
+        return False
+    steps = [
+        s for s in dis.get_instructions(code) if s.opname not in ("TO_BOOL", "COPY", "EXTENDED_ARG")
+    ]
+    return any(
+        load.argval == "training" and "_IF_" in jump.opname for load, jump in pairwise(steps)
+    )
+
+
+def caller() -> Caller:
+    line, depends_on_mode, only_logs = None, False, False
+    for frame, package, is_users in _frames():
+        if is_users:
+            only_logs |= line is None and package == "torchmetrics"
+            line = line or _line(frame)
+            depends_on_mode |= _branches_on_mode(frame.f_code)
+        elif line is None:
+            only_logs |= package in _LIGHTNING
+        elif package in _LIGHTNING or frame.f_code.co_name == "_call_impl":
+            break
+    return Caller(line or _UNKNOWN, depends_on_mode, only_logs)
+
+
+def calling_line() -> str:
+    """The line of the running call, or of the recorded one that is being replayed."""
+    return _replayed.get() or next((_line(f) for f, _, is_users in _frames() if is_users), _UNKNOWN)
+
+
+@contextmanager
+def replayed_line(line: str) -> Iterator[None]:
+    token = _replayed.set(line)
+    try:
+        yield
+    finally:
+        _replayed.reset(token)

@@ -2,10 +2,13 @@
 
 from typing import Any
 
+from torch import nn
+
+from lightning_nndebug.backends import private
 from lightning_nndebug.backends.sandbox import Sandbox, reseed
 from lightning_nndebug.fit import Fit
 from lightning_nndebug.measure.batch import map_tensors
-from lightning_nndebug.preflight.overfit import plain_training
+from lightning_nndebug.measure.schedule import base_rate
 
 _LONGEST_WINDOW = 64
 
@@ -14,7 +17,16 @@ def plain_copy(fit: Fit) -> Sandbox:
     """A copy that clips as the run does, without dropout, weight decay or schedule."""
     sandbox = fit.sandbox()
     sandbox.clip_norm = fit.history.plan.clip_norm
-    plain_training(sandbox)
+    for module in sandbox.model.modules():
+        if isinstance(module, private.Dropout):
+            module.p = 0.0
+        elif isinstance(module, nn.MultiheadAttention | nn.RNNBase):
+            module.dropout = 0.0
+    for optimizer in sandbox.optimizers:
+        for group in optimizer.param_groups:
+            group["lr"] = group.get("lr") if group.get("lr") is None else base_rate(group)
+            if "weight_decay" in group:
+                group["weight_decay"] = 0.0
     return sandbox
 
 

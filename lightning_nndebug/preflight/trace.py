@@ -1,39 +1,13 @@
 """One traced forward pass of a sandbox."""
 
-from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor, nn
-
 from lightning_nndebug.backends.sandbox import Sandbox, reseed
+from lightning_nndebug.checks.preflight.outputs import Output, Outputs
 from lightning_nndebug.fit import Fit
-from lightning_nndebug.measure.batch import first_float, first_rows, map_tensors, row_count
-from lightning_nndebug.measure.forward import ForwardPass, Names, is_layer
-from lightning_nndebug.measure.probe import Interest, Probe
-
-
-@dataclass
-class Output:
-    """What one call of a module returned."""
-
-    name: str
-    value: Tensor
-    is_weighted_layer: bool
-
-
-class _Outputs(Probe):
-    def __init__(self, fit: Fit, every_module: bool) -> None:
-        super().__init__(fit)
-        self.every_module = every_module
-        self.found: list[Output] = []
-
-    def on_module(self, forward: ForwardPass, name: str, module: nn.Module, output: Any) -> None:
-        weighted = is_layer(module) and next(module.parameters(), None) is not None
-        value = first_float(output) if name and (weighted or self.every_module) else None
-        if value is not None:
-            if not self.every_module:
-                self.found.clear()
-            self.found.append(Output(name, value.detach().clone(), weighted))
+from lightning_nndebug.measure.batch import first_rows, map_tensors, row_count
+from lightning_nndebug.measure.forward import ForwardPass, Names
+from lightning_nndebug.measure.probe import Interest
 
 
 def trace(
@@ -43,7 +17,7 @@ def trace(
 
     Returns the pass, and the output of every module or of just the last layer with weights.
     """
-    batch, outputs = map_tensors(batch), _Outputs(fit, every_module)
+    batch, outputs = map_tensors(batch), Outputs(fit, every_module)
     reseed(fit.device)
     interests = [(outputs, Interest(modules=None, lineage=True))]
     with ForwardPass(Names(sandbox.model), batch, interests) as forward:

@@ -1,30 +1,32 @@
-"""Trains a copy on one batch until it is clear whether it can memorise it."""
+"""Trains on the recorded batch until it is clear whether the model can memorise it."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
 from dataclasses import dataclass, field
 from itertools import pairwise
 from math import inf, isfinite
 from time import monotonic
-from typing import Any
 
 import torch
-from torch import nn
 from torchmetrics.functional.classification import multiclass_accuracy
 
-from lightning_nndebug.backends import private
 from lightning_nndebug.backends.optimizers import parameters_of
-from lightning_nndebug.backends.sandbox import Sandbox, reseed
+from lightning_nndebug.checks.preflight.outputs import ReplayedPass, Rows, fewer_rows, trace
+from lightning_nndebug.checks.preflight.rehearsal import Rehearsal
+from lightning_nndebug.checks.preflight.training import (
+    ReplayFit,
+    Training,
+    own_rates,
+    uses_own_optimizers,
+)
 from lightning_nndebug.errors import Unavailable
 from lightning_nndebug.facts.run import Overfit
 from lightning_nndebug.finding import Finding
 from lightning_nndebug.fit import Fit
-from lightning_nndebug.measure.batch import map_tensors
-from lightning_nndebug.measure.criteria import guessing_loss
+from lightning_nndebug.measure.batch import map_tensors, row_count
+from lightning_nndebug.measure.criteria import Criterion, guessing_loss
 from lightning_nndebug.measure.objective import main_criterion
-from lightning_nndebug.measure.schedule import base_rate
-from lightning_nndebug.preflight.rehearsal import Rehearsal
-from lightning_nndebug.preflight.trace import fewer_rows, trace
+from lightning_nndebug.recording.edits import without_dropout
+from lightning_nndebug.recording.replay import Replay, require_current
 from lightning_nndebug.thresholds import Thresholds
 
 _STRIDE = 4  # Steps between two looks at the pace.
@@ -32,20 +34,6 @@ _STUCK_AFTER = 16
 _ENOUGH_STEPS = 48
 _LOWER_RATE = 0.03
 _SECONDS_BETWEEN_STATUS = 5.0
-
-
-def plain_training(sandbox: Sandbox, factor: float = 1.0) -> None:
-    """Take dropout, weight decay and the schedule out of the way."""
-    for module in sandbox.model.modules():
-        if isinstance(module, private.Dropout):
-            module.p = 0.0
-        elif isinstance(module, nn.MultiheadAttention | nn.RNNBase):
-            module.dropout = 0.0
-    for optimizer in sandbox.optimizers:
-        for group in optimizer.param_groups:
-            group["lr"] = group.get("lr") if group.get("lr") is None else base_rate(group) * factor
-            if "weight_decay" in group:
-                group["weight_decay"] = 0.0
 
 
 @dataclass
@@ -72,85 +60,80 @@ class OverfitTest:
     as the loss falls smoothly.
 
     Attributes:
-        findings: The exact faults that showed in the copy's first steps.
+        findings: The exact faults that showed in the first steps.
     """
 
     def __init__(
-        self, fit: Fit, batch: Any, limits: Thresholds, status: Callable[[str], None]
+        self, fit: Fit, replay: Replay, limits: Thresholds, status: Callable[[str], None]
     ) -> None:
         self.findings: list[Finding] = []
         self._fit = fit
-        self._batch = batch
+        self._replay = replay
         self._limits = limits
         self._status = status
         self._said_at = monotonic()
-        self._copies = ExitStack()
+        self._rows = Rows([])
         self._curve: list[float] = []
         self._baseline: float | None = None
         self._majority: float | None = None
-        self._reaches_zero = self._ignores_input = False
+        self._reaches_zero = self._ignores_input = self._rewrites_weights = False
 
     def run(self) -> Overfit:
-        with self._copies:
-            return self._run()
-
-    def _run(self) -> Overfit:
-        sandbox = self._sandbox()
-        self._batch = fewer_rows(self._fit, sandbox, self._batch, self._limits.overfit_samples)
-        self._read_objective(sandbox)
-        rehearsal = Rehearsal(self._fit, sandbox, self._limits)
-        rates = [
-            group["lr"] for optimizer in sandbox.optimizers for group in optimizer.param_groups
-        ]
-        own = self._descend(sandbox, inf, rehearsal)
-        self.findings = rehearsal.findings
-        if not own.losses:
+        fit, replay = self._fit, self._replay
+        if not fit.optimizers:
+            raise Unavailable("there is no optimizer")
+        rows = fewer_rows(fit, replay, self._limits.overfit_samples)
+        self._rows = (rows or Rows(replay.recording.inputs())).edited(without_dropout)
+        if not self._read_objective():
             return Overfit("inconclusive", "the step has no single loss that should fall")
+
+        is_own = uses_own_optimizers(fit)
+        own = self._descend(inf, with_adam=not is_own, rehearses=True)
         if not isfinite(own.losses[0]):
             return Overfit("inconclusive", "the loss of the first batch is not finite")
-        if all(rate == 0 for rate in rates) and not self._fit.schedulers():
+        rates = own_rates(fit)
+        if rates and not any(rates) and not fit.schedulers():
             return Overfit("fail", "the learning rate is 0", self._curve)
+
         best = own
         if not self._is_learning(own) and not self.findings:
-            lower = self._descend(self._sandbox(_LOWER_RATE), 0.3 / _LOWER_RATE)
+            lower = self._descend(0.3 / _LOWER_RATE, _LOWER_RATE, with_adam=not is_own)
             best = min(own, lower, key=lambda attempt: attempt.best)
-            if not self._is_learning(best) and not self._fit.several_passes:
-                best = min(
-                    best,
-                    self._descend(self._sandbox(with_adam=True), inf),
-                    key=lambda attempt: attempt.best,
-                )
+            if not self._is_learning(best) and is_own:
+                with_adam = self._descend(inf, with_adam=True)
+                best = min(best, with_adam, key=lambda attempt: attempt.best)
         # A rate that had to be raised before it went wrong was not too high to begin with.
         unraised = own.losses[: own.own_steps]
         too_high = not all(loss <= own.losses[0] + 0.1 * abs(own.losses[0]) for loss in unraised)
+        # Under manual optimization the step may clip its gradients, which is not replayed.
+        too_high &= is_own and not fit.several_passes
         result = self._judge(
             best, too_high and best is not own and self._is_learning(best) and best.fall > 0.5
         )
-        result.rate = max(rate or 0.0 for rate in rates)
+        result.rate = max(rates, default=0.0) if is_own else 0.0
         at_own_rate = own.losses[: (own.own_steps or len(own.losses)) + 1][: 2 * _STRIDE]
         if own.losses[0] and len(at_own_rate) > 1:
             fall = own.losses[0] - min(filter(isfinite, at_own_rate))
             result.own_fall = fall / abs(own.losses[0]) / (len(at_own_rate) - 1)
         return result
 
-    def _sandbox(self, factor: float = 1.0, with_adam: bool = False) -> Sandbox:
-        if not self._fit.optimizers:
-            raise Unavailable("there is no optimizer")
-        self._copies.close()  # One at a time.
-        sandbox = self._fit.sandbox()
-        self._copies.callback(sandbox.release)
-        sandbox.clip_norm = self._fit.history.plan.clip_norm
-        if with_adam or isinstance(sandbox.optimizers[0], torch.optim.LBFGS):
-            held = parameters_of(sandbox.optimizers[0])
-            sandbox.optimizers[0] = torch.optim.Adam(held, 3e-4)
-            sandbox.before_update = lambda _: _densify(held)
-        plain_training(sandbox, factor)
-        return sandbox
+    def _criterion(self, training: Training | None = None) -> Criterion | None:
+        given = {} if training is None else training.stand_ins
+        forward, _ = trace(self._fit, self._replay, self._rows, given=given, must_be_current=False)
+        return main_criterion(forward)
 
-    def _read_objective(self, sandbox: Sandbox) -> None:
-        criterion = main_criterion(trace(self._fit, sandbox, self._batch)[0])
+    def _read_objective(self) -> bool:
+        """False unless one loss drives all optimizers. The recording ends at the first update."""
+        losses, optimizers = self._replay.recording.losses, self._fit.optimizers
+        if len(losses) != 1 or losses[0][1].numel() != 1:
+            return False
+        criterion = self._criterion()
+        if len(optimizers) > 1:
+            are_driven = all(any(p.grad is not None for p in parameters_of(o)) for o in optimizers)
+            if not (are_driven and criterion is not None and criterion.target_leaves):
+                return False
         if criterion is None or criterion.prediction.numel() < criterion.target.numel():
-            return
+            return True
         mean = guessing_loss(criterion, criterion.target_rows())
         self._baseline = mean and mean * criterion.terms
         outputs = torch.atleast_1d(criterion.prediction)
@@ -159,30 +142,35 @@ class OverfitTest:
         labels = criterion.predicted_labels()
         self._reaches_zero = criterion.is_plain and (labels is not None or not criterion.classes)
         if labels is not None and len(labels[1]):
-            self._majority = _accuracy(labels[1].mode().values.expand_as(labels[1]), labels[1])
+            truth = labels[1].cpu()  # Apple's MPS has no mode.
+            self._majority = _accuracy(truth.mode().values.expand_as(truth), truth)
+        return True
 
     def _descend(
-        self, sandbox: Sandbox, ceiling: float, rehearsal: Rehearsal | None = None
+        self, ceiling: float, start: float = 1.0, with_adam: bool = False, rehearses: bool = False
     ) -> _Attempt:
-        attempt, factor = _Attempt(), 1.0
+        fit, attempt, factor = self._fit, _Attempt(), 1.0
+        training = Training(fit, self._replay, self._rows, start, with_adam)
+        self._rewrites_weights = training.rewrites_weights
+        rehearsal = None
+        if rehearses:
+            rehearsal = Rehearsal(ReplayFit(fit, training), self._limits, fit.history.ignore)
+            rehearsal.monitor.sampler.forward_kind = ReplayedPass
         losses = attempt.losses
         while len(self._curve) < self._limits.overfit_steps or len(losses) < 2:
-            reseed(self._fit.device)
-            batch = map_tensors(self._batch)
+            batch = map_tensors(self._rows.tensors)
             watched = rehearsal is not None and rehearsal.is_watching
-            found = (
-                rehearsal.step(batch) if rehearsal and watched else sandbox.run(batch, update=True)
-            )
-            if len(found) != 1 or found[0].numel() != 1:
-                if rehearsal is not None and rehearsal.is_watching:
-                    continue
-                return _Attempt()
-            losses.append(found[0].item())
+            if rehearsal is not None and watched:
+                with rehearsal.watching(batch):
+                    loss = training.step(batch, rehearsal.monitor)
+            else:
+                loss = training.step(batch)
+            losses.append(loss.item())
             self._curve.append(losses[-1])
             self._show_progress()
             if len(losses) % _ENOUGH_STEPS == 0:
-                self._score(sandbox, attempt)
-            if not watched and self._knows(attempt):
+                self._score(training, attempt)
+            if not watched and (training.stale or self._knows(attempt)):
                 break
             if len(losses) > 1 and len(losses) % _STRIDE == 1:
                 change = _pace(losses[-_STRIDE - 1 :], factor, ceiling)
@@ -190,15 +178,18 @@ class OverfitTest:
                     attempt.own_steps = attempt.own_steps or len(losses)
                     factor *= change
                     ceiling = factor if change < 1 else ceiling
-                    _scale_rates(sandbox, change)
+                    for group in training.groups():
+                        group["lr"] *= change
         if rehearsal is not None:
             rehearsal.stop()
-        self._score(sandbox, attempt)
+            self.findings = rehearsal.findings
+        require_current(training.stale)
+        self._score(training, attempt)
         return attempt
 
-    def _score(self, sandbox: Sandbox, attempt: _Attempt) -> None:
+    def _score(self, training: Training, attempt: _Attempt) -> None:
         if self._majority is not None and isfinite(attempt.losses[-1]):
-            criterion = main_criterion(trace(self._fit, sandbox, self._batch)[0])
+            criterion = self._criterion(training)
             labels = criterion and criterion.predicted_labels()
             attempt.accuracy = _accuracy(*labels) if labels else None
 
@@ -250,9 +241,19 @@ class OverfitTest:
         elif (at_guessing or (attempt.fall == 0 and attempt.best != 0)) and len(
             self._curve
         ) > 2 * _STUCK_AFTER:
-            result.verdict = "fail"
-            result.reason += ", no better than guessing" if at_guessing else ""
+            doubt = self._doubt(attempt)
+            result.verdict = "inconclusive" if doubt else "fail"
+            result.reason += ", no better than guessing" * at_guessing + doubt
         return result
+
+    def _doubt(self, attempt: _Attempt) -> str:
+        """Why a failure on the replay proves nothing about the model, if it does not."""
+        if self._rewrites_weights:  # As an initialisation does, in the first step only.
+            return ", but the step writes to its own weights"
+        rows = row_count(self._rows.tensors) or 0
+        if rows > self._limits.overfit_samples and attempt.fall and not self._ignores_input:
+            return f", but the step cannot be replayed on fewer than {rows} rows"
+        return ""
 
     def _show_progress(self) -> None:
         if monotonic() - self._said_at > _SECONDS_BETWEEN_STATUS:
@@ -273,20 +274,8 @@ def _pace(losses: list[float], factor: float, ceiling: float) -> float:
     return min(wanted, ceiling / factor) if is_smooth else 1.0
 
 
-def _scale_rates(sandbox: Sandbox, change: float) -> None:
-    for optimizer in sandbox.optimizers:
-        for group in optimizer.param_groups:
-            group["lr"] = group["lr"] and group["lr"] * change
-
-
-def _densify(parameters: list[nn.Parameter]) -> None:
-    for parameter in parameters:
-        if parameter.grad is not None and parameter.grad.is_sparse:
-            parameter.grad = parameter.grad.to_dense()
-
-
 def _accuracy(predicted: torch.Tensor, labels: torch.Tensor) -> float:
     classes = max(int(predicted.max()), int(labels.max()), 1) + 1
     return multiclass_accuracy(
-        predicted, labels, classes, average="micro", validate_args=False
+        predicted.cpu(), labels.cpu(), classes, average="micro", validate_args=False
     ).item()

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
+from lightning_nndebug.checks.preflight.perturb import Experiment
 from lightning_nndebug.measure.batch import map_tensors, tensors
-from lightning_nndebug.preflight.perturb import Experiment
 
 _SHORTEST = 16
 _ROUNDING = 3e-7
@@ -12,7 +12,7 @@ _ROUNDING = 3e-7
 def find_forgotten_start(experiment: Experiment) -> int | None:
     """The length of the sequences, if exchanging their first eighth leaves the output as it was."""
     length = max((t.shape[1] for t in tensors(experiment.batch) if t.ndim > 1), default=0)
-    if length < _SHORTEST or not experiment.is_cut:
+    if length < _SHORTEST or experiment.samples is None:
         return None
 
     def exchange_start(tensor: Tensor) -> Tensor:

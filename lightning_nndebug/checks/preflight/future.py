@@ -11,12 +11,12 @@ from math import prod
 import torch
 from torch import Tensor
 
+from lightning_nndebug.checks.preflight.perturb import UNSEEN_PART, Experiment, changed
 from lightning_nndebug.errors import Unavailable
 from lightning_nndebug.facts.run import Leak
 from lightning_nndebug.measure.batch import map_tensors, tensors
 from lightning_nndebug.measure.criteria import Criterion
 from lightning_nndebug.measure.objective import supervised
-from lightning_nndebug.preflight.perturb import Experiment, changed
 
 _MOST_MATCHED = 2**22
 
@@ -121,6 +121,8 @@ def _test(
     _replace(tensors(variant)[aligned.leaf], aligned.axis, start)
     others = supervised(experiment.run(variant)[0])
     responding = _responding(criterion, others[number], aligned) if number < len(others) else None
+    if responding is not None and not responding.any() and experiment.has_unseen_part:
+        raise Unavailable(UNSEEN_PART)
     if responding is None or not responding[position]:
         return None
     experiment.require_repeatable()

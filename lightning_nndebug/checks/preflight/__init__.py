@@ -1,0 +1,1 @@
+"""Experiments on the recording of the first step, before the first update."""

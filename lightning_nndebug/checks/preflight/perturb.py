@@ -1,0 +1,110 @@
+"""Replays, to see which outputs respond to a change in the batch."""
+
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from lightning_nndebug.checks.preflight.outputs import Output, Rows, fewer_rows, trace
+from lightning_nndebug.errors import Unavailable
+from lightning_nndebug.fit import Fit
+from lightning_nndebug.measure.batch import row_count
+from lightning_nndebug.measure.forward import ForwardPass
+from lightning_nndebug.measure.objective import supervised
+from lightning_nndebug.preflight.differences import MASK_MAGNITUDE
+from lightning_nndebug.recording.edits import FixedStatistics
+from lightning_nndebug.recording.replay import Replay
+from lightning_nndebug.recording.tape import Leave, flattened
+
+# Few enough to be cheap, and unlikely to equal any other dimension.
+_ROWS = 7
+# Logits are compared in pieces, since they may take most of a device's memory.
+_PIECE = 2**22
+UNSEEN_PART = "the batch passes through code that cannot be recorded"
+
+
+def changed(before: Tensor, after: Tensor) -> Tensor | None:
+    """Which elements differ by more than rounding. None if the shapes differ."""
+    if before.shape != after.shape:
+        return None
+    olds, news = (tensor.reshape(-1).split(_PIECE) for tensor in (before, after))
+    rounding = 2e-5 if before.element_size() > 2 else 4 * torch.finfo(before.dtype).eps
+    limit = rounding * torch.stack([_largest(old.float()) for old in olds]).max()
+    masks = [(new.float() - old.float()).abs() > limit for old, new in zip(olds, news, strict=True)]
+    return torch.cat(masks).view(before.shape)
+
+
+def _largest(values: Tensor) -> Tensor:
+    return values.nan_to_num(0.0, 0.0, 0.0).where(values > -MASK_MAGNITUDE, 0.0).abs().max()
+
+
+class Experiment:
+    """A replay whose output depends on the batch alone: noise and batch statistics are fixed.
+
+    It has all rows of the recorded batch, so that every shape that the step wrote out holds.
+    """
+
+    def __init__(self, fit: Fit, replay: Replay) -> None:
+        self.fit = fit
+        self.batch = replay.recording.inputs()
+        if not self.batch:
+            raise Unavailable("the batch holds no tensors")
+        self._replay = replay
+        self._statistics = FixedStatistics()
+        self.forward, self.outputs = self.run(self.batch)
+        if not self.outputs:
+            raise Unavailable("no layer with weights ran")
+
+    def run(
+        self, batch: list[Tensor], every_module: bool = False
+    ) -> tuple[ForwardPass, list[Output]]:
+        return trace(self.fit, self._replay, Rows(batch).edited(self._statistics), every_module)
+
+    @property
+    def has_unseen_part(self) -> bool:
+        """Whether a module's output is a constant of the replay, as that of a fused layer is."""
+        recording, own = self._replay.recording, set(map(id, self.fit.model.buffers()))
+        outputs = (
+            e.output for e in flattened(recording.events) if isinstance(e, Leave) and e.inputs
+        )
+        leaves = (recording.leaves.get(slot) for slot in outputs if slot not in recording.batch)  # type: ignore[arg-type]
+        return any(
+            leaf and not leaf.requires_grad and id(leaf.source) not in own for leaf in leaves
+        )
+
+    @cached_property
+    def _fewer_rows(self) -> Rows | None:
+        return fewer_rows(self.fit, self._replay, _ROWS)
+
+    @property
+    def samples(self) -> int | None:
+        """The number of rows, if the loader or a replay with fewer shows that they are samples."""
+        rows = row_count(self.batch)
+        is_batch_size = rows is not None and rows == self.fit.history.plan.batch_size
+        return rows if is_batch_size or self._fewer_rows else None
+
+    def has_fixed_width(self, prediction: Tensor) -> bool:
+        """Whether the first criterion gets as many scores for each of fewer rows."""
+        if self._fewer_rows is None:
+            return False
+        criteria = supervised(trace(self.fit, self._replay, self._fewer_rows)[0])
+        return bool(criteria) and criteria[0].prediction.shape[1:] == prediction.shape[1:]
+
+    def require_repeatable(self) -> None:
+        """To be called before any verdict: kernels that add in no fixed order may differ."""
+        again = changed(self.outputs[-1].value, self.run(self.batch)[1][-1].value)
+        if again is None or again.any():
+            raise Unavailable("the step gives another result each time")
+
+    def responses(self, *batches: list[Tensor]) -> list[tuple[Output, list[Tensor]]]:
+        """Per module call, in order: which elements respond to each of the changed batches."""
+        base = self.run(self.batch, every_module=True)[1]
+        per_batch = [
+            [changed(old.value, new.value) for old, new in zip(base, outputs, strict=False)]
+            for outputs in (self.run(batch, every_module=True)[1] for batch in batches)
+        ]
+        return [
+            (output, masks)
+            for output, *masks in zip(base, *per_batch, strict=False)
+            if all(mask is not None for mask in masks)
+        ]

@@ -1,0 +1,187 @@
+"""Trains copies of the weights on a replay."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from lightning_nndebug.backends.copying import require_room
+from lightning_nndebug.backends.norms import norms_of
+from lightning_nndebug.backends.optimizers import (
+    SIDE_RUN_SCALE,
+    fresh_optimizer,
+    groups_with_a_rate,
+    parameters_of,
+    step_unhooked,
+    torch_class_of,
+)
+from lightning_nndebug.checks.preflight.outputs import Rows
+from lightning_nndebug.errors import Unavailable
+from lightning_nndebug.fit import Fit
+from lightning_nndebug.measure.schedule import base_rate
+from lightning_nndebug.monitor import Monitor
+from lightning_nndebug.recording.memory import copy_size
+from lightning_nndebug.recording.player import as_unavailable
+from lightning_nndebug.recording.replay import Replay, stand_in
+
+_ADAM_RATE = 3e-4
+# A weight, its gradient and two moments.
+_COPIES_PER_WEIGHT = 4
+
+
+def uses_own_optimizers(fit: Fit) -> bool:
+    """Whether torch's code alone steps them. LBFGS would evaluate the loss many times a step."""
+    return all(torch_class_of(o) not in (None, torch.optim.LBFGS) for o in fit.optimizers)
+
+
+def _has_gradient(tensor: Tensor) -> bool:
+    return tensor.grad is not None and norms_of([tensor.grad]) != [0]
+
+
+def own_rates(fit: Fit) -> list[float]:
+    """Each group's learning rate, before any schedule or warm-up scaled it."""
+    groups = groups_with_a_rate(fit.optimizers)
+    return [max(base_rate(group), fit.first_rates.get(id(group), 0.0)) for group in groups]
+
+
+class Training:
+    """No dropout, weight decay or schedule. Only the weights that an optimizer updates are copied.
+
+    Args:
+        factor: For the learning rates.
+        with_adam: In place of the run's own optimizers.
+
+    Attributes:
+        stand_ins: What takes the place of each trainable tensor, by the ``id`` of that.
+        stale: The line at which the step's Python would have read something else, if it would.
+        rewrites_weights: Whether the step itself writes to weights that are being trained.
+    """
+
+    def __init__(
+        self, fit: Fit, replay: Replay, rows: Rows, factor: float = 1.0, with_adam: bool = False
+    ) -> None:
+        self._fit, self._replay, self._rows = fit, replay, rows
+        self.stale: str | None = None
+        held = set(map(id, parameters_of(*fit.optimizers)))
+        leaves = {id(leaf.source): leaf for leaf in replay.leaves.values() if leaf.requires_grad}
+        trained = {key: leaf for key, leaf in leaves.items() if key in held}
+        on_host = [leaf.value for leaf in trained.values() if leaf.value.is_cpu]
+        graph = int(replay.recording.graph_bytes * rows.share) if fit.device.type == "cpu" else 0
+        require_room(_COPIES_PER_WEIGHT * sum(map(copy_size, on_host)) + graph)
+        self.rewrites_weights = any(leaf.is_written for leaf in trained.values())
+        self.stand_ins = {
+            key: stand_in(leaf, copies=key in trained)
+            for key, leaf in leaves.items()
+            if key in trained or isinstance(leaf.source, nn.Parameter)
+        }
+        self._weights = [self.stand_ins[key] for key in trained]
+        self._with_adam = with_adam
+        if with_adam:
+            self.optimizers: list[Any] = [torch.optim.Adam([{"params": self._weights}], _ADAM_RATE)]
+        else:
+            copies = {key: self.stand_ins[key] for key in trained}
+            self.optimizers = [fresh_optimizer(optimizer, copies) for optimizer in fit.optimizers]
+        rates = [_ADAM_RATE] if with_adam else own_rates(fit)
+        for group, rate in zip(self.groups(), rates, strict=True):
+            group["lr"] = rate * factor
+            if "weight_decay" in group:
+                group["weight_decay"] = 0.0
+        casts = {kind for call in replay.recording.calls() for _, kind in call.context.autocast}
+        self._scale = SIDE_RUN_SCALE if torch.float16 in casts else 1.0
+        self._is_compared = False
+
+    def groups(self) -> Iterator[dict[str, Any]]:
+        return (group for optimizer in self.optimizers for group in optimizer.param_groups)
+
+    def step(self, batch: list[Tensor], monitor: Monitor | None = None) -> Tensor:
+        """One update, which the monitor sees as it would a real one. Returns the loss before it."""
+        for tensor in self.stand_ins.values():
+            tensor.grad = None
+        rows, observer = self._rows, None if monitor is None else monitor.sampler.forward
+        run = self._replay.run(batch, self.stand_ins, rows.edits, observer, rows.share, True)
+        self.stale, (loss,) = self.stale or run.stale, run.losses
+        if monitor is not None:
+            monitor.before_backward(loss)
+        with as_unavailable("the backward pass of a replay"):
+            (loss if self._scale == 1 else loss * self._scale).backward()
+        if not self._is_compared:
+            self._require_real_gradients()
+        is_finite = self._scale == 1 or self._unscale()
+        indices = range(len(self._fit.optimizers))
+        for index in indices if monitor else ():
+            monitor.before_update(index)  # type: ignore[union-attr]
+        if is_finite:
+            self._update()
+        for index in indices if monitor else ():
+            monitor.after_update(index)  # type: ignore[union-attr]
+        return loss.detach()
+
+    def _require_real_gradients(self) -> None:
+        """The step may do things to gradients and weights that no recorded call shows."""
+        self._is_compared = True
+        fit, held = self._fit, set(map(id, parameters_of(*self._fit.optimizers)))
+        driven = {name: p for name, p in fit.parameters.items() if _has_gradient(p)}
+        for name, real in driven.items():
+            own = self.stand_ins.get(id(real))
+            if own is None or own.grad is None:
+                raise Unavailable(f"{name} gets its gradient in a way that was not recorded")
+            if fit.several_passes and id(real) not in held:
+                raise Unavailable(f"no optimizer holds {name}, which the step may update itself")
+        if not driven and any(map(_has_gradient, self._weights)):
+            raise Unavailable("the real step had no gradient left after its first batch")
+
+    def _unscale(self) -> bool:
+        gradients = [t.grad for t in self.stand_ins.values() if t.grad is not None]
+        for gradient in gradients:
+            gradient.div_(self._scale)
+        is_finite = sum(norms_of(gradients)) < float("inf")
+        self._scale = self._scale if is_finite else max(self._scale / 2, 2.0)
+        return is_finite
+
+    def _update(self) -> None:
+        limit = self._fit.history.plan.clip_norm
+        with as_unavailable("the optimizer"):
+            for weight in self._weights if self._with_adam else ():
+                if weight.grad is not None and weight.grad.is_sparse:
+                    weight.grad = weight.grad.to_dense()
+            if limit:
+                nn.utils.clip_grad_norm_(self._weights, limit)
+            for optimizer in self.optimizers:
+                step_unhooked(optimizer)
+
+
+class _Groups:
+    """All that the probes ask of an optimizer."""
+
+    def __init__(self, groups: list[dict[str, Any]]) -> None:
+        self.param_groups = groups
+
+
+class ReplayFit(Fit):
+    """The real modules, to be read only, with the stand-ins of a training as their parameters."""
+
+    def __init__(self, real: Fit, training: Training) -> None:
+        self._stand_ins = {
+            id(p): training.stand_ins.get(id(p), nn.Parameter(p.detach()))
+            for p in real.parameters.values()
+            if p.requires_grad and not is_lazy(p)
+        }
+        rate = max(own_rates(real), default=_ADAM_RATE)
+        optimizers: list[Any] = [
+            _Groups(
+                [
+                    {"lr": rate, "params": list(map(self._stand_in, group["params"]))}
+                    for group in optimizer.param_groups
+                ]
+            )
+            for optimizer in real.optimizers
+        ]
+        super().__init__(real.model, optimizers)
+
+    def _stand_in(self, parameter: nn.Parameter) -> Any:
+        return self._stand_ins.get(id(parameter), parameter)
+
+    def named_parameters(self) -> list[tuple[str, nn.Parameter]]:
+        return [(name, self._stand_in(p)) for name, p in self.model.named_parameters()]

@@ -1,0 +1,85 @@
+"""What a torch function does besides returning tensors, as far as that is known before it runs."""
+
+from numbers import Number
+from types import EllipsisType, NoneType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lightning_nndebug.backends import private
+from lightning_nndebug.recording.tape import innermost, tensors_in
+
+# These are asked all the time, of tensors that the step may never compute on.
+READS_TYPE = frozenset(
+    {"dtype", "device", "ndim", "dim", "layout", "requires_grad", "grad_fn", "is_leaf", "is_cuda"}
+    | {"is_floating_point", "is_sparse", "is_nested", "data_ptr", "__hash__"}
+)
+READS_SHAPE = frozenset({"shape", "size", "numel", "nelement", "__len__"})
+READS_NUMBER = frozenset(
+    {"item", "__bool__", "__int__", "__index__", "__float__", "__complex__", "__contains__"}
+    | {"equal", "allclose", "is_nonzero"}
+)
+READS_ARRAY = frozenset({"tolist", "numpy", "__array__", "__dlpack__"})
+# What these return lies in memory that none of their operands leads to, or is no part of the step.
+_NEVER_REPLAYED = frozenset(
+    {"grad", "_grad", "_base", "set_", "from_file", "share_memory_", "__deepcopy__"}
+    | {"__reduce_ex__", "__setstate__", "backward"}
+)
+_OPERATORS = ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "matmul")
+_IN_PLACE = frozenset(
+    {f"__i{name}__" for name in (*_OPERATORS, "and", "or", "xor", "lshift", "rshift")}
+    | {"__setitem__"}
+)
+_KEEPS_VALUES = frozenset({"requires_grad_", "detach_", "share_memory_", "set_"})
+_PLAIN = (
+    *(Tensor, Number, np.generic, np.ndarray, str, range, NoneType, EllipsisType),
+    *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Generator),
+)
+
+
+def name_of(function: Any) -> str:
+    """``relu``, ``data`` for a property, and ``data=`` for its setter."""
+    name = getattr(function, "__name__", "")
+    if name in ("__get__", "__set__"):
+        return getattr(function.__self__, "__name__", "") + "=" * (name == "__set__")
+    return name.partition(".")[0]  # Without an operator's overload.
+
+
+def is_collective(function: Any) -> bool:
+    module = getattr(function, "__module__", None) or ""
+    return module.startswith("torch.distributed") or private.is_collective_operator(function)
+
+
+def can_be_replayed(name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether the call runs none of the user's code, and reaches nothing but its operands."""
+    if name.endswith("="):
+        return name in ("data=", "requires_grad=")
+    # torch.autograd.grad has the name of the property.
+    if name in _NEVER_REPLAYED and function is not torch.autograd.grad:
+        return False
+    package = (getattr(function, "__module__", None) or "torch").partition(".")[0]
+    if package != "torch" or is_collective(function) or private.is_python_operator(function):
+        return False
+    given = innermost((args, kwargs))
+    # A tensor that is made from an array may share its memory.
+    wraps_array = any(isinstance(value, np.ndarray) for value in given) and not tensors_in(given)
+    return not wraps_array and all(isinstance(value, _PLAIN) for value in given)
+
+
+def written_by(name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    """The operands that the call is about to write to."""
+    if is_collective(function):
+        return tensors_in((args, kwargs))
+    written = tensors_in([kwargs.get("out"), private.written_by_schema(function, args, kwargs)])
+    is_in_place = name.endswith("_") and not name.endswith("__") and name not in _KEEPS_VALUES
+    if is_in_place or name in _IN_PLACE or kwargs.get("inplace"):
+        written += tensors_in([*args, *kwargs.values()][:1])
+    elif "batch_norm" in name or "instance_norm" in name:
+        # Neither the schema nor the version counter shows that the running statistics change.
+        given = tensors_in((args, kwargs))[1:]
+        written += [t for t in given if not (isinstance(t, nn.Parameter) and t.requires_grad)]
+    elif name.startswith("embedding") and kwargs.get("max_norm") is not None:
+        written += tensors_in(args[1:2])
+    return written

@@ -1,0 +1,196 @@
+"""What a recording consists of."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from lightning_nndebug.recording.memory import Memory
+
+
+class Slot(int):
+    """Stands for one tensor of the step."""
+
+    __slots__ = ()
+
+
+class Context(NamedTuple):
+    """Grad mode, and per type of device the dtype of autocast, or None where that is off."""
+
+    grad: bool
+    autocast: tuple[tuple[str, torch.dtype | None], ...]
+
+
+@dataclass(slots=True)
+class Leaf:
+    """A tensor that no recorded call made: a weight, a buffer, a part of the batch, a constant.
+
+    Attributes:
+        source: The user's own tensor, which only serves to tell which one this is.
+        value: Its values when the step first used it.
+        is_copy: Whether ``value`` is a copy, of which each replay takes another. Otherwise it lies
+            in the user's memory, and may only be read.
+        size: The bytes of that memory, which an engine may free.
+    """
+
+    source: Tensor
+    value: Tensor
+    requires_grad: bool
+    size: int
+    is_copy: bool = False
+    is_written: bool = False
+
+
+@dataclass(slots=True, eq=False)
+class Call:
+    """One torch function, with slots in place of tensors.
+
+    Attributes:
+        depends_on_mode: Whether the code that made the call branches on ``training``.
+        read: For a call that hands values to Python, what they were. Otherwise None.
+        decides: Whether those values may have shaped the rest of the step.
+    """
+
+    name: str
+    function: Callable[..., Any]
+    args: Any
+    kwargs: dict[str, Any]
+    operands: list[Slot]
+    context: Context
+    line: str
+    depends_on_mode: bool
+    written: list[Slot] = field(default_factory=list)
+    results: list[Slot] = field(default_factory=list)
+    shapes: list[torch.Size | None] = field(default_factory=list)
+    read: Any = None
+    decides: bool = False
+
+
+class Enter(NamedTuple):
+    module: nn.Module
+
+
+class Leave(NamedTuple):
+    module: nn.Module
+    inputs: list[Slot]
+    output: Slot | None
+    context: Context
+
+
+class Noise(NamedTuple):
+    """The states of the global generators at this point."""
+
+    states: dict[torch.device, Tensor]
+
+
+class Pass(NamedTuple):
+    """The forward or the backward of a custom autograd function. None is a missing gradient."""
+
+    inputs: list[Slot | None]
+    events: list["Event"]
+    outputs: list[Slot | None]
+
+
+@dataclass(slots=True, eq=False)
+class Custom:
+    """A custom autograd function, as the calls that it made.
+
+    Attributes:
+        results: The outputs of ``forward`` once autograd has attached them.
+        backward: None until the real one has run, and if that could not be recorded.
+    """
+
+    name: str
+    forward: Pass
+    results: list[Slot]
+    differentiable: list[bool]
+    backward: Pass | None = None
+
+
+Event = Call | Enter | Leave | Noise | Custom
+
+
+@dataclass(eq=False)
+class Recording:
+    """One step, from its batch to its last loss before an update.
+
+    Attributes:
+        batch: The slots of the batch's tensors, in their order.
+        losses: Each loss as the user gave it, with its real value.
+        measured: The slots whose shape the step's Python read.
+        memory: The storages that belong to the user.
+        graph_bytes: An upper bound for what autograd keeps until backward.
+        failure: Why it cannot be replayed, if so.
+    """
+
+    devices: list[torch.device]
+    events: list[Event] = field(default_factory=list)
+    leaves: dict[Slot, Leaf] = field(default_factory=dict)
+    batch: list[Slot] = field(default_factory=list)
+    losses: list[tuple[Slot, Tensor]] = field(default_factory=list)
+    measured: set[Slot] = field(default_factory=set)
+    memory: dict[Memory, list[Leaf]] = field(default_factory=dict)
+    graph_bytes: int = 0
+    failure: str | None = None
+
+    def inputs(self) -> list[Tensor]:
+        """Copies of the batch's tensors, as they were before the step."""
+        copies = {slot: self.leaves[slot].value.clone() for slot in set(self.batch)}
+        return [copies[slot] for slot in self.batch]
+
+    def calls(self) -> Iterator[Call]:
+        """The calls of the forward pass, also those within custom functions."""
+        return (event for event in flattened(self.events) if isinstance(event, Call))
+
+
+def flattened(events: list[Event]) -> Iterator[Event]:
+    for event in events:
+        if isinstance(event, Custom):
+            yield from flattened(event.forward.events)
+        yield event
+
+
+def slots_in(event: Event) -> Iterator[Slot]:
+    """All that the event reads or makes."""
+    if isinstance(event, Call):
+        yield from (*event.operands, *event.results)
+    elif isinstance(event, Leave):
+        yield from event.inputs
+        yield from () if event.output is None else (event.output,)
+    elif isinstance(event, Custom):
+        yield from event.results
+        for part in filter(None, (event.forward, event.backward)):
+            yield from slots_of_pass(part)
+
+
+def slots_of_pass(part: Pass) -> Iterator[Slot]:
+    yield from (slot for slot in (*part.inputs, *part.outputs) if slot is not None)
+    for event in part.events:
+        yield from slots_in(event)
+
+
+def map_arguments(value: Any, change: Callable[[Any], Any]) -> Any:
+    """A copy of a call's arguments with each innermost one changed."""
+    if isinstance(value, list):
+        return [map_arguments(item, change) for item in value]
+    if isinstance(value, tuple):
+        return tuple(map_arguments(item, change) for item in value)
+    if type(value) is dict:
+        return {key: map_arguments(item, change) for key, item in value.items()}
+    if type(value) is slice:
+        return slice(change(value.start), change(value.stop), change(value.step))
+    return change(value)
+
+
+def innermost(value: Any) -> list[Any]:
+    found: list[Any] = []
+    map_arguments(value, found.append)
+    return found
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    if isinstance(value, Tensor):
+        return [value]
+    return [item for item in innermost(value) if isinstance(item, Tensor)]
