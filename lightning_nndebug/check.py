@@ -66,6 +66,9 @@ class Check:
         """For a guard: the reason to skip this step. All measuring is done by now."""
         return None
 
+    def explain(self, monitor: "Monitor", reading: Reading) -> None:
+        """For a guard: once the step that it vetoed has been skipped. Every rank arrives."""
+
     def record_step(self, index: int, step: Step) -> None:
         """After every step of optimizer ``index`` has been measured and decided."""
 
@@ -82,6 +85,9 @@ class Check:
     def epoch_scalars(self, fit: Fit) -> dict[str, float]:
         """What to log for the epoch that has ended."""
         return {}
+
+    def finish(self, monitor: "Monitor") -> None:
+        """At the end of the fit, before the rules run for the last time."""
 
     def conclude(self, monitor: "Monitor") -> list[str]:
         """At the end of the fit: its lines for the summary."""

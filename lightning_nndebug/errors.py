@@ -1,5 +1,7 @@
 """The exceptions that this package raises on purpose."""
 
+import os
+
 
 class NNDebugError(RuntimeError):
     """Base of every exception raised to stop a fit."""
@@ -27,6 +29,22 @@ class PreflightError(NNDebugError):
 
 class Unavailable(Exception):
     """Something cannot be checked. The message says why."""
+
+
+class OnAnotherRank(Exception):
+    """A part of ours has failed on another rank, and so cannot go on here either."""
+
+
+class RankLeft(OnAnotherRank):
+    """Another rank takes no more part in our collectives."""
+
+
+def raise_if_asked(error: Exception) -> None:
+    """Under ``NNDEBUG_RAISE_INTERNAL_ERRORS``, an error of ours ends the fit where it happens."""
+    # A full disk is the world's fault, and must not end a fit even in the tests.
+    is_ours = not isinstance(error, OSError | OnAnotherRank)
+    if is_ours and os.environ.get("NNDEBUG_RAISE_INTERNAL_ERRORS"):
+        raise error
 
 
 def describe(error: BaseException) -> str:

@@ -2,12 +2,11 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from math import inf
 from typing import Any, Protocol
 
 from lightning_nndebug.backends.distributed import Distributed, OutOfStep
 from lightning_nndebug.check import Check
-from lightning_nndebug.errors import NNDebugError, describe
+from lightning_nndebug.errors import NNDebugError, OnAnotherRank, RankLeft, describe
 from lightning_nndebug.finding import SEVERITIES, Finding
 from lightning_nndebug.fit import Fit
 from lightning_nndebug.measure.probe import Probe
@@ -43,16 +42,15 @@ class LockstepSampler(Sampler):
             super().call(probes, method, *args)
             return
         wanted = list(probes)
-        try:
-            for stage, probe in enumerate(self._in_order):
-                if probe in wanted:
-                    self._backend.stage = stage
+        for stage, probe in enumerate(self._in_order):
+            if probe in wanted:
+                with self._backend.at_stage(stage):
                     super().call([probe], method, *args)
-        finally:
-            self._backend.stage = inf
         self._settle()
 
     def _drop(self, probe: Probe, error: Exception) -> None:
+        if isinstance(error, RankLeft):
+            raise error
         position = self._in_order.index(probe)
         if isinstance(error, OutOfStep):  # The rank that left will say why.
             self._stranded[position] = str(error)
@@ -97,7 +95,6 @@ class Conference:
             work()
         except NNDebugError as error:
             stop = error
-        checks = self._roster.checks
         alarms = [
             finding
             for finding in self._reporter.diagnosis.found.values()
@@ -105,8 +102,8 @@ class Conference:
             # A verdict that may yet be withdrawn would be, by each rank that lacks its evidence.
             if is_last or not RULES[finding.rule].provisional or RULES[finding.rule].disproved
         ]
-        names = {type(check).__name__ for check in checks}
-        reports = self._backend.all_gather((alarms, names, stop and (type(stop), str(stop))))
+        failures = self._roster.failures
+        reports = self._backend.all_gather((alarms, failures, stop and (type(stop), str(stop))))
         for rank, (found, _, _) in enumerate(reports):
             self._adopt(rank, found)
         if stop is not None:
@@ -115,8 +112,10 @@ class Conference:
             if raised:
                 kind, text = raised
                 raise kind(f"On rank {rank}: {text}")
-        names.intersection_update(*(theirs for _, theirs, _ in reports))
-        self._roster.checks = [check for check in checks if type(check).__name__ in names]
+        for rank, (_, theirs, _) in enumerate(reports):
+            for check in self._roster.checks:
+                if why := theirs.get(type(check).__name__):
+                    self._roster.drop(check, OnAnotherRank(f"on rank {rank}, {why}"))
 
     def _adopt(self, rank: int, alarms: list[Finding]) -> None:
         known, gravity = self._reporter.diagnosis.found, SEVERITIES.index

@@ -1,7 +1,7 @@
 """One per fit: takes the loop's events and drives the checks, whichever loop it is."""
 
-from collections.abc import Sequence
-from math import isfinite
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from time import perf_counter
 from typing import Any
 
@@ -10,16 +10,15 @@ from torch import Tensor
 from lightning_nndebug.backends.distributed import Distributed
 from lightning_nndebug.cadence import next_due
 from lightning_nndebug.check import Check
-from lightning_nndebug.diagnosis import fold
+from lightning_nndebug.core.updates import Updates
+from lightning_nndebug.errors import OnAnotherRank, RankLeft, describe
 from lightning_nndebug.finding import Findings, Summary
 from lightning_nndebug.fit import Fit
 from lightning_nndebug.lockstep import Conference, LockstepSampler, Together, alone
-from lightning_nndebug.measure.probe import Probe
 from lightning_nndebug.measure.steps import Reading, StepMeter
 from lightning_nndebug.measure.window import Window
 from lightning_nndebug.output.sink import Sink
 from lightning_nndebug.publisher import Publisher
-from lightning_nndebug.record import APPLIED, EMPTY
 from lightning_nndebug.reporter import Reporter
 from lightning_nndebug.roster import Roster
 from lightning_nndebug.sampler import Sampler
@@ -33,8 +32,11 @@ class Monitor:
     """The events of a batch, in order: ``begin_batch``, ``before_backward``, at the end of a
     window ``before_update`` and ``after_update`` for each optimizer, and ``end_batch``.
 
+    Any of them may raise. A loop's adapter calls them from behind a ``Boundary``.
+
     Attributes:
         window: What the guards keep of the current window. None without a guard.
+        had_backward: Whether the current batch has come to a backward that we know of.
         summary: Set when the fit is over.
     """
 
@@ -48,7 +50,7 @@ class Monitor:
         self.history = fit.history
         self.history.ignore = tuple(entry for check in checks for entry in check.ignore)
         self.reporter = Reporter(self.history, sinks)
-        self.roster = Roster(checks, self.reporter)
+        self.roster = Roster(checks, self.reporter, fit.backend)
         for check in checks:
             check.reset(fit)
             self.reporter.diagnosis.add(check.rules, check.thresholds)
@@ -61,22 +63,21 @@ class Monitor:
         else:
             self.sampler = Sampler(fit, checks, on_error)
             self._together = alone
-        self.meter = StepMeter(fit, self._record)
+        self.updates = Updates(self)
+        self.meter = StepMeter(fit, self.updates.record)
         self.window = Window(fit) if self.roster.guards else None
         self.summary: Summary | None = None
-        self._postpones = False
-        # Without a guard a device need not be waited for. On a CPU, looking costs nothing.
-        self._looks_first = bool(self.roster.guards) or fit.device.type == "cpu"
-        self._begun = self._is_first_batch = self._in_step = self._window_is_open = False
-        self._sampled = self._skipped = self._unusual = self._bad_on_all_ranks = False
+        self._begun = self._is_first_batch = self._in_step = self._sampled = False
+        self.had_backward = False
+        # A loop that runs backward itself need not tell us.
+        self._hears_of_backward = fit.accumulation is not None
         self._next_sample = 0
-        self._updating: list[Probe] | None = None
         self._publisher = Publisher(fit, self.sampler, self.reporter)
         self._began_at = self._ended_at = self._waited = 0.0
 
     @property
     def findings(self) -> Findings:
-        return fold(self.reporter.diagnosis.found.values())
+        return self.reporter.findings
 
     def begin_batch(self, batch: Any, step: int, batch_index: int = 0) -> None:
         self._began_at = now = perf_counter()
@@ -89,12 +90,9 @@ class Monitor:
             sampler.end_forward()
         if sampler.every_batch:
             sampler.each_batch(batch)
-        window = self.window
-        if window is not None:
-            if not self._window_is_open:
-                self._window_is_open = True
-                window.open()
-            window.add(batch, batch_index)
+        self.had_backward = False
+        if self.window is not None:
+            self.window.add(batch, batch_index, history.age >= self._next_sample)
         if not self._in_step:
             self._in_step = True
             if history.age >= self._next_sample:
@@ -113,11 +111,34 @@ class Monitor:
             self.reporter.judge()
 
         self._together(begin_checks)
-        self._review()
+        self.review()
 
-    def _review(self) -> None:
-        for check in self.roster.reviewers:
-            check.review(self)
+    def review(self) -> None:
+        """Where all ranks arrive and the rules have run. May raise a verdict."""
+        if self.roster.reviewers:
+            self._together(lambda: self._call("review", self.roster.reviewers))
+
+    def _call(self, method: str, checks: Sequence[Check]) -> None:
+        self.roster.each(method, self, among=checks)
+
+    def attempt(self, what: str, work: Callable[[], None]) -> bool:
+        """Do work that a guard can do without. False if it failed on any rank. A collective."""
+        backend, failure = self.fit.backend, None
+        try:
+            with backend.at_stage(0):
+                work()
+        except RankLeft:
+            raise
+        except OnAnotherRank:  # That one will say why.
+            pass
+        except Exception as error:
+            failure = describe(error)
+            self.reporter.internal_error(what, error)
+        failures = backend.all_gather(failure)
+        for rank, why in enumerate(failures):
+            if why is not None:
+                self.reporter.internal_error(what, OnAnotherRank(f"on rank {rank}, {why}"))
+        return not any(failures)
 
     def before_backward(self, loss: Tensor, original: Tensor | None = None) -> None:
         """Takes the loss as backward gets it: divided by ``fit.loss_factor``, and scaled.
@@ -125,76 +146,82 @@ class Monitor:
         Args:
             original: The user's own tensor, from a loop that passes a copy as ``loss``.
         """
-        self.meter.losses.append(loss.detach())
+        value = self.fit.backend.local(loss)
+        self.meter.losses.append(value.mean() if value.numel() != 1 else value)
+        self.had_backward = True
         if self.sampler.forward is not None:
             self.sampler.note_loss(loss, original)
 
     def _after_first_backward(self) -> None:
         self._is_first_batch = False
+        if not self.fit.optimizers:
+            return
 
         def experiment() -> None:
             self.roster.each("after_first_backward", self)
             self.reporter.judge()
 
         self._together(experiment)
-        self._review()
+        self.review()
 
-    def before_update(self, index: int, earlier: Reading | None = None) -> bool:
-        """Measure the gradients of optimizer ``index``. True if its step must be skipped.
-
-        Args:
-            earlier: Their measurement, from a loop that may have clipped them since.
-        """
-        sampler = self.sampler
-        if sampler.forward is not None:
-            sampler.pause()
+    def _reach_update(self) -> None:
+        if self.sampler.forward is not None:
+            self.sampler.pause()
         if self._is_first_batch:
             self._after_first_backward()
-        self._window_is_open = False
-        probes = None
-        if sampler.owed and not (earlier and earlier.is_joint):
-            probes = sampler.owed.pop(index, None)
-        if probes is not None:
-            self.fit.backend.compare_norms(self.fit.optimized[index])
-        reading = (
-            self.meter.redate(earlier) if earlier else self.meter.measure(index, probes is None)
-        )
-        if probes is None and self._postpones and self.meter.postpone(reading, self._looks_first):
-            return False
-        self.meter.drain()
-        self.meter.resolve(reading, gradients_at_hand=earlier is None)
-        if probes is not None:
-            self.meter.refine(reading)
-            sampler.call(probes, "before_update", index, reading.step, self.meter.by_name(reading))
-        reason = None
-        for guard in self.roster.guards:
-            reason = guard.veto(self, reading) or reason
-        if self.roster.guards and not isfinite(reading.step.norm):
-            self._bad_on_all_ranks = True
-        if reason is not None:
-            reading.step = reading.step._replace(outcome=reason)
-            self._skipped = True
-        elif probes is not None:
-            self._updating = probes
-        self._record(reading)
-        return reason is not None
 
-    def _record(self, reading: Reading) -> None:
-        step = reading.step
-        self.history.tracks[reading.index].add(step)
-        if reading.loss_is_bad or step.outcome not in (APPLIED, EMPTY) or not isfinite(step.norm):
-            self._unusual = True
-        for check in self.roster.recorders:
-            check.record_step(reading.index, step)
+    def before_clipping(self, index: int, will_be_edited: bool) -> Reading:
+        """For a loop that says when the gradients are complete: measure them there."""
+        self._reach_update()
+        return self.updates.measure(index, will_be_edited)
+
+    def before_update(
+        self,
+        index: int,
+        earlier: Reading | None = None,
+        edited: bool = False,
+        by_scaler: bool = True,
+    ) -> bool:
+        """Just before optimizer ``index`` updates. True if that must be skipped.
+
+        Args:
+            earlier: The measurement of its gradients, from a loop that may have clipped them since.
+            edited: Whether code of the user's may have written to them since.
+            by_scaler: False if the step goes past the loss scaler, which then skips no overflow.
+        """
+        self._reach_update()
+        if self.window is not None:
+            self.window.is_open = False
+        return self.updates.decide(index, earlier, edited, by_scaler)
 
     def after_update(self, index: int) -> None:
         """After the optimizer's step, or after it was skipped."""
         self.meter.losses = []  # LBFGS runs backward again within its step.
-        if self._updating is not None:
-            probes, self._updating = self._updating, None
-            self.sampler.call(probes, "after_update", index)
+        self.updates.conclude(index)
         if self.sampler.forward is not None:
             self.sampler.forward.paused = False
+
+    @property
+    def _lacks_backward(self) -> bool:
+        """As in SWA's last pass, or when the user's code has dropped the batch."""
+        self._hears_of_backward |= self.had_backward
+        return self._hears_of_backward and not self.had_backward
+
+    def undo(self, ends_batch: bool = False, checks_loss: bool = False) -> None:
+        """Put back what a bad batch has done to the buffers, where no backward can need them.
+
+        Args:
+            ends_batch: Whether the batch has had every backward that it will have.
+            checks_loss: Whether to wait for the latest loss of a window that is not complete.
+        """
+        window, losses = self.window, self.meter.losses
+        if window is None:
+            return
+        if ends_batch and self._lacks_backward:
+            window.is_suspect = True
+        if checks_loss and losses and not window.buffers.is_empty:
+            window.is_suspect |= not losses[-1].isfinite().all()
+        window.undo()
 
     def end_batch(self, ends_step: bool) -> None:
         """``ends_step`` says whether the loggers' x axis moves on after this batch."""
@@ -202,14 +229,15 @@ class Monitor:
             self.sampler.end_forward()
         if self._is_first_batch:
             self._after_first_backward()
-        if self._skipped and self.window is not None:
-            # Not sooner: a later backward in this batch may have saved these buffers.
-            self.window.buffers.restore()
-            self._skipped = False
+        updates, window = self.updates, self.window
+        if window is not None:
+            window.end_batch(self._lacks_backward)
+            if window.buffers.mended and window.mends:
+                updates.unusual = True
         history = self.history
         if ends_step:
             self._in_step = False
-            if self._sampled or self._unusual or history.age % _LONGEST_UNJUDGED == 0:
+            if self._sampled or updates.unusual or history.age % _LONGEST_UNJUDGED == 0:
                 self._end_notable_step()
             else:
                 history.age += 1
@@ -222,26 +250,27 @@ class Monitor:
 
     def _end_notable_step(self) -> None:
         history, sampler, reporter = self.history, self.sampler, self.reporter
-        sampled, unusual, self._sampled, self._unusual = self._sampled, self._unusual, False, False
+        updates = self.updates
+        sampled, unusual = self._sampled, updates.unusual
+        self._sampled = updates.unusual = False
         self.meter.drain()
         if sampled:
             sampler.end()
             self._publisher.note_sample()
             del self.meter.losses[:-_MOST_LOSSES]  # They pile up if no optimizer ever steps.
         history.age += 1
-        self._postpones = not any(guard.may_veto_finite_steps for guard in self.roster.guards)
+        updates.postpones = not any(guard.may_veto_finite_steps for guard in self.roster.guards)
         self._next_sample = history.age + next_due(history.age, history.step + 1, sampler.spacings)
 
         def judge_and_react() -> None:
             if unusual or reporter.is_time_to_judge() or history.ruined:
                 self._judge()
-            for guard in self.roster.guards:
-                guard.react(self)
+            self._call("react", self.roster.guards)
 
-        if sampled or self._bad_on_all_ranks:
-            self._bad_on_all_ranks = False
+        if sampled or updates.bad_on_all_ranks:
+            updates.bad_on_all_ranks = False
             self._together(judge_and_react)
-            self._review()
+            self.review()
         else:  # A bad loss may be this rank's alone, and then the others do not come here.
             judge_and_react()
 
@@ -269,47 +298,57 @@ class Monitor:
     def end_validation_batch(self, loss: Any) -> None:
         self.sampler.call(self.sampler.probes, "end_validation_batch", loss)
 
-    def end_validation(self, logged: dict[str, float]) -> None:
+    def _interrupt(self) -> None:
         self._ended_at = 0.0
         self.meter.drain()
+        if self.window is not None:
+            self.window.buffers.interrupt()
+
+    def end_validation(self, logged: dict[str, float]) -> None:
+        self._interrupt()
         self.sampler.call(self.sampler.probes, "end_validation", logged)
         self.reporter.judge()
-        self._review()
+        self.review()
 
     def end_epoch(self) -> None:
-        self._ended_at = 0.0
+        self.undo()
+        self._interrupt()
         self.history.epochs += 1
-        self.meter.drain()
         self.sampler.call(self.sampler.probes, "end_epoch")
         if self.fit.log_every_n_steps:
             self._emit_scalars("epoch_scalars")
 
-    def finish(self, error: BaseException | None = None) -> Summary:
-        """End the fit, remove every hook and write the summary. May be called twice."""
-        if self.summary is not None:
-            return self.summary
-        notes: list[str] = []
-        try:
-            # After an error the other ranks may be gone, so nothing is measured any more.
-            if error is None:
-                self.sampler.end_forward()
-                self.sampler.call(self.sampler.probes, "finish")
-                self.history.finished = True
-                self._together(self._flush, is_last=True)
-            else:
-                self._flush()
-            concluded = self.roster.each("conclude", self)
-            notes = list(dict.fromkeys(line for lines in concluded for line in lines))
-        finally:
-            self.sampler.close()
-            self.window = None
-            self.summary = self.reporter.summarise(notes, error)
-            self.reporter.emit("finish", self.summary)
+    def finish(self, error: BaseException | None = None) -> None:
+        """Take the last measurements, run the rules once more and remove every hook."""
+        # After an error the other ranks may be gone, so nothing is measured any more.
         if error is None:
-            self._review()
-        return self.summary
+            self.sampler.end_forward()
+            self.sampler.call(self.sampler.probes, "finish")
+            self.history.finished = True
+            self._together(self._conclude, is_last=True)
+        else:
+            self._conclude()
+        self.close()
 
-    def _flush(self) -> None:
+    def _conclude(self) -> None:
+        self.undo()
+        self._call("finish", self.roster.checks)
         self._judge()
         if self.fit.log_every_n_steps:
             self._log()
+        for lines in self.roster.each("conclude", self):
+            self.reporter.notes += lines
+
+    def close(self) -> None:
+        """Remove every hook, whatever state the monitor is in. May be called twice."""
+        window, self.window = self.window, None
+        try:
+            self.sampler.close()
+        except Exception:
+            for probe in self.sampler.probes:
+                with suppress(Exception):
+                    probe.close()
+            raise
+        finally:
+            if window is not None and window.is_skipped:
+                window.undo()

@@ -8,6 +8,11 @@ from lightning_nndebug.monitor import Monitor
 STATE_VERSION = 1
 
 
+def empty_state() -> dict[str, Any]:
+    """Of a fit whose monitor is off."""
+    return {"version": STATE_VERSION, "tracks": [], "checks": {}}
+
+
 def state_of(monitor: Monitor) -> dict[str, Any]:
     monitor.meter.drain()
     return {

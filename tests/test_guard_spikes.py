@@ -33,11 +33,10 @@ class Dictated(L.LightningModule):
     def training_step(self, batch, batch_idx):
         return (self.weight + 100 * self.backbone) * batch
 
-    def on_before_optimizer_step(self, optimizer):
-        self.applied.append(self.global_step)
-
     def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), 1e-3)
+        optimizer = torch.optim.SGD(self.parameters(), 1e-3)
+        optimizer.register_step_post_hook(lambda *_: self.applied.append(self.global_step))
+        return optimizer
 
 
 def batches(norms):
@@ -45,7 +44,7 @@ def batches(norms):
 
 
 def skipped_steps(norms, model=None, max_norm=None, **options):
-    model, guard = model or Dictated(), nnd.GradSpikeGuard(max_norm=max_norm, capture=False)
+    model, guard = model or Dictated(), nnd.GradSpikeGuard(max_norm=max_norm)
     trainer = fit(model, batches(norms), [guard], **{"max_epochs": 1, **options})
     return sorted(set(range(model.applied[0], trainer.global_step)) - set(model.applied))
 

@@ -290,14 +290,23 @@ def test_routine_overflows_are_counted_and_left_to_the_scaler(optimizer):
     assert_identical(state, run([])[1])
 
 
-def test_a_true_nan_gradient_under_a_scaler_is_no_overflow():
-    plugin, data = loss_scaling(256.0), loader(*weighted(6, {3: 0.0}))
+def test_a_nan_gradient_of_a_finite_loss_is_left_to_the_scaler_and_not_run_again():
+    class Counted(Planted):
+        def training_step(self, batch, batch_idx):
+            calls.append(batch_idx)
+            return super().training_step(batch, batch_idx)
 
-    trainer = fit(Planted(sqrt_at_zero), data, [nnd.NonFiniteGuard()], plugins=[plugin])
+    def run(callbacks):
+        plugin, data = loss_scaling(256.0), loader(*weighted(6, {3: 0.0}))
+        trainer = fit(Counted(sqrt_at_zero), data, callbacks, plugins=[plugin])
+        return trainer, [training_state(trainer), plugin.state_dict()]
 
-    assert alarms(trainer)[0].evidence["cause"] == "sqrt-at-zero"
-    assert skipped(trainer) == {"non-finite": 2}
-    assert plugin.scaler.get_scale() == 256
+    calls = []
+    trainer, state = run([nnd.NonFiniteGuard()])
+
+    assert calls == [*range(6)] * 2
+    assert nnd.findings(trainer) == []
+    assert_identical(state, run([])[1])
 
 
 def test_rank_zero_reports_and_saves_what_began_on_another_rank(monkeypatch):
@@ -354,7 +363,7 @@ def test_a_collapsing_scale_raises():
         Planted(sqrt_at_zero),
         data,
         nnd.NonFiniteGuard(),
-        "scale has collapsed",
+        "gradient of sqrt.*scale has collapsed",
         plugins=[loss_scaling(256.0)],
     )
 

@@ -81,7 +81,7 @@ def exp_overflow(h, flag):
 
 
 def masked_row(h, flag):
-    return h.masked_fill(flag == 0, -math.inf).softmax(1)
+    return (h + torch.zeros_like(flag).masked_fill(flag == 0, -math.inf)).softmax(1)
 
 
 def float16_range(h, flag):
@@ -211,10 +211,15 @@ def test_a_target_that_is_masked_too_late_is_blamed_though_the_loss_is_finite():
 
 
 def test_a_loss_over_ignored_targets_is_an_empty_mean():
+    class Squared(Classifier):
+        def training_step(self, batch, batch_idx):
+            loss = super().training_step(batch, batch_idx)
+            return loss * self.net[0].weight.square().sum()  # Or the gradients would be sound.
+
     x, y = blobs(96)
     y[16:32] = -100
 
-    stage, _, cause = origin(finding_of(Classifier(), loader(x, y)))
+    stage, _, cause = origin(finding_of(Squared(), loader(x, y)))
 
     assert (stage, cause) == ("loss", "empty-mean")
 
@@ -289,7 +294,7 @@ def test_a_plain_loop_names_the_input_and_says_what_it_could_not_do(has_step):
     assert Capture.load(finding.evidence["capture"]).batches[0][0][0][4].isnan().all()
 
 
-def test_a_step_that_writes_to_its_weights_is_traced_on_a_full_copy():
+def test_a_step_that_writes_to_its_weights_is_traced():
     class Clamping(Planted):
         def forward(self, x):
             self.net[0].weight.data.mul_(0.99)

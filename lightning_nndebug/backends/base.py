@@ -1,6 +1,7 @@
 """How to reach the tensors of a model that lives whole in this process."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from math import inf, isfinite, sqrt
 from typing import Any, TypeVar
 
@@ -93,14 +94,18 @@ class Backend:
         scaler: The ``GradScaler`` in use, if any.
         cannot_copy: Why the model cannot be copied and run on the side, if so.
         cannot_check: The rules that this engine leaves blind, each with the reason.
-        shares_loss: Whether all ranks see the same loss, so that it may decide a skip.
+        engine: What updates the weights in the optimizer's stead, if anything does.
+        may_average_by_hand: Whether there are other processes, and no wrapper that averages.
+        reduces_norms: Whether each step's norms come from a collective.
+        broadcasts_buffers: Whether rank 0's buffers replace the others before a forward pass.
     """
 
     rank = 0
     world_size = 1
     cannot_copy: str | None = None
     cannot_check: Mapping[str, str] = {}
-    shares_loss = True
+    engine: Any = None
+    may_average_by_hand = reduces_norms = broadcasts_buffers = False
 
     def __init__(self, scaler: Any = None) -> None:
         self.scaler = scaler if scaler is not None and scaler.is_enabled() else None
@@ -109,6 +114,15 @@ class Backend:
     def engine_scale(self) -> float:
         """The loss scale of an engine that applies one inside its own backward, or else 0."""
         return 0.0
+
+    @property
+    def has_peers(self) -> bool:
+        """Whether other processes may have a hand in the gradients."""
+        return self.world_size > 1 or self.may_average_by_hand
+
+    def is_averaged(self) -> bool:
+        """After a backward: False if the gradients may yet be averaged over processes."""
+        return not self.may_average_by_hand
 
     def is_updating(self) -> bool:
         """False if the loop's call to ``step`` will only count a batch towards a window."""
@@ -129,8 +143,9 @@ class Backend:
     def gradient_reader(self, parameters: list[nn.Parameter]) -> GradientReader:
         return GradientReader(parameters)
 
-    def compare_norms(self, parameters: list[nn.Parameter]) -> None:
-        """On a sampled step: see that all ranks still decide from equal norms. A collective."""
+    def compare_norms(self, parameters: list[nn.Parameter]) -> bool:
+        """On a sampled step: True if the ranks' norms have begun to differ. A collective."""
+        return False
 
     def local(self, parameter: Tensor) -> Tensor:
         """The values of a parameter that this process holds."""
@@ -158,6 +173,30 @@ class Backend:
     def gradients_are_scaled(self, optimizer: Optimizer) -> bool:
         return self.scaler is not None and not private.has_unscaled(self.scaler, optimizer)
 
+    def has_found_overflow(self, optimizer: Optimizer) -> bool:
+        """Whether the scaler has unscaled these gradients, and found one that is not finite."""
+        if self.scaler is None or self.gradients_are_scaled(optimizer):
+            return False
+        return any(self.scaler._found_inf_per_device(optimizer).values())
+
+    def skips_overflow(self, optimizer: Optimizer) -> bool:
+        """Whether loss scaling will leave out a step whose gradients are not finite."""
+        will_look = bool(self.engine_scale) or self.gradients_are_scaled(optimizer)
+        return will_look or self.has_found_overflow(optimizer)
+
+    def begin_roll_call(self, name: str) -> None:
+        """From here on, a rank may ``leave``. All give the same name, which no other fit has."""
+
+    def meet(self) -> None:
+        """Wait for all ranks, and raise ``RankLeft`` if one has left. A collective."""
+
+    def leave(self, reason: str) -> None:
+        """Take no more part in our collectives. The others learn it at their next one."""
+
+    def at_stage(self, position: int) -> AbstractContextManager[None]:
+        """Around one of several pieces of work with collectives, which a rank may abandon."""
+        return nullcontext()
+
     def all_gather(self, value: T) -> list[T]:
         """Every rank's value. A collective: every rank must call it, or none."""
         return [value]
@@ -178,8 +217,6 @@ class Backend:
         return build(optimizers)
 
     def discard_gradients(self, optimizer: Optimizer) -> None:
-        """Leave the optimizer and the scaler ready for the next window, after a skipped one."""
+        """Leave the optimizer ready for the next window, after a skipped one."""
         optimizer.zero_grad(set_to_none=True)
-        if self.scaler is not None:
-            # Passing the scale keeps it and its growth count, as if the window had never been.
-            self.scaler.update(self.scaler.get_scale())
+        private.mark_as_stepped(optimizer)

@@ -1,15 +1,19 @@
 """Several processes that each hold the whole model, and what the sharded engines build on."""
 
-from collections.abc import Hashable
-from math import hypot, inf
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from math import inf
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from xxhash import xxh3_64_intdigest
 
 from lightning_nndebug.backends.base import Backend, GradientReader
 from lightning_nndebug.backends.norms import exact_norm, gather, is_plain, make_plain, plain_norms
+from lightning_nndebug.backends.roll_call import RollCall
+from lightning_nndebug.errors import OnAnotherRank
 
 T = TypeVar("T")
 
@@ -26,7 +30,7 @@ class Part(NamedTuple):
     copies: int
 
 
-class OutOfStep(Exception):
+class OutOfStep(OnAnotherRank):
     """Another rank has left the work that this collective belongs to."""
 
 
@@ -34,17 +38,14 @@ class Distributed(Backend):
     """DDP: the gradients arrive averaged, so an ordinary step needs no collective of ours.
 
     Attributes:
-        stage: How far this rank has come in a stretch of work that another rank may abandon.
-            Infinite outside such a stretch.
-        reduces_norms: Whether each step's norms come from a collective.
+        stage: How far this rank has come in each of the nested stretches of work that another rank
+            may abandon. It ends with infinity, so that a stretch sorts before what follows it.
+        wrapper: DDP's, if the model has one.
         replica: Equal on the ranks that work on one batch together, as tensor parallel ones do.
-        broadcasts_buffers: Whether rank 0's buffers replace the others before a forward pass.
         configured_batch: The micro-batch size and accumulation that the engine was told of.
     """
 
-    shares_loss = False
-    reduces_norms = False
-    broadcasts_buffers = False
+    wrapper: Any = None
     configured_batch: tuple[int, int] | None = None
 
     def __init__(self, scaler: Any = None, group: Any = None) -> None:
@@ -52,7 +53,8 @@ class Distributed(Backend):
         self.group = group
         self.rank = self.replica = dist.get_rank(group)
         self.world_size = dist.get_world_size(group)
-        self.stage: float = inf
+        self.stage: tuple[float, ...] = (inf,)
+        self._roll_call: RollCall | None = None
         self.everything = Part(None, self.world_size)
 
     def part(self, parameter: Tensor) -> Part:
@@ -77,12 +79,37 @@ class Distributed(Backend):
     def gradient_reader(self, parameters: list[nn.Parameter]) -> GradientReader:
         return _Reader(parameters, self)
 
-    def compare_norms(self, parameters: list[nn.Parameter]) -> None:
-        if not self.reduces_norms:
-            _, vector = GradientReader(parameters).read([])
-            norm = 0.0 if vector is None else hypot(*vector.tolist())
-            # Gradients that bypass the all-reduce would let one rank skip a step alone.
-            self.reduces_norms = len(set(self.all_gather(repr(norm)))) > 1
+    def is_averaged(self) -> bool:
+        in_no_sync = self.wrapper is not None and not self.wrapper.require_backward_grad_sync
+        return super().is_averaged() and not in_no_sync
+
+    def compare_norms(self, parameters: list[nn.Parameter]) -> bool:
+        if self.reduces_norms:
+            return False
+        _, vector = GradientReader(parameters).read([])
+        norms = [] if vector is None else vector.tolist()
+        # Gradients that bypass the all-reduce would let one rank skip a step alone.
+        self.reduces_norms = len(set(self.all_gather(xxh3_64_intdigest(repr(norms).encode())))) > 1
+        return self.reduces_norms
+
+    def begin_roll_call(self, name: str) -> None:
+        self._roll_call = RollCall(name, self.group) if self.world_size > 1 else None
+
+    def meet(self) -> None:
+        if self._roll_call is not None:
+            self._roll_call.meet()
+
+    def leave(self, reason: str) -> None:
+        if self._roll_call is not None:
+            self._roll_call.leave(reason)
+
+    @contextmanager
+    def at_stage(self, position: int) -> Iterator[None]:
+        outer, self.stage = self.stage, (*self.stage[:-1], position, inf)
+        try:
+            yield
+        finally:
+            self.stage = outer
 
     def all_gather(self, value: T) -> list[T]:
         """Every rank's value. Waits for ranks at an earlier ``stage`` to give theirs up.
@@ -91,6 +118,7 @@ class Distributed(Backend):
             OutOfStep: If a rank is at a later stage, and so will never send its value.
         """
         while True:
+            self.meet()
             received: list[Any] = [None] * self.world_size
             dist.all_gather_object(received, (self.stage, value), self.group)
             stages = [stage for stage, _ in received]
@@ -108,6 +136,7 @@ class Distributed(Backend):
 
     def add_up(self, values: Tensor) -> Tensor:
         """The sum over the ranks. A collective that no rank may leave out."""
+        self.meet()
         if "gloo" not in dist.get_backend(self.group) and values.is_cpu:
             values = values.to(torch.accelerator.current_accelerator())
         dist.all_reduce(values, group=self.group)

@@ -25,7 +25,7 @@ def backend_for(
 
     Args:
         together: Whether all ranks train this one model, even if no wrapper shows it. Without
-            either, each process is taken to run a job of its own.
+            either, a process may run a job of its own, so none waits for another.
     """
     if not (dist.is_available() and dist.is_initialized()):
         return Backend(scaler)
@@ -49,7 +49,10 @@ def backend_for(
     wrapper = next((m for m in modules if isinstance(m, DistributedDataParallel)), None)
     group = None if wrapper is None else wrapper.process_group
     if (wrapper is None and not together) or dist.get_world_size(group) == 1:
-        return Backend(scaler)
+        alone = Backend(scaler)
+        alone.may_average_by_hand = wrapper is None and dist.get_world_size() > 1
+        return alone
     backend = Distributed(scaler, group)
+    backend.wrapper, backend.may_average_by_hand = wrapper, wrapper is None
     backend.broadcasts_buffers = wrapper is not None and wrapper.will_sync_module_buffers()
     return backend

@@ -16,11 +16,15 @@ _PER_BATCH_HOOKS = (
 class _Attaching(AnyCallback):
     """Puts the shared driver among the Trainer's callbacks, and then stays out of the way."""
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Lightning gives each callback two methods of the module, which would take it along."""
+        return {k: v for k, v in vars(self).items() if k not in ("log", "log_dict")}
+
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         for hook in _PER_BATCH_HOOKS:
             if getattr(type(self), hook) is getattr(AnyCallback, hook):
                 setattr(self, hook, None)  # Lightning passes over a hook that is not callable.
-        checks = _checks_of(trainer)
+        checks = checks_of(trainer)
         if not checks:
             return
         driver = driver_of(trainer)
@@ -79,7 +83,7 @@ def _kind(callback: DebugCallback) -> type:
     return next(kind for kind in type(callback).__mro__ if DebugCallback in kind.__bases__)
 
 
-def _checks_of(trainer: Any) -> list[DebugCallback]:
+def checks_of(trainer: Any) -> list[DebugCallback]:
     written = one_of_each(c for c in trainer.callbacks if not isinstance(c, FromEnvironment))
     # Lightning appends to the user's list, so one that served an earlier Trainer holds two.
     bundles = [c for c in trainer.callbacks if isinstance(c, FromEnvironment)]

@@ -2,7 +2,7 @@
 
 from dataclasses import astuple, dataclass
 from math import isfinite
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lightning_nndebug.callbacks.base import DebugCallback
 from lightning_nndebug.fit import Fit
@@ -19,6 +19,9 @@ from lightning_nndebug.record import APPLIED, EMPTY, Step
 from lightning_nndebug.rules.gradients import exploding_gradient, vanishing_gradient
 from lightning_nndebug.rules.reach import no_gradient
 from lightning_nndebug.rules.spikes import gradient_spike
+
+if TYPE_CHECKING:
+    from lightning_nndebug.monitor import Monitor
 
 
 @dataclass(slots=True)
@@ -113,6 +116,13 @@ class GradNormAggregator(DebugCallback):
                 f"{optimizer_prefix(index)}_epoch", fit.history.plan.clip_norm
             ).items()
         }
+
+    def conclude(self, monitor: "Monitor") -> list[str]:
+        note = (
+            "With several processes and no DDP wrapper, gradient norms were taken at the "
+            "optimizer's step, after any averaging and clipping by hand."
+        )
+        return [note] if monitor.fit.backend.may_average_by_hand else []
 
     def state(self) -> dict[str, Any]:
         # The open window is not stored: the fit that saved it writes it when it ends.

@@ -56,9 +56,17 @@ class GradSpikeGuard(Guard, DebugCallback):
         super().reset(fit)
         self._most_gradients: dict[int, int] = {}
 
+    def begin(self, monitor: "Monitor", batch: Any) -> None:
+        if monitor.fit.backend.may_average_by_hand:
+            monitor.reporter.emit(
+                "status",
+                "GradSpikeGuard cannot see a spike that is clipped by hand: with several processes "
+                "and no DDP wrapper, gradients are judged at the optimizer's step",
+            )
+
     def veto(self, monitor: "Monitor", reading: Reading) -> str | None:
         step, index = reading.step, reading.index
-        if step.outcome != APPLIED or not step.norm < inf:
+        if step.outcome != APPLIED or not step.norm < inf or reading.ruins_weights:
             return None
         if self.max_norm is not None:
             skips = step.norm > self.max_norm
@@ -68,14 +76,17 @@ class GradSpikeGuard(Guard, DebugCallback):
             return None
         else:
             skips = is_spike(step.norm, monitor.history.tracks[index], self.thresholds)
-        if not skips:
-            return None
-        if self.capture and len(self._saved) < _MOST_CAPTURES:
+        return SPIKE if skips else None
+
+    def explain(self, monitor: "Monitor", reading: Reading) -> None:
+        def save() -> None:
             inquiry = self._inquiry(monitor, reading)
             saved = inquiry.save(SPIKE, inquiry.rank_with_highest_loss())
             self._saved.append(saved)
             monitor.history.spike_capture = saved.path or monitor.history.spike_capture
-        return SPIKE
+
+        if self.capture and len(self._saved) < _MOST_CAPTURES:
+            self._attempt(monitor, "Saving a spike", save)
 
     def react(self, monitor: "Monitor") -> None:
         """A skipped step is news at once, also while the fit is too young for the rule."""

@@ -1,6 +1,6 @@
 """What the two guards share: the count of skipped steps, and their captures."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
 from lightning_nndebug.check import Check
@@ -33,6 +33,13 @@ class Guard(Check):
     def reset(self, fit: Fit) -> None:
         self._saved = []
         self._steps_logged = 0
+        self._failed: set[str] = set()
+
+    def _attempt(self, monitor: "Monitor", what: str, work: Callable[[], None]) -> bool:
+        """Do work that must not cost the guard its skips. After a failure it is left out."""
+        if what not in self._failed and not monitor.attempt(what, work):
+            self._failed.add(what)
+        return what not in self._failed
 
     def _inquiry(self, monitor: "Monitor", reading: Reading) -> Inquiry:
         assert monitor.window is not None

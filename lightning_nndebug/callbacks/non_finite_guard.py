@@ -3,16 +3,16 @@
 from collections.abc import Iterable
 from dataclasses import replace
 from math import isfinite
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from lightning_nndebug.cadence import OPENING_STEPS
 from lightning_nndebug.callbacks.base import DebugCallback
 from lightning_nndebug.callbacks.guard import Guard
+from lightning_nndebug.core.rollback import Marks
 from lightning_nndebug.errors import NonFiniteError
 from lightning_nndebug.facts.run import BadStep
 from lightning_nndebug.fit import Fit
 from lightning_nndebug.forensics.culprit import epsilon_vanishes, update_culprit
-from lightning_nndebug.forensics.inquiry import Saved
 from lightning_nndebug.measure.probe import Probe
 from lightning_nndebug.measure.ruin import RuinProbe
 from lightning_nndebug.measure.steps import Reading
@@ -23,18 +23,19 @@ from lightning_nndebug.thresholds import Thresholds, require_choice
 if TYPE_CHECKING:
     from lightning_nndebug.monitor import Monitor
 
-# How many overflows may be run again, only to turn out routine.
-_FREE_RERUNS = 10
-_STEPS_PER_RERUN = 200
+_UNSEEN_UPDATES = (
+    "the weights are updated without a step of the fit's optimizers, so no step can be skipped"
+)
 
 
 class NonFiniteGuard(Guard, DebugCallback):
     """Keep NaN and infinity out of the weights.
 
-    A step whose loss or gradients are not finite is skipped with its whole accumulation window.
-    Weights, optimizer state and buffers stay bit-identical; the schedule still advances. Overflows
-    that a loss scaler handles are only counted. The first bad step is run again on a copy, to name
-    its origin.
+    A step whose gradients are not finite, once your hooks and any clipping have been, is skipped
+    with its whole accumulation window. Weights, optimizer state and buffers stay bit-identical; the
+    schedule still advances. The first such step is run again on a copy, to name its origin. A loss
+    that is not finite is only reported if its gradients are sound, and overflows that a loss scaler
+    handles are only counted.
 
     Logs ``nndebug/skipped_steps`` and ``nndebug/scaler_overflows``. Reports ``non-finite``.
 
@@ -71,8 +72,18 @@ class NonFiniteGuard(Guard, DebugCallback):
         super().reset(fit)
         # These follow from shared decisions alone, so all ranks enter a collective or none does.
         self._explained_step = -1
-        self._routine_overflows = 0
         self._updates_to_try: dict[int, int] = {}
+        self._ruined_by_update: list[str] = []
+        # These are this rank's own.
+        self._has_harmless_nans = self._misses_updates = False
+        self._marks: Marks | None = None
+        fit.history.unmeasured["non_finite"] = "no optimizer step was taken"
+
+    def begin(self, monitor: "Monitor", batch: Any) -> None:
+        assert monitor.window is not None
+        monitor.window.mends = True
+        if not monitor.fit.backend.cannot_copy:
+            self._marks = Marks(list(monitor.fit.parameters.values()), monitor.fit.backend)
 
     @property
     def _patience(self) -> int:
@@ -84,31 +95,48 @@ class NonFiniteGuard(Guard, DebugCallback):
 
     def veto(self, monitor: "Monitor", reading: Reading) -> str | None:
         step = reading.step
+        monitor.history.measured.add("non_finite")
+        if reading.ruins_weights:
+            return NON_FINITE
         if isfinite(step.norm):
-            # A loss that only this rank sees must not decide, or the ranks would part.
-            if reading.loss_is_bad and monitor.fit.backend.shares_loss:
-                self._report(monitor, reading)
-                return NON_FINITE
-            if reading.loss_is_bad and monitor.history.first_bad_step is None:
-                self._explain(monitor, reading, _symptoms(monitor, reading), shared=False)
             tries = self._updates_to_try.get(reading.index)
-            return NON_FINITE if tries != 0 and self._update_would_ruin(monitor, reading) else None
+            if tries != 0 and self._update_would_ruin(monitor, reading):
+                return NON_FINITE
+            if reading.loss_is_bad:
+                self._has_harmless_nans |= not reading.was_repaired
+                self._note(monitor, reading)
+            return None
         if step.outcome != OVERFLOW or self._is_no_overflow(monitor, reading):
-            self._report(monitor, reading)
             return NON_FINITE
         if step.scale < COLLAPSED_SCALE:
-            self._report(monitor, reading)
+            if failures_in_a_row(monitor.history.tracks[reading.index]) + 1 >= self._patience:
+                return NON_FINITE
+            self._note(monitor, reading)
+        elif reading.loss_is_bad:
+            self._note(monitor, reading)
         return None
 
     def _is_no_overflow(self, monitor: "Monitor", reading: Reading) -> bool:
-        """A loss scaler takes every NaN for an overflow. A run without the scale tells."""
-        history = monitor.history
-        is_searching = not history.tracks[reading.index].typical
-        allowed = _FREE_RERUNS + history.age // _STEPS_PER_RERUN
-        may_rerun = not is_searching and self._routine_overflows < allowed
-        fails = self._inquiry(monitor, reading).fails_unscaled(may_rerun)
-        self._routine_overflows += may_rerun and not fails
-        return fails
+        """A loss scaler takes every NaN for an overflow, but no scale mends a NaN in the loss.
+
+        If in doubt the scaler has its way: it skips the step too, and must be free to back off.
+        """
+        backend, track = monitor.fit.backend, monitor.history.tracks[reading.index]
+        if backend.may_average_by_hand and backend.world_size == 1:
+            return False  # The other processes cannot know of this loss, and their scales fall.
+        has_applied = track.count > sum(track.outcomes.values())
+        if track.outcomes[NON_FINITE] and not has_applied:
+            return False
+        return any(backend.all_gather(reading.loss_is_bad and not self._has_harmless_nans))
+
+    def _note(self, monitor: "Monitor", reading: Reading) -> None:
+        """Report a step that we let pass. It may be this rank's alone, and is not run again."""
+        if monitor.history.first_bad_step is None:
+            bad, backend = _symptoms(monitor, reading), monitor.fit.backend
+            bad.ranks = [backend.rank] if backend.world_size > 1 and reading.loss_is_bad else []
+            bad.evidence = {"outcome": "repaired" if reading.was_repaired else reading.step.outcome}
+            self._file(monitor, bad)
+        monitor.history.touch("non_finite")
 
     def _update_would_ruin(self, monitor: "Monitor", reading: Reading) -> bool:
         """Try the first updates on a copy, if the optimizer is known to divide by zero."""
@@ -120,20 +148,44 @@ class NonFiniteGuard(Guard, DebugCallback):
             self._updates_to_try[index] = OPENING_STEPS * (is_plain and epsilon_vanishes(optimizer))
             if not self._updates_to_try[index]:
                 return False
-        inquiry = self._inquiry(monitor, reading)
-        ruined = inquiry.update_would_ruin()
-        self._updates_to_try[index] -= not ruined
-        if ruined and self._deserves_explaining(monitor, reading):
-            bad = BadStep(reading.step.step, None, ruined, len(fit.optimized[index]))
-            update_culprit(optimizer).describe(bad)
-            self._file(monitor, bad, inquiry.save(NON_FINITE))
-        return bool(ruined)
+        self._ruined_by_update = self._inquiry(monitor, reading).update_would_ruin()
+        self._updates_to_try[index] -= not self._ruined_by_update
+        return bool(self._ruined_by_update)
 
-    def _report(self, monitor: "Monitor", reading: Reading) -> None:
-        ruined = monitor.sampler.probe(RuinProbe).check()
+    def explain(self, monitor: "Monitor", reading: Reading) -> None:
+        fit, history = monitor.fit, monitor.history
+        by_update, self._ruined_by_update = self._ruined_by_update, []
+        was_ruined, is_checked = history.ruined is not None, self._check_weights(monitor)
+        ruined = None if was_ruined else history.ruined
         if self._deserves_explaining(monitor, reading) or ruined is not None:
-            self._explain(monitor, reading, ruined or _symptoms(monitor, reading), shared=True)
-        monitor.history.touch("non_finite")
+            bad, inquiry = ruined or _symptoms(monitor, reading), self._inquiry(monitor, reading)
+            if by_update:
+                bad = BadStep(reading.step.step, None, by_update, len(fit.optimized[reading.index]))
+                update_culprit(fit.optimizers[reading.index]).describe(bad)
+            self._file(monitor, bad)
+
+            def find_origin() -> None:
+                saved = inquiry.save(NON_FINITE) if by_update else inquiry.explain(bad)
+                self._saved.append(saved)
+                bad.capture = saved.path
+
+            self._attempt(monitor, "The search for a NaN's origin", find_origin)
+        if history.first_bad_step is not None:
+            evidence = history.first_bad_step.evidence
+            if not is_checked:
+                evidence["weights_unchecked"] = True
+            if reading.weights_moved:
+                evidence["weights_moved"] = True
+        history.touch("non_finite")
+
+    def _check_weights(self, monitor: "Monitor") -> bool:
+        """Sets ``history.ruined`` if they are. False if that cannot be told."""
+        probe = monitor.sampler.probe(RuinProbe)
+
+        def check() -> None:
+            probe.check()
+
+        return probe in monitor.sampler.probes and self._attempt(monitor, "RuinProbe", check)
 
     def _deserves_explaining(self, monitor: "Monitor", reading: Reading) -> bool:
         """The first bad step, and the one that ends the fit unless it continues the first."""
@@ -145,17 +197,56 @@ class NonFiniteGuard(Guard, DebugCallback):
         self._explained_step = step
         return True
 
-    def _explain(self, monitor: "Monitor", reading: Reading, bad: BadStep, shared: bool) -> None:
-        self._file(monitor, bad, self._inquiry(monitor, reading).explain(bad, shared))
-
-    def _file(self, monitor: "Monitor", bad: BadStep, saved: Saved) -> None:
-        self._saved.append(saved)
-        bad.capture = saved.path
+    def _file(self, monitor: "Monitor", bad: BadStep) -> None:
         monitor.history.first_bad_step = bad
         monitor.history.touch("non_finite")
 
+    def _review_buffers(self, monitor: "Monitor", looks_for_nan: bool) -> None:
+        """Say what was put back outside a skipped step, and what could not be."""
+        history, window = monitor.history, monitor.window
+        assert window is not None
+        mended, window.buffers.mended = window.buffers.mended, []
+        spoiled = window.buffers.spoiled() if looks_for_nan or mended else []
+        if history.first_bad_step is None:
+            # With no bad step to go by, any other buffer may hold NaN on purpose.
+            spoiled = [name for name in spoiled if name.endswith(("running_mean", "running_var"))]
+            if not (mended or spoiled):
+                return
+            history.first_bad_step = BadStep(history.step, None, [], 0)
+            history.first_bad_step.evidence["outcome"] = "no-update"
+        evidence = history.first_bad_step.evidence
+        if mended and "outcome" in evidence:
+            evidence.setdefault("buffers_put_back", mended)
+        if spoiled:
+            evidence["buffers_spoiled"] = spoiled
+        if mended or spoiled:
+            history.touch("non_finite")
+            monitor.reporter.judge()
+
+    def _notice_unseen_updates(self, monitor: "Monitor") -> None:
+        if self._marks is None or any(track.count for track in monitor.history.tracks):
+            self._marks = None
+        elif self._marks.have_moved():
+            self._marks, self._misses_updates = None, True
+            monitor.history.unmeasured["non_finite"] = _UNSEEN_UPDATES
+            monitor.reporter.emit("status", f"NonFiniteGuard cannot guard: {_UNSEEN_UPDATES}")
+
+    def finish(self, monitor: "Monitor") -> None:
+        self._review_buffers(monitor, looks_for_nan=True)
+
+    def conclude(self, monitor: "Monitor") -> list[str]:
+        lines, repaired = super().conclude(monitor), monitor.updates.repaired
+        if repaired:
+            lines.append(f"Steps whose gradients your own code made finite: {repaired}.")
+        if self._misses_updates:
+            lines.append(f"NonFiniteGuard could not guard: {_UNSEEN_UPDATES}.")
+        return lines
+
     def react(self, monitor: "Monitor") -> None:
         history = monitor.history
+        assert monitor.window is not None
+        self._review_buffers(monitor, looks_for_nan=monitor.window.is_discarded)
+        self._notice_unseen_updates(monitor)
         if history.ruined is None and history.first_bad_step is None:
             return
         in_a_row = max(map(failures_in_a_row, history.tracks), default=0)

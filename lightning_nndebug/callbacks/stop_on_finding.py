@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Literal
 from lightning_nndebug.callbacks.base import DebugCallback
 from lightning_nndebug.errors import NNDebugError
 from lightning_nndebug.finding import SEVERITIES, Finding
+from lightning_nndebug.reporter import INTERNAL_ERROR
 from lightning_nndebug.thresholds import require_choice
 
 if TYPE_CHECKING:
@@ -32,7 +33,7 @@ class StopOnFinding(DebugCallback):
         self.severity = severity
 
     def begin(self, monitor: "Monitor", batch: object) -> None:
-        if not any(check.rules for check in monitor.roster.checks):
+        if not (monitor.roster.failures or any(check.rules for check in monitor.roster.checks)):
             raise NNDebugError(
                 "StopOnFinding checks nothing by itself. Add default_callbacks() or DebugSuite."
             )
@@ -46,5 +47,7 @@ class StopOnFinding(DebugCallback):
 
     def _is_grave(self, finding: Finding) -> bool:
         """A warning that explains an error counts as that error."""
+        if finding.rule == INTERNAL_ERROR:  # An error of ours never ends a fit.
+            return False
         stopping = SEVERITIES[SEVERITIES.index(self.severity) :]
         return any(each.severity in stopping for each in (finding, *finding.symptoms))

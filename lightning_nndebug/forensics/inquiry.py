@@ -1,11 +1,12 @@
-"""What a guard asks about the step that it is deciding. No failure in here reaches the fit.
+"""What a guard asks about a step. The user's code runs again only for one that was skipped.
 
 The methods that say so are collectives: call them only on a decision that all ranks share.
 """
 
-from contextlib import suppress
 from math import inf, isfinite
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import torch
 
 from lightning_nndebug.backends.buffers import set_buffers
 from lightning_nndebug.backends.sandbox import isolated
@@ -36,7 +37,7 @@ class _Verdict(NamedTuple):
 
 
 class Inquiry:
-    """One step, after its gradients were measured and before its update."""
+    """One step, while the weights are those from before it."""
 
     def __init__(self, fit: Fit, window: Window, reading: Reading, capture: bool) -> None:
         self._fit = fit
@@ -44,10 +45,10 @@ class Inquiry:
         self._reading = reading
         self._capture = capture
 
-    def explain(self, bad: BadStep, shared: bool) -> Saved:
-        """Fill in where the step went wrong, and save it. A collective if ``shared``."""
-        backend, own = self._fit.backend, self._verdict()
-        verdicts = dict(enumerate(backend.all_gather(own))) if shared else {backend.rank: own}
+    def explain(self, bad: BadStep) -> Saved:
+        """Fill in where the skipped step went wrong, and save it. A collective."""
+        backend = self._fit.backend
+        verdicts = dict(enumerate(backend.all_gather(self._verdict())))
         at_fault = [rank for rank, verdict in verdicts.items() if verdict.at_fault]
         rank = max(verdicts, key=lambda r: (verdicts[r].culprit is not None, verdicts[r].at_fault))
         _, loss, culprit, note = verdicts[rank]
@@ -58,21 +59,22 @@ class Inquiry:
         if culprit is not None:
             culprit.describe(bad)
         bad.origin = " ".join(str(part) for part in (culprit, note) if part)
-        return self.save("non-finite", rank, shared)
+        return self.save("non-finite", rank)
 
     def _verdict(self) -> _Verdict:
         loss, loss_is_bad = self._reading.step.loss, self._reading.loss_is_bad
         try:
-            result = self._rerun(trace=True)
-        except Exception as error:
+            result = self._rerun()
+        except Unavailable as error:
             culprit = self._bad_input()
             lead = "That is a guess, since the" if culprit else "Its origin is unknown, since the"
-            note = f"{lead} step could not be run again: {why_not(error)}."
+            note = f"{lead} step could not be run again: {error}."
             return _Verdict(loss_is_bad or culprit is not None, loss, culprit, note)
         if result.failed:
             return _Verdict(True, loss, result.culprit, EDITED if result.edits_batch else None)
         suspects = (
-            "randomness outside torch, a step that edits its batch, a gradient hook or the hardware"
+            "randomness outside torch, a step that edits its batch, code that edits the gradients, "
+            "another process or the hardware"
             if self._window.is_whole
             else "the window's first batches, which were too large to keep"
         )
@@ -86,37 +88,34 @@ class Inquiry:
             for tensor, culprit in bad_inputs(batch, index)
             if not is_mask(tensor)
         )
-        try:
-            return next(found, None)
-        except Exception:  # Out of memory, or a batch that cannot be looked into.
-            return None
+        return next(found, None)
 
-    def _rerun(self, trace: bool) -> Rerun:
-        try:
-            return self._rerun_on_copy(trace, share_weights=True)
-        except Unavailable:  # Perhaps the step writes to its weights, and needs its own.
-            return self._rerun_on_copy(trace, share_weights=False)
+    def _rerun(self) -> Rerun:
+        """Once, on a copy.
 
-    def _rerun_on_copy(self, trace: bool, share_weights: bool) -> Rerun:
+        Raises:
+            Unavailable: If there can be no copy, or the user's step raises on it.
+        """
         fit, window = self._fit, self._window
         with isolated(fit.device):
-            sandbox = fit.sandbox(share_weights)
+            sandbox = fit.sandbox(share_weights=True)
             sandbox.loss_factor = fit.loss_factor
             set_buffers(sandbox.model, window.buffers.by_name())
+            run = sandbox.run
+
+            def run_users_step(*args: Any, **kwargs: Any) -> Any:
+                try:
+                    return run(*args, **kwargs)
+                except Exception as error:
+                    raise Unavailable(why_not(error)) from error
+
+            vars(sandbox)["run"] = run_users_step
             try:
-                return rerun(sandbox, window.batches, self._reading.index, fit.device, trace)
+                return rerun(sandbox, window.batches, self._reading.index, fit.device)
+            except torch.OutOfMemoryError as error:
+                raise Unavailable("there was not enough memory") from error
             finally:
                 sandbox.release()
-
-    def fails_unscaled(self, may_rerun: bool) -> bool:
-        """Whether a step that looks like an overflow fails at a scale of 1 too. A collective."""
-        fails = self._reading.loss_is_bad
-        if may_rerun and not fails:
-            with suppress(Exception):  # Without a second run, it stays an overflow.
-                self._fit.require_rewindable()
-                result = self._rerun(trace=False)
-                fails = result.failed and not result.edits_batch
-        return any(self._fit.backend.all_gather(fails))
 
     def update_would_ruin(self) -> list[str]:
         """The parameters that this step's update would leave not finite. A collective."""
@@ -134,8 +133,8 @@ class Inquiry:
         losses = self._fit.backend.all_gather(self._reading.step.loss)
         return max(range(len(losses)), key=lambda r: losses[r] if isfinite(losses[r]) else inf)
 
-    def save(self, kind: str, rank: int = 0, shared: bool = True) -> Saved:
-        """Have one rank write its view of the step. A collective if ``shared``."""
+    def save(self, kind: str, rank: int = 0) -> Saved:
+        """Have one rank write its view of the step. A collective."""
         fit, reading, saved = self._fit, self._reading, Saved()
         if self._capture and fit.folder is not None and fit.backend.rank == rank:
             try:
@@ -144,4 +143,4 @@ class Inquiry:
             except Exception as error:
                 is_ours = isinstance(error, Unavailable)
                 saved = Saved(failure=str(error) if is_ours else describe(error))
-        return fit.backend.all_gather(saved)[rank] if shared else saved
+        return fit.backend.all_gather(saved)[rank]

@@ -52,23 +52,25 @@ def hand_over(trainer: Any, findings: Findings, failed: bool) -> None:
             file.write(stored)
 
 
-def handed_over(trainer: Any) -> Findings:
-    """In the parent: what the processes of the latest fit found."""
+def handed_over(trainer: Any) -> Findings | None:
+    """In the parent: what the processes of the latest fit found. None if none has told."""
     state = trainer.state
     children = [process.pid for process in trainer.strategy.launcher.procs]
     is_news = getattr(state, "nndebug_children", None) != children
     if trainer.interrupted and state.fn == "fit" and is_news:
         state.nndebug_children = children
-        left = [_take(_path(os.getpid(), child)) for child in children]
-        state.nndebug_findings = next(filter(None, left), ())
-    return Findings(getattr(state, "nndebug_findings", ()))
+        taken = (_take(_path(os.getpid(), child)) for child in children)
+        left = [found for found in taken if found is not None]
+        state.nndebug_findings = next(filter(None, left), []) if left else None
+    found = getattr(state, "nndebug_findings", None)
+    return None if found is None else Findings(found)
 
 
-def _take(path: Path) -> list[Finding]:
+def _take(path: Path) -> list[Finding] | None:
     try:
         stored = orjson.loads(path.read_bytes())
     except (FileNotFoundError, orjson.JSONDecodeError):  # The process was killed first.
-        return []
+        return None
     finally:
         path.unlink(missing_ok=True)
     return [Finding.from_dict(finding) for finding in stored["findings"]]

@@ -1,14 +1,19 @@
 """The one callback that Lightning really calls, on behalf of all of ours."""
 
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import suppress
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor
-from torch.optim import Optimizer
 
+from lightning_nndebug.backends.roll_call import agree_to_begin
 from lightning_nndebug.check import Check
+from lightning_nndebug.core.boundary import Boundary, contained
+from lightning_nndebug.errors import describe
 from lightning_nndebug.finding import Findings, Summary
+from lightning_nndebug.integrations.lightning.logged import LoggedValues
+from lightning_nndebug.integrations.lightning.steps import TrainerSteps, real_optimizers
 from lightning_nndebug.loops.any_callback import AnyCallback
 from lightning_nndebug.loops.spawn import hand_over, handed_over, ignore_termination, is_spawned
 from lightning_nndebug.loops.trainer_fit import (
@@ -20,9 +25,8 @@ from lightning_nndebug.loops.trainer_fit import (
 from lightning_nndebug.monitor import Monitor
 from lightning_nndebug.stored_state import restore, state_of
 
-
-class _SkipStep(Exception):
-    """Leaves the optimizer's step before clipping, the user's hooks and the update."""
+# The other rules are about learning by gradients.
+_NEED_NO_OPTIMIZER = frozenset({"non-finite", "repeated-batch", "data-wait", "graph-retained"})
 
 
 class Driver(AnyCallback):
@@ -32,16 +36,30 @@ class Driver(AnyCallback):
     more than one, and their order cannot matter.
     """
 
-    on_before_zero_grad = on_after_backward = None  # type: ignore[assignment]
+    on_before_zero_grad = None  # type: ignore[assignment]
 
     def __init__(self) -> None:
         self.checks: list[Check] = []
         self.summary: Summary | None = None
-        self._monitor: Monitor | None = None
         self._state: dict[str, Any] = {}
-        self._undo = ExitStack()
-        self._in_batch = self._in_plugin = self._stepped = False
-        self._updating: int | None = None
+        self._let_go()
+
+    def _let_go(self) -> None:
+        self.boundary = Boundary([], is_on=False)
+        self._in_batch = False
+        # These three are set by the time that the boundary lets a hook through to them.
+        self._monitor: Monitor = None  # type: ignore[assignment]
+        self._fit: TrainerFit = None  # type: ignore[assignment]
+        self._steps: TrainerSteps = None  # type: ignore[assignment]
+        self._logged: LoggedValues | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy that is made in mid-fit has no part in that fit."""
+        return {"checks": self.checks, "summary": self.summary, "_state": self._state}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._let_go()
 
     @property
     def state_key(self) -> str:
@@ -49,29 +67,45 @@ class Driver(AnyCallback):
 
     @property
     def findings(self) -> Findings:
-        if self._monitor is not None:
-            return self._monitor.findings
-        return Findings(self.summary.findings if self.summary else ())
+        return self.boundary.findings if self.summary is None else Findings(self.summary.findings)
 
     def state_dict(self) -> dict[str, Any]:
-        return self._state if self._monitor is None else state_of(self._monitor)
+        return self.boundary.run(state_of, self._monitor) or self._state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._state = state_dict
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         self.summary = None
-        if not self.checks:
-            return
-        fit = TrainerFit(trainer)
+        self.boundary = Boundary(self.checks, bool(self.checks), trainer.is_global_zero)
+        self._build(trainer)
+
+    @contained
+    def _build(self, trainer: Any) -> None:
+        if is_spawned(trainer):
+            self._finish_before_exit(trainer)
+        is_shared = trainer.world_size > 1 and dist.is_available() and dist.is_initialized()
+        try:
+            fit = self._fit = TrainerFit(trainer)
+        except Exception as error:
+            if is_shared:
+                agree_to_begin(describe(error))
+            raise
+        if is_shared:
+            fit.backend.begin_roll_call(agree_to_begin(None))
+        self.boundary.backend = fit.backend
+        if not real_optimizers(trainer):
+            fit.optimizers, fit.history.tracks = [], []
+            fit.refresh()
         sinks = []
         if trainer.is_global_zero:
             from lightning_nndebug.output.sinks import standard_sinks  # Keeps our import quick.
 
             sinks = standard_sinks(fit.folder, self.checks, fit.settings(), *fit.outputs())
-        self._monitor = Monitor(fit, self.checks, sinks)
-        if is_spawned(trainer):
-            self._finish_before_exit(trainer)
+        self._monitor = self.boundary.monitor = Monitor(fit, self.checks, sinks)
+        diagnosis = self._monitor.reporter.diagnosis
+        for rule_id in () if fit.optimizers else diagnosis.rules.keys() - _NEED_NO_OPTIMIZER:
+            diagnosis.switch_off(rule_id, "the fit has no optimizer")
 
     def _finish_before_exit(self, trainer: Any) -> None:
         """In a spawned process ``on_exception`` never runs, and the callbacks do not return."""
@@ -85,117 +119,93 @@ class Driver(AnyCallback):
             except BaseException as error:
                 ignore_termination()
                 self._finish(error)
-                hand_over(trainer, self.findings, failed=True)
+                with suppress(Exception):  # It must not take the place of the fit's own.
+                    hand_over(trainer, self.findings, failed=True)
                 raise
             hand_over(trainer, self.findings, failed=False)
 
         loop.run = run
 
+    @contained
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        if self._monitor is None:
-            return
-        self._monitor.fit.optimizers = list(trainer.optimizers)
+        self._steps = TrainerSteps(self.boundary, self._monitor, trainer, self)
         if self._state and logger_step(trainer):
             restore(self._monitor, self._state)
-        self._intercept_steps(trainer.precision_plugin, pl_module, self._monitor)
-        if self._monitor.fit.several_passes:
-            for index, optimizer in enumerate(trainer.optimizers):
-                self._intercept_raw_steps(optimizer, index, self._monitor)
+        if self._monitor.window is not None:
+            self._logged = LoggedValues(trainer, self._fit)
 
-    def _intercept_raw_steps(self, optimizer: Any, index: int, monitor: Monitor) -> None:
-        """With ``use_pl_optimizer=False`` a step passes none of Lightning's hooks."""
-
-        def is_raw(args: Any, kwargs: Any) -> bool:
-            # With a closure, the gradients do not exist yet.
-            return not (self._in_plugin or any(args[1:]) or kwargs.get("closure"))
-
-        def before(optimizer: Any, args: Any, kwargs: Any) -> None:
-            if is_raw(args, kwargs) and monitor.before_update(index):
-                optimizer.zero_grad(set_to_none=True)
-
-        def after(optimizer: Any, args: Any, kwargs: Any) -> None:
-            if is_raw(args, kwargs):
-                monitor.after_update(index)
-
-        if isinstance(optimizer, Optimizer) and monitor.fit.backend.inner(optimizer) is optimizer:
-            self._undo.enter_context(optimizer.register_step_pre_hook(before))
-            self._undo.enter_context(optimizer.register_step_post_hook(after))
-
-    def _intercept_steps(self, plugin: Any, module: Any, monitor: Monitor) -> None:
-        """Clearing the gradients would skip too, but crashes clipping by value and user hooks."""
-        step = plugin.optimizer_step
-
-        def optimizer_step(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-            self._updating, running_hook, result = None, module._current_fx_name, None
-            self._in_plugin = True
-            try:
-                result = step(optimizer, *args, **kwargs)
-            except _SkipStep:
-                module._current_fx_name = running_hook
-                monitor.fit.backend.discard_gradients(optimizer)
-            finally:
-                self._in_plugin = False
-            if self._updating is not None:
-                monitor.after_update(self._updating)
-            return result
-
-        if "optimizer_step" in vars(plugin):
-            self._undo.callback(setattr, plugin, "optimizer_step", step)
-        else:
-            self._undo.callback(delattr, plugin, "optimizer_step")
-        plugin.optimizer_step = optimizer_step
-
+    @contained
     def on_train_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
     ) -> None:
-        if self._monitor is not None:
-            self._in_batch, self._stepped = True, False
-            self._monitor.begin_batch(batch, logger_step(trainer), batch_idx)
+        self._in_batch, self._steps.stepped = True, False
+        self._steps.follow_optimizers()
+        self._fit.read_accumulation()
+        window = self._monitor.window
+        if self._logged is not None and window is not None:
+            self._mend_logged()
+            if not (window.is_open and batch_idx):  # A new epoch has reset what was logged.
+                window.is_discarded = False
+                self._logged.take()
+        self._monitor.begin_batch(batch, logger_step(trainer), batch_idx)
 
+    def _mend_logged(self) -> None:
+        window = self._monitor.window
+        if self._logged is not None and window is not None and window.is_discarded:
+            self._logged.mend()
+
+    @contained
     def on_before_backward(self, trainer: Any, pl_module: Any, loss: Tensor) -> None:
-        if self._in_batch and self._monitor is not None:
+        if self._in_batch:
             self._monitor.before_backward(loss)
 
+    @contained
+    def on_after_backward(self, trainer: Any, pl_module: Any) -> None:
+        if self._in_batch:
+            self._steps.after_backward()
+
+    @contained
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
-        monitor = self._monitor
-        # LBFGS comes here once per evaluation. The first is the gradient at the current weights.
-        if monitor is None or self._updating is not None:
-            return
-        fit: TrainerFit = monitor.fit  # type: ignore[assignment]
-        if not fit.backend.is_updating():
-            return
-        fit.read_accumulation()
-        self._stepped = True
-        self._updating = fit.index_of(optimizer)
-        if self._updating is not None and monitor.before_update(self._updating):
-            raise _SkipStep
+        self._steps.before_clipping(optimizer)
 
+    @contained
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *args: Any, **kwargs: Any) -> None:
-        monitor = self._monitor
-        if self._in_batch and monitor is not None:
+        if self._in_batch:
             self._in_batch = False
-            monitor.end_batch(self._stepped or monitor.fit.several_passes or ends_window(trainer))
+            self._steps.end_batch()
+            ends_step = self._steps.stepped or self._fit.several_passes or ends_window(trainer)
+            self._monitor.end_batch(ends_step)
+            self._mend_logged()
 
+    @contained
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        self._monitor.undo(checks_loss=True)
+        self._mend_logged()
+
+    @contained
     def on_validation_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, *args: Any, **kwargs: Any
     ) -> None:
-        if self._monitor is not None:
-            self._monitor.begin_validation_batch(batch)
+        self._monitor.begin_validation_batch(batch)
 
+    @contained
     def on_validation_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, *args: Any, **kwargs: Any
     ) -> None:
-        if self._monitor is not None:
-            loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
-            self._monitor.end_validation_batch(None if trainer.sanity_checking else loss)
+        loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
+        self._monitor.end_validation_batch(None if trainer.sanity_checking else loss)
 
+    @contained
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
-        if self._monitor is not None and not trainer.sanity_checking:
+        if not trainer.sanity_checking:
             self._monitor.end_validation(validation_metrics(trainer))
 
+    @contained
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        if self._monitor is not None:
-            self._monitor.end_epoch()
+        self._mend_logged()
+        if self._monitor.window is not None:
+            self._monitor.window.is_discarded = False
+        self._monitor.end_epoch()
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self._finish()
@@ -207,14 +217,15 @@ class Driver(AnyCallback):
         self._finish(exception)
 
     def _finish(self, error: BaseException | None = None) -> None:
-        self._undo.close()
-        monitor, self._monitor, self._in_batch = self._monitor, None, False
-        if monitor is not None:
-            self._state = state_of(monitor)
-            try:
-                monitor.finish(error)
-            finally:
-                self.summary = monitor.summary
+        boundary = self.boundary
+        if not boundary.has_begun:
+            return
+        try:
+            self._state = self.state_dict()
+            boundary.finish(error)
+        finally:
+            self.summary = boundary.summary
+            self._let_go()
 
 
 def driver_of(trainer: Any) -> Driver | None:
@@ -232,4 +243,5 @@ def findings(trainer: Any) -> Findings:
     driver = driver_of(trainer)
     if driver is not None:
         return driver.findings
-    return handed_over(trainer) if is_spawned(trainer) else Findings()
+    found = handed_over(trainer) if is_spawned(trainer) else None
+    return found or Findings()

@@ -8,9 +8,13 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from lightning_nndebug.backends.distributed import Distributed
+from lightning_nndebug.backends.roll_call import agree_to_begin
+from lightning_nndebug.backends.select import is_named
 from lightning_nndebug.callbacks.base import Bundle, DebugCallback, one_of_each
 from lightning_nndebug.callbacks.suite import default_callbacks
 from lightning_nndebug.check import Check
+from lightning_nndebug.core.boundary import Boundary
 from lightning_nndebug.loops.arguments import listed
 from lightning_nndebug.loops.watch_audit import LoopCheck, ScalerCheck
 from lightning_nndebug.loops.watch_fit import LoopFit, StepFunction
@@ -44,8 +48,8 @@ def watch(
         optimizer: The optimizer, or a list of them.
         scaler: The loop's ``GradScaler``. That of Fabric or Accelerate is found.
         scheduler: The learning-rate scheduler, or a list of them.
-        step: ``step(model, batch)`` returns the loss. It is only ever called with a copy of the
-            model: for the pre-flight, the origin of a NaN, and the layers of a compiled model.
+        step: ``step(model, batch)`` returns the loss. It is only called with a copy of the
+            model, for a step that was skipped, to find the origin of its NaN.
         callbacks: By default ``default_callbacks()``.
         log_dir: Where the TensorBoard file and ``nndebug/`` go. By default the logger's folder, or
             else a new ``lightning_logs/version_<n>``.
@@ -67,15 +71,40 @@ def watch(
         raise TypeError(f"step must be a function of a model and a batch, got {step!r}.")
     if log_every_n_steps != 0:
         require_positive("log_every_n_steps", log_every_n_steps, whole=True)
-    fit = LoopFit(model, listed(optimizer), scaler, listed(scheduler), step)
+    _require_loggers(listed(logger))
+    checks: list[Check] = list(one_of_each(chosen))
+    boundary = Boundary(checks, is_on=True)
+    try:
+        fit = LoopFit(model, listed(optimizer), scaler, listed(scheduler), step)
+    except (TypeError, ValueError):  # It checks the other arguments.
+        raise
+    except Exception as error:
+        boundary.fail(error)
+        return Watcher(boundary)
     if any(map(is_watched, fit.optimizers)):
         raise ValueError("This optimizer is being watched already. Close that watcher first.")
     fit.log_every_n_steps = log_every_n_steps
-    checks: list[Check] = list(one_of_each(chosen))
-    kind = LoopCheck if fit.backend.scaler is None else ScalerCheck
+    backend = boundary.backend = fit.backend
+    if isinstance(backend, Distributed):
+        backend.begin_roll_call(agree_to_begin(None, backend.group))
+    kind = LoopCheck if backend.scaler is None else ScalerCheck
     checks.append(audit := kind(checks[0].thresholds if checks else None))
-    loggers, writers, close_outputs = open_outputs(fit, log_dir, listed(logger))
-    sinks = []
-    if fit.backend.rank == 0:
-        sinks = standard_sinks(fit.folder, checks, fit.settings(), loggers, writers)
-    return Watcher(fit, Monitor(fit, checks, sinks), audit, close_outputs)
+    watcher = Watcher(boundary)
+
+    def start() -> None:
+        loggers, writers, watcher.close_outputs = open_outputs(fit, log_dir, listed(logger))
+        sinks = []
+        if backend.rank == 0:
+            sinks = standard_sinks(fit.folder, checks, fit.settings(), loggers, writers)
+        boundary.monitor = Monitor(fit, checks, sinks)
+        watcher.start(fit, boundary.monitor, audit)
+
+    boundary.run(start)
+    return watcher
+
+
+def _require_loggers(loggers: list[Any]) -> None:
+    for logger in loggers:
+        if not (is_named(logger, "SummaryWriter") or hasattr(logger, "log_metrics")):
+            kind = type(logger).__name__
+            raise TypeError(f"logger must be a SummaryWriter or a Lightning logger, got {kind}.")

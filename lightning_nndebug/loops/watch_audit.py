@@ -56,9 +56,11 @@ class LoopCheck(Check):
             known.update(found)
         history.touch("unscaling")
 
+    def note_late_step(self, index: int) -> None:
+        """A step whose backward we have not seen."""
+        self._late += any(p.grad is not None for p in self._fit.optimized[index])
+
     def before_step(self, monitor: "Monitor", index: int, reading: Reading | None) -> None:
-        if reading is None and any(p.grad is not None for p in self._fit.optimized[index]):
-            self._late += 1
         norms = None if index else self._compare(monitor, index, reading, len(self._at_step))
         if norms is None:
             return
@@ -74,9 +76,9 @@ class LoopCheck(Check):
         """The unscaled norm when backward ended and now, if both are of use."""
         if reading is None or count >= _AUDITED_STEPS or self._fit.history.age > _LAST_AUDIT:
             return None
-        now = monitor.meter.measure(index, is_ordinary=True)
+        now = monitor.meter.measure(index, is_ordinary=True, losses=[])
         for each in (reading, now):
-            monitor.meter.resolve(each, gradients_at_hand=False)
+            monitor.meter.resolve(each)
         norms = reading.step.norm, now.step.norm
         return norms if all(norm > 0 and isfinite(norm) for norm in norms) else None
 

@@ -1,6 +1,7 @@
 """Turns what a hand-written loop does into the monitor's events."""
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -9,15 +10,15 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.utils.hooks import RemovableHandle
 
 from lightning_nndebug.backends.private import unobserved
+from lightning_nndebug.core.boundary import Boundary, contained
 from lightning_nndebug.finding import Findings, Summary
 from lightning_nndebug.loops.watch_audit import LoopCheck
 from lightning_nndebug.loops.watch_fit import LoopFit
 from lightning_nndebug.loops.watch_forward import TrainingPass
-from lightning_nndebug.loops.watch_gradients import Accumulation
 from lightning_nndebug.loops.watch_steps import Steps
 from lightning_nndebug.measure.wiring import WiringProbe
 from lightning_nndebug.monitor import Monitor
-from lightning_nndebug.stored_state import restore, state_of
+from lightning_nndebug.stored_state import empty_state, restore, state_of
 
 T = TypeVar("T")
 
@@ -53,19 +54,24 @@ class Watcher:
         skipped: Whether a guard skipped the latest optimizer step.
     """
 
-    def __init__(
-        self, fit: LoopFit, monitor: Monitor, audit: LoopCheck, close_outputs: Callable[[], None]
-    ) -> None:
+    def __init__(self, boundary: Boundary) -> None:
         self.step = 0
         self.skipped = False
-        self._fit, self._monitor, self._close_outputs = fit, monitor, close_outputs
-        self._accumulation = Accumulation(monitor)
-        self._steps = Steps(monitor, self._accumulation, audit, self._begin_step, self._end_step)
+        self.boundary = boundary
+        self.close_outputs: Callable[[], None] = lambda: None
         self._stepped: set[int] = set()
         self._in_batch = self._is_given_batches = self._has_loader = self._is_validating = False
         self._batches_in_pass = 0
         self._validation_loss: Tensor | None = None
         self._waiting: RemovableHandle | None = None
+        self._closing_state: dict[str, Any] | None = None
+        boundary.undo.callback(self._stop_waiting)
+
+    def start(self, fit: LoopFit, monitor: Monitor, audit: LoopCheck) -> None:
+        """Until this is done, the boundary lets nothing through."""
+        self._fit, self._monitor = fit, monitor
+        steps = Steps(self.boundary, monitor, audit, self._begin_step, self._end_step)
+        self._accumulation = steps.accumulation
         monitor.sampler.forward_kind = TrainingPass
         # Compiled code would take in a hook that waits for a forward pass.
         self._is_compiled = fit.is_compiled()
@@ -74,12 +80,12 @@ class Watcher:
     @property
     def findings(self) -> Findings:
         """What has been found so far, root cause first."""
-        return self._monitor.findings
+        return self.boundary.findings
 
     @property
     def summary(self) -> Summary | None:
         """Once closed: the findings, and what was and was not checked."""
-        return self._monitor.summary
+        return self.boundary.summary
 
     def batches(self, loader: Iterable[T]) -> Iterable[T]:
         """Wrap the training loader. One pass over it is an epoch."""
@@ -90,10 +96,14 @@ class Watcher:
     def batch(self, batch: T) -> T:
         """In a loop without a loader: call this with each batch, before its forward pass."""
         self._require_open()
+        self._take_batch(batch)
+        return batch
+
+    @contained
+    def _take_batch(self, batch: Any) -> None:
         if torch.is_grad_enabled() and not (self._is_validating or self._fit.runs_a_copy):
             self._expect_batches()
             self._next_batch(batch, is_given=True)
-        return batch
 
     def validation(self, loader: Iterable[T]) -> Iterable[T]:
         """Wrap a validation loader. ``loss`` then takes the validation loss."""
@@ -106,48 +116,55 @@ class Watcher:
             raise TypeError(f"watcher.loss() takes the loss tensor, got {type(loss).__name__}.")
         if self._is_validating:
             self._validation_loss = loss
-        elif loss.requires_grad and not self._fit.runs_a_copy:
+        elif loss.requires_grad:
             self._require_open()
-            if not self._in_batch or len(self._stepped) == len(self._fit.optimizers):
-                self._next_batch(None)
-            sampler = self._monitor.sampler
-            with unobserved():
-                self._accumulation.expect(loss)
-                if sampler.due:  # The loop may have called .train() since the batch began.
-                    wiring = [probe for probe in sampler.due if isinstance(probe, WiringProbe)]
-                    sampler.call(wiring, "begin_sample", None)
+            self._take_loss(loss)
         return loss
+
+    @contained
+    def _take_loss(self, loss: Tensor) -> None:
+        if self._fit.runs_a_copy:
+            return
+        if not self._in_batch or len(self._stepped) == len(self._fit.optimizers):
+            self._next_batch(None)
+        sampler = self._monitor.sampler
+        with unobserved():
+            self._accumulation.expect(loss)
+            if sampler.due:  # The loop may have called .train() since the batch began.
+                wiring = [probe for probe in sampler.due if isinstance(probe, WiringProbe)]
+                sampler.call(wiring, "begin_sample", None)
 
     def state_dict(self) -> dict[str, Any]:
         """The step count and the guards' baselines, for a checkpoint."""
-        return {**state_of(self._monitor), "step": self.step + bool(self._stepped)}
+        state = self._closing_state or self.boundary.run(state_of, self.boundary.monitor)
+        return {**(state or empty_state()), "step": self.step + bool(self._stepped)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go on from a checkpoint. Call it before the first batch."""
         if self._in_batch or self.step:
             raise ValueError("Call watcher.load_state_dict() before the first batch.")
-        restore(self._monitor, state)
         self.step = state["step"]
+        self.boundary.run(restore, self.boundary.monitor, state)
 
     def close(self, error: BaseException | None = None) -> Summary:
         """Remove every hook and write the summary. May be called twice."""
-        monitor = self._monitor
-        if monitor.summary is not None:
-            return monitor.summary
+        boundary = self.boundary
+        if boundary.summary is not None:
+            return boundary.summary
         try:
             if error is None:
-                self._end_batch()
+                boundary.run(self._end_batch)
         except BaseException as late:
             error = late
             raise
         finally:
-            self._stop_waiting()
-            self._steps.close()
-            self._list_unchecked()
+            boundary.run(self._list_unchecked)
+            self._closing_state = boundary.run(state_of, boundary.monitor)
             try:
-                summary = monitor.finish(error)
+                summary = boundary.finish(error)
             finally:
-                self._close_outputs()
+                with suppress(OSError):  # The sinks that write there have said so.
+                    self.close_outputs()
         return summary
 
     def __enter__(self) -> "Watcher":
@@ -157,7 +174,7 @@ class Watcher:
         self.close(error)
 
     def _require_open(self) -> None:
-        if self._monitor.summary is not None:
+        if self.summary is not None:
             raise ValueError("This watcher is closed. Call watch() again.")
 
     def _iterate(self, loader: Iterable[T]) -> Iterator[T]:
@@ -165,46 +182,47 @@ class Watcher:
         if not torch.is_grad_enabled():
             yield from self._validate(loader)
             return
+        run = self.boundary.run
+        run(self._begin_pass, loader)
+        try:
+            for index, batch in enumerate(loader):
+                run(self._next_batch, batch, is_given=True, index=index)
+                self._batches_in_pass = index + 1
+                yield batch
+                run(self._end_batch)
+        except GeneratorExit:  # A `break`. The batch ends later, where a guard can raise.
+            run(lambda: self._monitor.sampler.end_forward())
+            raise
+        run(self._end_epoch)
+
+    def _begin_pass(self, loader: Iterable[T]) -> None:
         # A pass that was left early is an epoch too, but `next(iter(loader))` makes none.
         if self._batches_in_pass > 1:
             self._end_epoch()
         self._has_loader = True
         self._fit.read_loader(loader)
-        try:
-            for index, batch in enumerate(loader):
-                if self.summary is None:
-                    self._next_batch(batch, is_given=True, index=index)
-                self._batches_in_pass = index + 1
-                yield batch
-                self._end_batch()
-        except GeneratorExit:  # A `break`. The batch ends later, where a guard can raise.
-            self._monitor.sampler.end_forward()
-            raise
-        self._end_epoch()
 
     def _end_epoch(self) -> None:
         self._batches_in_pass = 0
         self._end_batch()
-        if self.summary is None:
-            self._monitor.end_epoch()
+        self._monitor.end_epoch()
 
     def _validate(self, loader: Iterable[T]) -> Iterator[T]:
-        monitor = self._monitor
-        if self.summary is not None:
+        monitor, run = self.boundary.monitor, self.boundary.run
+        if monitor is None:
             yield from loader
             return
         try:
             for batch in loader:
                 self._is_validating, self._validation_loss = True, None
-                monitor.begin_validation_batch(batch)
+                run(monitor.begin_validation_batch, batch)
                 try:
                     yield batch
                 finally:
                     self._is_validating = False
-                    monitor.end_validation_batch(self._validation_loss)
+                    run(monitor.end_validation_batch, self._validation_loss)
         finally:
-            if self.summary is None:
-                monitor.end_validation({})
+            run(monitor.end_validation, {})
 
     def _expect_batches(self) -> None:
         if not self._is_given_batches:
@@ -222,8 +240,11 @@ class Watcher:
             self._waiting = None
 
     def _notice_forward(self, module: nn.Module, args: Any) -> None:
-        if torch.compiler.is_compiling() or self._is_validating:
-            return
+        if not (torch.compiler.is_compiling() or self._is_validating):
+            self._begin_with_forward(module, args)
+
+    @contained
+    def _begin_with_forward(self, module: nn.Module, args: Any) -> None:
         if self._waiting and torch.is_grad_enabled() and id(module) in self._fit.module_names:
             self._next_batch(args)
             if isinstance(forward := self._monitor.sampler.forward, TrainingPass):
@@ -239,12 +260,11 @@ class Watcher:
         self._monitor.begin_batch(batch, self.step, index)
 
     def _end_batch(self) -> None:
-        if self._in_batch and self.summary is None:
+        if self._in_batch:
             ends_step, self._in_batch, self._stepped = bool(self._stepped), False, set()
             self.step += ends_step
             self._monitor.end_batch(ends_step)
 
-    @torch.compiler.disable
     def _begin_step(self, index: int) -> None:
         self._is_validating = False  # The loop may keep a validation iterator open.
         if not self._in_batch or index in self._stepped:
@@ -256,8 +276,7 @@ class Watcher:
         self.skipped = skipped
         if len(self._stepped) == len(self._fit.optimizers):
             monitor.sampler.end_forward()
-            if skipped and monitor.window is not None:
-                monitor.window.buffers.restore()  # Now, since an evaluation may follow.
+            monitor.undo()  # Now, since an evaluation or an average of the model may follow.
             if self._is_compiled and not self._is_given_batches:
                 self._next_batch(None)
         self._wait_for_forward()

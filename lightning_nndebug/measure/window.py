@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_nndebug.cadence import OPENING_STEPS
+from lightning_nndebug.core.sizes import bytes_of
 from lightning_nndebug.fit import Fit
-from lightning_nndebug.measure.batch import tensors
 from lightning_nndebug.measure.buffers import BufferSnapshot
 
 _MOST_BYTES = 2**28
+_MOST_BATCHES = 1024
 
 WindowBatch = tuple[Any, int, tuple[Tensor, Tensor | None]]
 
@@ -24,32 +24,62 @@ class Window:
         batches: Each batch with its index in the epoch and the random state before it: the CPU
             generator's and, on an accelerator, the device's.
         is_whole: False if early batches were let go because they took too much memory.
+        is_open: Whether the next batch will belong to it.
+        is_skipped: Whether a guard has skipped it, and the buffers have yet to go back.
+        is_suspect: Whether the current batch may have put NaN into the buffers.
+        is_discarded: Whether a step of it was skipped.
+        mends: Whether NaN is kept out of the buffers also where no step is skipped.
     """
 
     def __init__(self, fit: Fit) -> None:
         self.buffers = BufferSnapshot(fit)
         self.batches: list[WindowBatch] = []
         self.is_whole = True
-        self._history = fit.history
+        self.is_open = self.is_skipped = self.is_suspect = self.is_discarded = False
+        self.mends = False
         self._device = fit.device
-        self._accelerator = (
-            None if self._device.type == "cpu" else torch.get_device_module(self._device)
-        )
-        self._most_batches: int | None = None
+        # The CPU's module has no such function, and XLA has no module.
+        self._device_state = getattr(getattr(torch, fit.device.type, None), "get_rng_state", None)
+        self._sizes: list[int] = []
 
-    def open(self) -> None:
-        self.batches, self.is_whole = [], True
-        self.buffers.take(everything=self._history.age < OPENING_STEPS)
-
-    def add(self, batch: Any, index: int) -> None:
-        if self._most_batches is None:
-            size = sum(tensor.numel() * tensor.element_size() for tensor in tensors(batch))
-            self._most_batches = min(max(1, _MOST_BYTES // max(size, 1)), 1024)
-        if len(self.batches) >= self._most_batches:
-            del self.batches[0]
-            self.is_whole = False
-        on_device = self._accelerator and self._accelerator.get_rng_state(self._device)
+    def add(self, batch: Any, index: int, is_sampled: bool) -> None:
+        if self.is_suspect:  # Code that ran after the last batch may have used its outputs.
+            self.undo()
+            self.is_suspect = False
+        if not self.is_open:
+            self.batches, self._sizes = [], []
+            self.is_open = self.is_whole = True
+            self.is_discarded = False
+            self.buffers.take(compares=is_sampled)
+        elif self.batches:
+            self._make_room(batch)
+        on_device = self._device_state and self._device_state(self._device)
         # Steps often pop the labels out of a dict.
         if type(batch) not in (list, tuple) and isinstance(batch, MutableMapping):
             batch = copy.copy(batch)
         self.batches.append((batch, index, (torch.default_generator.get_state(), on_device)))
+
+    def _make_room(self, batch: Any) -> None:
+        """Sizes are taken from the second batch on, since the loop holds one in any case."""
+        sizes = self._sizes = self._sizes or [bytes_of(self.batches[0][0])]
+        sizes.append(bytes_of(batch))
+        while self.batches and (sum(sizes) > _MOST_BYTES or len(sizes) > _MOST_BATCHES):
+            del self.batches[0], sizes[0]
+            self.is_whole = False
+
+    def undo(self) -> None:
+        """Put back the buffers: all after a skip, and otherwise those that a NaN has reached."""
+        if self.is_skipped:
+            self.is_skipped, self.is_discarded = False, True
+            self.buffers.restore()
+        elif self.is_suspect and self.mends:
+            self.buffers.mend()
+
+    def end_batch(self, lacks_backward: bool) -> None:
+        self.is_suspect |= lacks_backward
+        self.undo()
+        if lacks_backward:
+            self.is_discarded |= bool(self.buffers.mended)
+            self.is_open &= len(self.batches) > 1  # With no gradients yet, the next batch is first.
+        if not self.is_open:
+            self.batches = []

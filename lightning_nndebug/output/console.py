@@ -1,7 +1,10 @@
 """Findings and the summary on the terminal."""
 
+import os
 import sys
 import traceback
+from contextlib import suppress
+from typing import IO
 
 from rich import get_console
 from rich.console import Console
@@ -29,8 +32,34 @@ def say(heading: str, details: list[str] | None = None, style: str = "") -> None
     text = Text.assemble((_indented(f"nndebug: {heading}", "", width), style))
     for line in details or ():
         text.append("\n" + _indented(line, "  ", width))
-    with tqdm.external_write_mode():
-        console.print(text, soft_wrap=True)
+    try:
+        with tqdm.external_write_mode():
+            if console.is_terminal:
+                console.print(text, soft_wrap=True)
+            else:  # On a broken pipe, rich would point stdout at the null device and exit.
+                print(text.plain, file=console.file, flush=True)
+    except (OSError, ValueError, SystemExit):  # Broken, full, closed, or of a narrow encoding.
+        _discard_unwritten(console.file)
+        try:
+            print(text.plain, file=sys.stderr, flush=True)
+        except (OSError, ValueError):
+            _discard_unwritten(sys.stderr)
+
+
+def _discard_unwritten(stream: IO[str]) -> None:
+    """Or Python would try again at exit, fail, and turn the exit status into 120."""
+    with suppress(OSError, ValueError), open(os.devnull, "w") as nowhere:
+        with suppress(OSError):
+            stream.flush()
+            return
+        descriptor = stream.fileno()
+        kept = os.dup(descriptor)
+        try:
+            os.dup2(nowhere.fileno(), descriptor)
+            stream.flush()
+        finally:
+            os.dup2(kept, descriptor)
+            os.close(kept)
 
 
 def _indented(text: str, indent: str, width: int) -> str:

@@ -5,8 +5,8 @@ from math import isfinite
 from lightning_nndebug.facts.run import BadStep
 from lightning_nndebug.finding import Finding, Severity
 from lightning_nndebug.names import owner
-from lightning_nndebug.record import EMPTY, NON_FINITE, OVERFLOW, SPIKE, History, Track
-from lightning_nndebug.rules.rule import rule
+from lightning_nndebug.record import APPLIED, EMPTY, NON_FINITE, OVERFLOW, SPIKE, History, Track
+from lightning_nndebug.rules.rule import rule, some
 from lightning_nndebug.thresholds import Thresholds
 
 # Under 1, scaling pushes gradients towards underflow: overflow is no longer what it cures.
@@ -15,6 +15,16 @@ _GENERAL_FIX = (
     "Check the batch for NaN, and the step for a log, sqrt or division at zero. If the loss rose "
     "first, lower the learning rate."
 )
+
+_LOSS_FIX = (
+    "Look for a term of the loss that is a mean over nothing, as when every target is ignored: "
+    "leave it out of such batches, or divide a sum by the count clamped to at least 1."
+)
+_NOT_SKIPPED = {
+    APPLIED: "The step was applied, since it could not harm the weights.",
+    "repaired": "Your own code had made them so, and the step was applied.",
+    OVERFLOW: "The loss scaler skipped the step.",
+}
 
 
 def failures_in_a_row(track: Track) -> int:
@@ -30,14 +40,14 @@ def failures_in_a_row(track: Track) -> int:
     return count
 
 
-@rule("non-finite", "gradients", ("steps",), reads=("non_finite",), harms=False, escalates=True)
+@rule("non-finite", "gradients", ("non_finite",), reads=("steps",), harms=False, escalates=True)
 def non_finite(history: History, limits: Thresholds) -> Finding | None:
     """A loss, a gradient or a weight is NaN or infinite.
 
     Evidence:
         The loss and the gradient norm of every step, and the weights on sampled steps. The first
-        bad step is run again on a copy, to find the operation that began it. Frequent skips, a
-        collapsed loss scale and ruined weights are errors.
+        skipped step is run again on a copy, to find the operation that began it. Frequent skips, a
+        collapsed loss scale, ruined weights and NaN left in a buffer are errors.
 
     Fix:
         Mend the operation or the sample that the finding names. With ``capture=True`` the guard
@@ -51,36 +61,47 @@ def non_finite(history: History, limits: Thresholds) -> Finding | None:
         return None
     severity: Severity = "error"
     track = max(
-        history.tracks,
+        history.tracks or [Track()],
         key=lambda t: (failures_in_a_row(t), t.outcomes[NON_FINITE], t.outcomes[OVERFLOW]),
     )
     failures = sum(step.outcome == NON_FINITE for step in track.recent)
     skipped = failures + sum(step.outcome == SPIKE for step in track.recent)
     in_a_row = failures_in_a_row(track)
+    spoiled = _names(bad, "buffers_spoiled")
+    is_intact = not (spoiled or bad.evidence.keys() & {"weights_unchecked", "weights_moved"})
     if bad.in_weights:
         outcome = "Skipping cannot undo that."
     elif track.recent and 0 < track.recent[-1].scale < COLLAPSED_SCALE:
         outcome = f"The loss scale has collapsed to {track.recent[-1].scale:.2g}."
     elif in_a_row >= limits.max_consecutive_skips:
-        outcome = f"{in_a_row} steps in a row were skipped; the weights are those from before."
+        kept = "; the weights are those from before" if is_intact else ""
+        outcome = f"{in_a_row} steps in a row were skipped{kept}."
     elif 2 * failures > skipped > limits.max_skipped_fraction * max(len(track.recent), 100):
         outcome = f"{skipped} of the last {len(track.recent)} steps were skipped."
     else:
-        severity = "warning"
+        severity = "error" if spoiled else "warning"
         what = "The step was" if track.outcomes[NON_FINITE] == 1 else "Such steps were"
-        outcome = (
-            f"{what} skipped, and the weights are intact." if track.outcomes[NON_FINITE] else ""
-        )
+        outcome = f"{what} skipped{', and the weights are intact' * is_intact}."
+        if "outcome" in bad.evidence:
+            outcome = _NOT_SKIPPED.get(str(bad.evidence["outcome"]), "")
     sentences = [_symptom(bad), bad.origin, outcome]
+    if bad.evidence.get("weights_moved"):
+        sentences.append(
+            "The optimizer had moved the weights before its closure, and they stay so."
+        )
+    if mended := _names(bad, "buffers_put_back"):
+        sentences.append(f"NaN had reached {some(mended)}, which went back to the values before.")
+    if spoiled:
+        sentences.append(f"NaN is left in {some(spoiled)}, which could not be put back.")
     if bad.capture:
         sentences.append(f"Step {bad.step}, with its training data, is saved in {bad.capture}.")
-    else:
+    elif track.outcomes[NON_FINITE]:
         sentences.append("NonFiniteGuard(capture=True) saves such a step, with its training data.")
     return Finding(
         severity=severity,
         where=bad.where or _nearest_place(bad),
         message=" ".join(filter(None, sentences)),
-        fix=bad.fix or _GENERAL_FIX,
+        fix=bad.fix or (_LOSS_FIX if bad.evidence.get("outcome") == APPLIED else _GENERAL_FIX),
         evidence={
             "at_step": bad.step,
             "tensors": bad.tensors[:20],
@@ -91,6 +112,11 @@ def non_finite(history: History, limits: Thresholds) -> Finding | None:
         },
         derived=_follows_divergence(track, bad),
     )
+
+
+def _names(bad: BadStep, key: str) -> list[str]:
+    names = bad.evidence.get(key)
+    return names if isinstance(names, list) else []
 
 
 def _nearest_place(bad: BadStep) -> str | None:
@@ -108,6 +134,8 @@ def _symptom(bad: BadStep) -> str:
         return f"{opening} {share} weight tensors are not finite."
     if bad.evidence.get("stage") == "update":
         return f"{opening} {share} weight tensors were about to become NaN or infinite."
+    if bad.evidence.get("outcome") == "no-update":
+        return f"By step {bad.step}, a forward pass that led to no update was not finite."
     loss = "" if bad.loss is None else f"the loss was {bad.loss:.3g} and "
     if not bad.tensors:
         return f"{opening} {loss}the gradients were finite."

@@ -1,0 +1,123 @@
+"""The one place where an error of ours stops, on its way out to the user's loop."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from functools import wraps
+from typing import Any, TypeVar
+
+from lightning_nndebug.backends.base import Backend
+from lightning_nndebug.check import Check
+from lightning_nndebug.errors import InputError, NNDebugError, describe, raise_if_asked
+from lightning_nndebug.finding import Findings, Summary
+from lightning_nndebug.monitor import Monitor
+from lightning_nndebug.record import History
+from lightning_nndebug.reporter import Reporter
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def contained(method: F) -> F:
+    """Put a method behind its object's ``boundary``. It returns None once that is off.
+
+    Such a method must not call the user's training code, whose exceptions are not ours to catch.
+    """
+
+    @wraps(method)
+    def guarded(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return self.boundary.run(method, self, *args, **kwargs)
+
+    return guarded  # type: ignore[return-value]
+
+
+class Boundary:
+    """Stands around the monitor of one fit. After an error, the fit goes on as if unwatched.
+
+    Args:
+        prints: Whether this process tells of a failure that comes before the monitor exists.
+
+    Attributes:
+        backend: Tells the other ranks when this one gives up, so that they do not wait for it.
+        monitor: None until it has been built, and if that failed.
+        undo: Removes what the loop's adapter has installed.
+        summary: Set when the fit is over.
+    """
+
+    def __init__(self, checks: Sequence[Check], is_on: bool, prints: bool = True) -> None:
+        self.is_on = self.has_begun = is_on
+        self.backend = Backend()
+        self.monitor: Monitor | None = None
+        self.undo = ExitStack()
+        self.summary: Summary | None = None
+        self._checks, self._prints = checks, prints
+        self._stand_in: Reporter | None = None
+
+    @property
+    def findings(self) -> Findings:
+        if self.summary is not None:
+            return Findings(self.summary.findings)
+        return self._reporter().findings
+
+    def run(self, work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Do our own work. Only a verdict or a wrong argument gets out of it."""
+        if not self.is_on:
+            return None
+        try:
+            return work(*args, **kwargs)
+        except (NNDebugError, InputError):
+            raise
+        except Exception as error:
+            self.fail(error)
+            return None
+
+    def fail(self, error: Exception) -> None:
+        """Turn everything off, and say so."""
+        raise_if_asked(error)
+        if not self.is_on:
+            return
+        self._stop(describe(error))
+        with suppress(Exception):
+            self._reporter().turn_off(error)
+
+    def _stop(self, reason: str) -> None:
+        self.is_on = False
+        # What is broken may well fail again, and must not keep the rest from being removed.
+        with suppress(Exception):
+            self.backend.leave(reason)
+        with suppress(Exception):
+            self.undo.close()
+        with suppress(Exception):
+            if self.monitor is not None:
+                self.monitor.close()
+
+    def _reporter(self) -> Reporter:
+        if self.monitor is not None:
+            return self.monitor.reporter
+        if self._stand_in is None:
+            from lightning_nndebug.output.console import ConsoleSink  # Keeps our import quick.
+
+            self._stand_in = Reporter(History(), [ConsoleSink()] if self._prints else [])
+            for check in self._checks:
+                self._stand_in.diagnosis.add(check.rules, check.thresholds)
+        return self._stand_in
+
+    def finish(self, error: BaseException | None = None) -> Summary:
+        """End the fit, remove every hook and write the summary. May be called twice."""
+        if self.summary is not None:
+            return self.summary
+        monitor = self.monitor
+        try:
+            self.run(self.undo.close)
+            if error is not None:
+                self.run(self.backend.leave, describe(error))
+            if monitor is not None:
+                self.run(monitor.finish, error)
+        finally:
+            self.summary = self._reporter().conclude(error)
+            if monitor is not None:
+                monitor.summary = self.summary
+        try:
+            if error is None and monitor is not None:
+                self.run(monitor.review)
+        finally:
+            self.is_on = False
+        return self.summary

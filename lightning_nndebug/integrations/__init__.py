@@ -1,0 +1,1 @@
+"""Each turns one library's loop into the monitor's events, and holds its private names."""

@@ -1,0 +1,128 @@
+"""Follows a Trainer's optimizer steps, and has a guard's skip undone before anybody can look."""
+
+from typing import Any
+
+from torch.optim import Optimizer
+
+from lightning_nndebug.backends.select import is_named
+from lightning_nndebug.core.boundary import Boundary, contained
+from lightning_nndebug.core.gate import Gate
+from lightning_nndebug.core.patch import Patch
+from lightning_nndebug.loops.trainer_fit import ends_window
+from lightning_nndebug.measure.steps import Reading
+from lightning_nndebug.monitor import Monitor
+
+
+def real_optimizers(trainer: Any) -> list[Optimizer]:
+    """Without the stand-in that Lightning makes when ``configure_optimizers`` returns None."""
+    return [each for each in trainer.optimizers if not is_named(each, "_MockOptimizer")]
+
+
+def _overrides(instance: Any, hook: str, base: str) -> bool:
+    method = getattr(instance, hook)
+    return callable(method) and not getattr(method, "__qualname__", "").startswith(base)
+
+
+class TrainerSteps(Gate):
+    """Replaces nothing if Lightning's hooks tell enough: with its own stepping, and no guard.
+
+    Attributes:
+        stepped: Whether the current batch has come to an optimizer's step.
+        others_look: Whether code of the user's runs after each batch, also in mid-window.
+    """
+
+    def __init__(self, boundary: Boundary, monitor: Monitor, trainer: Any, ours: Any) -> None:
+        super().__init__(boundary, monitor)
+        self.stepped = False
+        self._trainer = trainer
+        module = trainer.lightning_module
+        self._is_manual = not module.automatic_optimization
+        self._is_gated = self._is_manual or bool(monitor.roster.guards)
+        self._steps_by_hand = _overrides(module, "optimizer_step", "LightningModule.")
+        others = [callback for callback in trainer.callbacks if callback is not ours]
+        self._others_may_edit = (
+            _overrides(module, "on_before_optimizer_step", "ModelHooks.")
+            or _overrides(module, "configure_gradient_clipping", "LightningModule.")
+            or any(_overrides(c, "on_before_optimizer_step", "Callback.") for c in others)
+        )
+        self.others_look = _overrides(module, "on_train_batch_end", "ModelHooks.") or any(
+            _overrides(callback, "on_train_batch_end", "Callback.")
+            and not type(callback).__module__.startswith(("lightning.", "pytorch_lightning."))
+            for callback in others
+        )
+        self._known: list[Any] = []
+        self._unclipped: Reading | None = None
+        self._ungated: int | None = None
+        boundary.undo.callback(self.close)
+        if self._is_manual and monitor.window is not None:
+            patch = Patch(trainer.strategy, "post_training_step", self._after_training_step)
+            boundary.undo.callback(patch.close)
+        self.follow_optimizers()
+
+    def follow_optimizers(self) -> None:
+        """The user may build new ones in mid-fit."""
+        if self._trainer.optimizers != self._known:
+            self._known = list(self._trainer.optimizers)
+            self._fit.optimizers = real_optimizers(self._trainer)
+            self._fit.refresh()
+            if self._is_gated:
+                self.open()
+
+    def after_backward(self) -> None:
+        """From here on, a module that steps by hand may clip the gradients, or move along them."""
+        if self._is_manual:
+            measures = not any(call.evaluations for call in self.calls.values())
+        elif self.calls or not self._is_gated:
+            return
+        elif ends_window(self._trainer):
+            measures = self._steps_by_hand and self._scaler is None
+        else:
+            self._monitor.undo(checks_loss=self.others_look)
+            return
+        if measures and self._fit.backend.engine is None:  # DeepSpeed clips inside its step.
+            for index in range(len(self._fit.optimizers)):
+                self.readings.measure(index, list(self._monitor.meter.losses))
+
+    def before_clipping(self, optimizer: Any) -> None:
+        """Lightning's hook. With a closure that is evaluated again, only the first time counts."""
+        if self._is_manual or not self._fit.backend.is_updating():
+            return
+        if not self._is_gated:
+            self.follow_optimizers()
+        index = self._index(optimizer)
+        is_repeat = self._ungated is not None or any(c.evaluations for c in self.calls.values())
+        if index is None or is_repeat:
+            return
+        self.stepped = True
+        if self._is_gated:
+            self._unclipped = self._monitor.before_clipping(index, self._others_may_edit)
+        else:
+            self._ungated = index
+            self._monitor.before_update(index)
+
+    def earlier_reading(self, index: int) -> tuple[Reading | None, bool]:
+        self.stepped = True
+        reading, self._unclipped = self._unclipped, None
+        if reading is None:
+            return super().earlier_reading(index)
+        return reading, self._others_may_edit
+
+    def end_step(self, index: int, skipped: bool) -> None:
+        if not self._is_manual:  # There, a later backward in this batch may have saved the buffers.
+            self._monitor.undo(ends_batch=True)
+
+    def _after_training_step(self, post_training_step: Any) -> None:
+        self._undo_batch()
+        post_training_step()
+
+    @contained
+    def _undo_batch(self) -> None:
+        self._monitor.undo(ends_batch=True, checks_loss=self.others_look)
+
+    def end_batch(self) -> None:
+        if self._ungated is not None:
+            self._monitor.after_update(self._ungated)
+        # The loss scaler does not step if the window's last batch has returned no loss.
+        if self._unclipped is not None and self._monitor.window is not None:
+            self._monitor.window.is_open = False
+        self._ungated = self._unclipped = None
