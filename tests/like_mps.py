@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
 # torch chooses these only because the tensors are really on a CPU.
-_CHOSEN_FOR_A_CPU = re.compile("for_cpu|mkldnn|slow_conv|_transformer_encoder_layer_fwd")
+_CHOSEN_FOR_A_CPU = re.compile("for_cpu|mkldnn|slow_conv|_transformer_encoder|_native_multi_head")
 
 
 @cache
