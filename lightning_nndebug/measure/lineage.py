@@ -146,7 +146,9 @@ class Lineage:
 
     def pass_through(self, args: Any, output: Any) -> None:
         """Bridge a module whose inside could not be seen."""
-        if isinstance(output, Tensor) and output not in self._origins:
+        # torch refuses to move a quantized or sharded parameter that has a weak reference.
+        is_result = isinstance(output, Tensor) and not isinstance(output, nn.Parameter)
+        if is_result and output not in self._origins:
             leaves = [self.origin(tensor).leaves for tensor in operands(args, {})]
             self._origins[output] = Origin(frozenset().union(*leaves), weighted=True)
 
