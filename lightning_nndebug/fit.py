@@ -1,7 +1,6 @@
 """What the checks may know of the fit that they watch, whichever loop runs it."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from lightning_nndebug.backends.private import own_children, own_parameters
 from lightning_nndebug.backends.sandbox import Sandbox
 from lightning_nndebug.errors import Unavailable
 from lightning_nndebug.names import clean_name
+from lightning_nndebug.output.location import Location
 from lightning_nndebug.record import History, Plan, Track
 
 
@@ -38,7 +38,7 @@ class Fit:
     loss_factor = 1.0
     several_passes = False
     log_every_n_steps = 0
-    folder: Path | None = None
+    folder: Location | None = None
 
     def __init__(
         self, model: nn.Module, optimizers: Sequence[Optimizer], backend: Backend | None = None

@@ -167,6 +167,7 @@ class History:
         rehearsal: Whether this is the pre-flight's fit on one batch.
         update_ratios: Per sampled step, the typical update relative to the first weights.
         twins: Parameters that started as an exact copy of another.
+        latest_validation: Each loss of the latest validation run, by its name.
         retained: Per attribute, its autograd nodes at each sampled step since it last shrank.
         timings: Seconds before and within each recent batch.
         forgotten_length: The length of sequences whose start did not reach the first output.
@@ -206,6 +207,7 @@ class History:
     repeats: Repeats = field(default_factory=Repeats)
     schedules: list[Schedule] = field(default_factory=list)
     validation_losses: deque[tuple[int, float]] = field(default_factory=lambda: deque(maxlen=500))
+    latest_validation: dict[str, float] = field(default_factory=dict)
     active_in_validation: list[str] = field(default_factory=list)
     retained: dict[str, list[tuple[int, int]]] = field(default_factory=dict)
     timings: deque[tuple[float, float]] = field(default_factory=lambda: deque(maxlen=100))

@@ -61,8 +61,14 @@ class Outcome:
         return "WRONG" if self.alarms else "MISS"
 
 
-def diagnose(case: Case, seed: int, mended: bool = False, accelerator: str = "cpu") -> Outcome:
-    callbacks = nnd.default_callbacks()
+def diagnose(
+    case: Case,
+    seed: int,
+    mended: bool = False,
+    accelerator: str = "cpu",
+    callbacks: Sequence[object] = (),
+) -> Outcome:
+    callbacks = [*nnd.default_callbacks(), *callbacks]
     console = io.StringIO()
     with TemporaryDirectory() as root, redirect_stdout(console), redirect_stderr(console):
         try:

@@ -1,18 +1,20 @@
 """The scorecard's cases as tests, but for the held-out group."""
 
+import lightning as L
 import pytest
+import torch
 
 import lightning_nndebug as nnd
 import scorecard
+from lightning_nndebug.output.report_file import ReportSink
 from scorecard.scoring import diagnose
+from tests.counting import count_calls
 from tests.support import alarms, assert_identical, random_state, training_state
 
 CASES = [case for case in scorecard.CASES.values() if case.group != "held-out"]
 MISSED = {
     "label_token_left_in_the_text": pytest.mark.xfail(reason="tokens are not searched", strict=True)
 }
-FAULTY = [pytest.param(c, id=c.name, marks=MISSED.get(c.name, ())) for c in CASES if c.fault]
-HEALTHY = [pytest.param(case, id=case.name) for case in CASES if not case.fault]
 EXACT = {
     *("no-gradient", "not-in-optimizer", "unregistered-parameter", "updates-rounded-away"),
     *("input-scale", "constant-target", "repeated-batch", "batch-mixing", "future-leak"),
@@ -26,26 +28,98 @@ BEGIN_LATER = {
     "bf16_token_table_under_adagrad",
 }
 
+# Past the opening steps, and a sampled one after them.
+FEW_STEPS = 15
 
-@pytest.mark.parametrize("case", FAULTY)
-def test_the_cause_is_named_first_and_not_once_mended(case):
-    outcome, mended = diagnose(case, 0, False), diagnose(case, 0, True)
+
+def shows_at_once(case):
+    return case.fault in EXACT and case.name not in BEGIN_LATER
+
+
+def each(cases, is_quick=lambda case: True):
+    slow = {case.name: [] if is_quick(case) else [pytest.mark.slow] for case in cases}
+    return [pytest.param(case, id=case.name, marks=slow[case.name]) for case in cases]
+
+
+FAULTY = [case for case in CASES if case.fault]
+HEALTHY = [case for case in CASES if not case.fault]
+
+
+class StopEarly(L.Callback):
+    """Unlike ``max_steps``, it leaves the planned length of the run as it is."""
+
+    def on_train_batch_end(self, trainer, *args):
+        trainer.should_stop |= trainer.global_step >= FEW_STEPS
+
+
+@pytest.fixture(autouse=True)
+def without_report(monkeypatch):
+    monkeypatch.setattr(ReportSink, "finish", lambda self, summary: None)
+
+
+@pytest.mark.parametrize("case", each(FAULTY, lambda c: shows_at_once(c) or c.group == "base"))
+def test_the_cause_is_named_first(case, request):
+    if case.name in MISSED:
+        request.applymarker(MISSED[case.name])
+
+    outcome = diagnose(case, 0, callbacks=[StopEarly()] * shows_at_once(case))
 
     assert outcome.fair_first, outcome.alarms
     assert outcome.named_first or case.group != "base"
     assert outcome.place_right or case.where is None or not outcome.named_first
     assert len(outcome.alarms) <= 3
-    if case.fault in EXACT and case.name not in BEGIN_LATER:
+    if shows_at_once(case):
         assert outcome.cause.step < 10
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", each(FAULTY))
+def test_the_cause_is_not_named_once_mended(case):
+    mended = diagnose(case, 0, mended=True)
+
     assert mended.verdict == "ok", mended.alarms
 
 
-@pytest.mark.parametrize("case", HEALTHY)
-def test_a_healthy_run_is_silent_and_unchanged(case):
+def bare_and_watched(
+    case, prepare=lambda model: model, stops_early=False, strategy=lambda: "auto", **options
+):
+    """The two fits' states and counts of calls, and the watched fit's alarms."""
     outcomes = []
     for callbacks in ([], nnd.default_callbacks()):
-        trainer = scorecard.fit(case.build(seed=1), callbacks)
-        outcomes.append([training_state(trainer), random_state()])
+        run = case.build(seed=1)
+        counts = count_calls(run.model)
+        run.model = prepare(run.model)
+        trainer = scorecard.fit(
+            run, callbacks + [StopEarly()] * stops_early, strategy=strategy(), **options
+        )
+        outcomes.append([training_state(trainer), random_state(), counts()])
+    assert counts()["training_step"] > 0
+    return outcomes, alarms(trainer)
+
+
+@pytest.mark.parametrize("case", each(HEALTHY, lambda case: case.group == "base"))
+def test_a_healthy_run_is_silent_and_unchanged_and_its_code_runs_as_often(case):
+    outcomes, found = bare_and_watched(case)
+
+    assert found == []
+    assert_identical(*outcomes)
+
+
+@pytest.mark.parametrize("case", each([case for case in HEALTHY if case.group != "base"]))
+def test_the_opening_of_a_healthy_run_is_silent(case):
+    trainer = scorecard.fit(case.build(seed=1), [*nnd.default_callbacks(), StopEarly()])
 
     assert alarms(trainer) == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", each(HEALTHY))
+def test_a_compiled_healthy_run_is_silent_and_unchanged_and_its_code_runs_as_often(case):
+    def compiled(model):
+        return torch.compile(model, backend="eager")
+
+    torch.compiler.reset()
+    outcomes, found = bare_and_watched(case, compiled, stops_early=True, limit_val_batches=1)
+
+    assert found == []
     assert_identical(*outcomes)

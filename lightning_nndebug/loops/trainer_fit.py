@@ -72,7 +72,7 @@ class TrainerFit(Fit):
         if not trainer.barebones:
             is_first = trainer.is_global_zero
             folder = run_folder(trainer.loggers, trainer.default_root_dir) if is_first else None
-            self.folder = locate(trainer.strategy.broadcast(str(folder)))  # type: ignore[assignment]
+            self.folder = locate(trainer.strategy.broadcast(str(folder)))
 
     def read_accumulation(self) -> None:
         """A GradientAccumulationScheduler changes the factor between epochs."""

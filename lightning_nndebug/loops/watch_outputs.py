@@ -29,7 +29,7 @@ def open_outputs(
     else:
         folder = locate(log_dir or TensorBoardLogger(".").log_dir) / FOLDER
     # Rank 0's choice, since the others may number the version after it has made the folder.
-    fit.folder = fit.backend.all_gather(folder)[0]  # type: ignore[assignment]
+    fit.folder = fit.backend.all_gather(folder)[0]
     if fit.backend.rank:
         return [], [], lambda: None
     if not loggers:

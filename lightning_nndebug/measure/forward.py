@@ -131,8 +131,7 @@ class ForwardPass:
         self.recorder: Recorder | None = None
         self.custom_functions: CustomFunctions | None = None
         if any(interest.recording for _, interest in interests):
-            parameters = list(names.root.parameters())
-            self.recorder = Recorder(parameters, tensors(batch), self._drop_recording)
+            self.recorder = Recorder(names.root, tensors(batch), self._drop_recording)
             self.custom_functions = CustomFunctions(self.recorder, self._sees_calls)
         needs_mode = self._listeners or self._traces or self.recorder
         self._mode = _Functions(self) if needs_mode else None

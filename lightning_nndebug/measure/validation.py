@@ -8,14 +8,13 @@ from typing import Any
 
 from torch import Tensor
 
-from lightning_nndebug.backends.private import BatchNorm, uses_compile
+from lightning_nndebug.backends.private import BatchNorm
 from lightning_nndebug.fit import Fit
 from lightning_nndebug.measure.batch import fingerprint
 from lightning_nndebug.measure.forward import ForwardPass, Names
 from lightning_nndebug.measure.graph import DROPOUT_FUNCTIONS, dropout_is_active
 from lightning_nndebug.measure.probe import Interest, Probe
 from lightning_nndebug.measure.wiring import acts_in_training_only
-from lightning_nndebug.rules.course import VALIDATION_LOSSES
 
 _MASK_FUNCTIONS = {"bernoulli", "bernoulli_", "rand", "rand_like"}
 _LOSSES = {"bce", "ce", "elbo", "mae", "mse", "nll", "rmse"}
@@ -68,7 +67,7 @@ class ValidationLossProbe(Probe):
             totals, counts = zip(*returned.values(), strict=True)
             value = sum(map(float, totals)) / sum(counts)
         if every:
-            self.history.loop_faults[VALIDATION_LOSSES] = every
+            self.history.latest_validation = every
             self.history.touch("validation_run")
         if value is not None and isfinite(value):
             self.history.validation_losses.append((self.history.step, value))
@@ -88,14 +87,18 @@ class ValidationModeProbe(Probe):
         self._active: dict[str, None] = {}
         self._draws: Counter[tuple[str | None, str | None]] = Counter()
         self._watching = self._done = False
+        self._error: Exception | None = None
 
     def begin_validation_batch(self, batch: Any) -> None:
         if self._done:
             return
         self._done = self._watching = True
-        if not uses_compile(list(self.fit.model.modules())):
-            interests = [(self, Interest(functions=DROPOUT_FUNCTIONS | _MASK_FUNCTIONS))]
-            self._exit.enter_context(ForwardPass(Names(self.fit.model), None, interests))
+        interests = [(self, Interest(functions=DROPOUT_FUNCTIONS | _MASK_FUNCTIONS))]
+        self._exit.enter_context(ForwardPass(Names(self.fit.model), None, interests, self._note))
+
+    def _note(self, probe: Probe, error: Exception) -> None:
+        """Raised after the batch, since here it would be raised in the user's step."""
+        self._error = error
 
     def on_function(
         self, forward: ForwardPass, name: str, args: Any, kwargs: Any, result: Any
@@ -112,6 +115,8 @@ class ValidationModeProbe(Probe):
         if not self._watching:
             return
         self.close()
+        if self._error is not None:
+            raise self._error
         for name, module in self.fit.modules.items():
             if module.training and acts_in_training_only(module):
                 self._active[name] = None

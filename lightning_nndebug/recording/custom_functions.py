@@ -64,6 +64,8 @@ class CustomFunctions:
     def close(self) -> None:
         """After the real backward."""
         self._hooks.close()
+        self._recorder.close()
+        self._is_seen = lambda: False
 
     def _record(self, kind: Any, apply: Callable[[], Any], args: Sequence[Any]) -> Any:
         recorder = self._recorder
@@ -131,6 +133,8 @@ class CustomFunctions:
                 return
             mode, outer, inputs, leaves = running.pop()
             private.remove_mode(mode)
+            if not recorder.is_on:
+                return
             with recorder.guarded():
                 outputs = [None if g is None else recorder.slots.of(g) for g in gradients]
                 # What backward got from elsewhere, such as a recomputation, would go stale.

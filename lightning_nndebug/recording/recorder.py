@@ -65,14 +65,17 @@ class Recorder:
 
     def __init__(
         self,
-        parameters: Sequence[nn.Parameter],
+        model: nn.Module,
         batch: Sequence[Tensor],
         on_error: Callable[[Exception], None],
     ) -> None:
+        parameters = list(model.parameters())
+        self._model = model
         devices = list(dict.fromkeys([torch.device("cpu"), *(p.device for p in parameters)]))
         self.recording = recording = Recording(devices)
         self.events: list[Event] = recording.events
         self.forces_grad = False
+        self.is_on = True
         self._on_error = on_error
         self._device_types = list(dict.fromkeys(device.type for device in devices))
         with self.guarded():
@@ -83,14 +86,18 @@ class Recorder:
                 known = self.slots.known(tensor)
                 recording.batch.append(self.slots.leaf(tensor) if known is None else known)
 
-    @property
-    def is_on(self) -> bool:
-        return self.recording.failure is None
-
     def give_up(self, reason: str) -> None:
         recording = self.recording
         recording.failure = recording.failure or reason
-        recording.events, recording.leaves, recording.memory = [], {}, {}
+        for part in (recording.events, recording.leaves, recording.memory):
+            part.clear()
+        self.close()
+
+    def close(self) -> None:
+        """Record no more. Without this, cycles would keep the copies until a garbage collection."""
+        self.is_on = False
+        self._on_error = lambda error: None
+        self.slots = Slots(Recording([]), 0, lambda *args: None)
 
     @contextmanager
     def guarded(self) -> Iterator[None]:
@@ -103,8 +110,9 @@ class Recorder:
         except (torch.OutOfMemoryError, MemoryError):
             self.give_up("there is no memory for a copy of what the step writes to")
         except Exception as error:
+            on_error = self._on_error
             self.give_up("the recording failed")
-            self._on_error(error)
+            on_error(error)
 
     def context(self) -> Context:
         autocast = tuple(
@@ -212,8 +220,9 @@ class Recorder:
 
         def note(result: Any) -> None:
             call.read = fingerprint if is_array else result
-            # What becomes of a float shows once the whole step is known.
-            call.decides = not isinstance(call.read, float)
+            # What becomes of floats shows once the whole step is known.
+            are_floats = name in effects.READS_ARRAY and operands[0].is_floating_point()
+            call.decides = not (are_floats or isinstance(call.read, float))
             self.events.append(call)
 
         return note
@@ -275,5 +284,5 @@ class Recorder:
         """After the last loss. The backward of a custom function is still to be added."""
         if self.is_on:
             with self.guarded():
-                trim(self.recording, self.slots.hidden)
+                trim(self.recording, self.slots.hidden, self._model)
         return self.recording

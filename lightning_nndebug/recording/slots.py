@@ -44,22 +44,33 @@ class Slots:
         self._on_alias = on_alias
         self._numbers = count()
         self._known = WeakIdKeyDictionary()
+        # Their leaves hold these alive. A weak reference would keep torch from swapping a weight.
+        self._outside: dict[int, Slot] = {}
         self._places: dict[Hashable, Slot] = {}
         self._in_graph: set[Memory] = set()
 
     def known(self, tensor: Tensor) -> Slot | None:
-        return self._known.get(tensor)
+        slot = self._outside.get(id(tensor))
+        return self._known.get(tensor) if slot is None else slot
 
     def forget(self, tensor: Tensor) -> None:
         self._known.pop(tensor, None)
+        self._outside.pop(id(tensor), None)
 
-    def made(self, tensor: Tensor, in_graph: bool = False) -> Slot:
-        """The slot of a result. A call that returns its operand gives that a new one."""
-        slot = self._known[tensor] = Slot(next(self._numbers))
-        place = place_of(tensor)
+    def _new(self, tensor: Tensor) -> Slot:
+        slot, place = Slot(next(self._numbers)), place_of(tensor)
         # Of several tensors in one place, the one that autograd knows is the original.
         if place is not None and (tensor.requires_grad or place not in self._places):
             self._places[place] = slot
+        return slot
+
+    def made(self, tensor: Tensor, in_graph: bool = False) -> Slot:
+        """The slot of a result. A call that returns its operand gives that a new one."""
+        slot = self._new(tensor)
+        if id(tensor) in self._outside:
+            self._outside[id(tensor)] = slot
+        else:
+            self._known[tensor] = slot
         for memory in memory_of(tensor) if in_graph else ():
             if memory not in self._in_graph and memory not in self._recording.memory:
                 self._in_graph.add(memory)
@@ -86,7 +97,7 @@ class Slots:
             leaf.value, leaf.is_copy = leaf.value.clone(), True
         for memory in memory_of(tensor):
             self._recording.memory.setdefault(memory, []).append(leaf)
-        slot = self.made(tensor)
+        slot = self._outside[id(tensor)] = self._new(tensor)
         self._recording.leaves[slot] = leaf
         if tensor.grad_fn is not None and autograd.number_of(tensor.grad_fn) > self._last_node:
             self.hidden.add(slot)

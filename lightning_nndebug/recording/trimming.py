@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from torch import Tensor
+import numpy as np
+from torch import Tensor, nn
 
 from lightning_nndebug.errors import Unavailable
 from lightning_nndebug.recording.tape import (
@@ -39,8 +40,19 @@ def unwrap_loss(
     return slot, value
 
 
-def _is_computed(value: object, reads: set[float]) -> bool:
-    return isinstance(value, float) and (value in reads or len(repr(value)) >= _DIGITS_OF_A_RESULT)
+def _takes_a_result(call: Call, reads: set[float], constants: set[Slot]) -> bool:
+    """Whether an argument may be something that Python has computed."""
+    if not constants.isdisjoint(call.operands):
+        return True
+    if call.name.endswith("tensor") and any(isinstance(value, list | tuple) for value in call.args):
+        return True
+    return any(
+        isinstance(value, np.ndarray)
+        or (
+            isinstance(value, float) and (value in reads or len(repr(value)) >= _DIGITS_OF_A_RESULT)
+        )
+        for value in innermost((call.args, call.kwargs))
+    )
 
 
 def _feeding(recording: Recording, needed: set[Slot]) -> Iterator[tuple[Call, bool]]:
@@ -58,7 +70,7 @@ def _feeding(recording: Recording, needed: set[Slot]) -> Iterator[tuple[Call, bo
             yield event, feeds
 
 
-def trim(recording: Recording, hidden: set[Slot]) -> None:
+def trim(recording: Recording, hidden: set[Slot], model: nn.Module) -> None:
     """Raises ``Unavailable`` if a loss is missing, or was made in a way that was not recorded."""
     needed = {slot for slot, _ in recording.losses}
     if not needed:
@@ -67,13 +79,14 @@ def trim(recording: Recording, hidden: set[Slot]) -> None:
     while events and not any(_makes(events[-1], slot) for slot in needed):
         events.pop()
 
-    # A float that is read and only logged decides nothing. One that comes back as an argument does.
+    # Floats that are read and only logged decide nothing. Those that may come back as arguments do.
     reads = {call.read for call in recording.calls() if isinstance(call.read, float)}
-    takes_a_result = False
+    own = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
+    constants = {slot for slot, leaf in recording.leaves.items() if id(leaf.source) not in own}
+    constants.difference_update(recording.batch)
+    may_come_back = False
     for call, feeds in _feeding(recording, needed):
-        call.decides |= takes_a_result
-        if reads and feeds and not takes_a_result:
-            given = innermost((call.args, call.kwargs))
-            takes_a_result = any(_is_computed(value, reads) for value in given)
+        call.decides |= may_come_back
+        may_come_back = may_come_back or (feeds and _takes_a_result(call, reads, constants))
     if not needed.isdisjoint(hidden):
         raise Unavailable("a part of the step runs in code that cannot be recorded")

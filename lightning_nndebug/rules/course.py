@@ -13,8 +13,6 @@ from lightning_nndebug.rules.rule import place, rule, some
 from lightning_nndebug.thresholds import Thresholds
 
 _COURSE = "course of the run"
-# Under this key of the history's ``loop_faults`` lie the latest validation losses, by name.
-VALIDATION_LOSSES = "validation-not-finite"
 
 
 @rule(
@@ -81,7 +79,7 @@ def validation_not_finite(history: History, limits: Thresholds) -> Finding | Non
         A term for a task that some batches lack. A fit whose training is not finite either is left
         to ``non-finite``.
     """
-    losses = history.loop_faults[VALIDATION_LOSSES]
+    losses = history.latest_validation
     names = history.heeded(name for name, value in losses.items() if not isfinite(value))
     if not names:
         return None

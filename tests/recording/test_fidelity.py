@@ -169,9 +169,10 @@ def test_the_shapes_that_a_step_wrote_out_follow_the_fewer_rows():
     assert (result.curve[0], result.passed) == (pytest.approx(expected), True)
 
 
-def test_a_number_that_is_only_logged_decides_nothing():
+def test_floats_that_are_only_logged_decide_nothing():
     def logs(model, hidden):
         model.log("size", hidden.norm().item())
+        model.kept = hidden.detach().numpy().copy()
         return hidden * 0.5
 
     assert preflight_of(Through(logs)).not_checked == {}
