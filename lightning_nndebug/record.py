@@ -167,6 +167,7 @@ class History:
         rehearsal: Whether this is the pre-flight's fit on one batch.
         update_ratios: Per sampled step, the typical update relative to the first weights.
         twins: Parameters that started as an exact copy of another.
+        data_layers: The layers whose output has met no weight, and so is the data itself.
         latest_validation: Each loss of the latest validation run, by its name.
         retained: Per attribute, its autograd nodes at each sampled step since it last shrank.
         timings: Seconds before and within each recent batch.
@@ -199,6 +200,7 @@ class History:
     twins: set[str] = field(default_factory=set)
     first_activations: Activations | None = None
     activations: Activations | None = None
+    data_layers: set[str] = field(default_factory=set)
     squashings: dict[str, Squashing] = field(default_factory=dict)
     rectifiers: dict[str, Rectifier] = field(default_factory=dict)
     objective: Objective = field(default_factory=Objective)

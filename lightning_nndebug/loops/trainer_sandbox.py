@@ -3,9 +3,12 @@
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from importlib import import_module
 from typing import Any
 
+import torch
+from lightning_utilities import apply_to_collection
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -20,13 +23,10 @@ _READABLE = frozenset(
         *("gradient_clip_algorithm", "is_last_batch", "log_every_n_steps", "max_epochs"),
         *("max_steps", "num_training_batches", "precision", "train_dataloader", "training"),
         *("sanity_checking", "validating", "testing", "predicting", "val_dataloaders", "state"),
+        *("global_rank", "local_rank", "node_rank", "is_global_zero"),
+        *("world_size", "num_devices", "num_nodes"),
     }
 )
-_SINGLE_PROCESS = {
-    **dict.fromkeys(("global_rank", "local_rank", "node_rank"), 0),
-    **dict.fromkeys(("world_size", "num_devices", "num_nodes"), 1),
-    "is_global_zero": True,
-}
 
 
 def lightning_package(instance: object) -> Any:
@@ -51,12 +51,19 @@ def _nothing(*args: Any, **kwargs: Any) -> None:
     return None
 
 
+def _gather_alone(world_size: int, data: Any, *args: Any, **kwargs: Any) -> Any:
+    """As if every rank held this one's data."""
+    if world_size == 1:
+        return data
+    return apply_to_collection(data, Tensor, lambda tensor: torch.stack([tensor] * world_size))
+
+
 class _StandInTrainer:
     """Answers questions about the real Trainer, and lets the copy do nothing to it."""
 
     def __init__(self, trainer: Any, **own: Any) -> None:
         self._real = trainer
-        vars(self).update(_SINGLE_PROCESS, **own)
+        vars(self).update(own)
 
     def __getattr__(self, name: str) -> Any:
         if name in _READABLE:
@@ -140,7 +147,7 @@ class TrainerSandbox(Sandbox):
                     log=_nothing,
                     log_dict=_nothing,
                     print=_nothing,
-                    all_gather=lambda data, *args, **kwargs: data,
+                    all_gather=partial(_gather_alone, trainer.world_size),
                     clip_gradients=self._clip,
                     manual_backward=self.backward,
                     optimizers=lambda use_pl_optimizer=True: _one_or_list(steppers),

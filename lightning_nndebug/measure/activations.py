@@ -73,7 +73,7 @@ class ActivationProbe(Probe):
     def interest(self) -> Interest:
         if self._layout != self.fit.layout:
             self._layout, self._watched = self.fit.layout, None
-        return Interest(modules=self._watched)
+        return Interest(modules=self._watched, lineage=self._watched is None)
 
     def _is_wanted(self, name: str, module: nn.Module) -> bool:
         if self._chooses is not None:
@@ -85,7 +85,7 @@ class ActivationProbe(Probe):
             return
         found = main_output(output)
         value = None if found is None else dense_values(found)
-        if value is None or not value.numel():
+        if found is None or value is None or not value.numel():
             self.history.unmeasured["activations"] = "no layer's output held real numbers to read"
             return
         site, calls = name, 1
@@ -97,6 +97,8 @@ class ActivationProbe(Probe):
         most = EXACT_ELEMENTS if value.numel() <= EXACT_ELEMENTS else SAMPLED_ELEMENTS
         self._samples[site] = computable(thin(value, most)).clone()
         if name not in self._matrix_layers:
+            if not forward.lineage.origin(found).weighted:
+                self.history.data_layers.add(name)
             self._matrix_layers[name] = any(
                 p is not None
                 and is_matrix(unpacked_shape(p))

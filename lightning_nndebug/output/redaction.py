@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from lightning_nndebug.finding import Finding, Summary
-from lightning_nndebug.names import layer_of, owner
+from lightning_nndebug.names import layer_of
 from lightning_nndebug.record import History
 
 if TYPE_CHECKING:
@@ -52,20 +52,9 @@ def redacted_summary(summary: Summary) -> Summary:
     )
 
 
-def _before_any_weight(history: History) -> set[str]:
-    """The layers that run before the first with a parameter, and so put out the data itself."""
-    learned = set(map(owner, history.wiring.parameters)) if history.wiring else set()
-    found = set()
-    for name in history.graph.order:
-        if name in learned or f"{name}.parametrizations.weight" in learned:
-            break
-        found.add(name)
-    return found
-
-
 def redacted_sample(sample: "Sample", history: History) -> "Sample":
-    """Such a layer keeps its averages. Its extremes and its histogram are values of the data."""
-    if not (sample.histograms and (raw := _before_any_weight(history))):
+    """A layer that puts out the data keeps its averages, and loses its extremes and histogram."""
+    if not (sample.histograms and (raw := history.data_layers)):
         return sample
     layers = dict(sample.layers)
     for topic in layers.keys() & _SINGLE_VALUES:

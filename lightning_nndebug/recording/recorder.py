@@ -158,6 +158,7 @@ class Recorder:
         call.written = list(map(self.slots.of, written))
         for tensor in written:
             self.slots.keep_before_write(tensor)
+        call.uses_statistics = name != "batch_norm" and any(map(self.slots.is_state, operands))
         if name == "data=":
             for leaf in self.slots.leaves_under(args[0]):
                 leaf.is_written = True

@@ -108,12 +108,23 @@ class Slots:
         owners = self._recording.memory
         return [leaf for memory in memory_of(tensor) for leaf in owners.get(memory, ())]
 
+    def _is_of_the_batch(self, leaf: Leaf) -> bool:
+        return any(self._recording.leaves[slot] is leaf for slot in self._recording.batch)
+
+    def is_state(self, tensor: Tensor) -> bool:
+        """Whether it holds running statistics: floats from outside, which the step has updated."""
+        leaves = self.leaves_under(tensor) if tensor.is_floating_point() else ()
+        return any(
+            leaf.is_written
+            and not (isinstance(leaf.source, nn.Parameter) or self._is_of_the_batch(leaf))
+            for leaf in leaves
+        )
+
     def keep_before_write(self, tensor: Tensor) -> None:
-        recording = self._recording
         for leaf in self.leaves_under(tensor):
             leaf.is_written = True
             if not leaf.is_copy:
-                if not any(recording.leaves[slot] is leaf for slot in recording.batch):
+                if not self._is_of_the_batch(leaf):
                     self.spend(leaf.value)
                 leaf.value, leaf.is_copy = leaf.value.clone(), True
 

@@ -49,6 +49,7 @@ class Call:
 
     Attributes:
         depends_on_mode: Whether the code that made the call branches on ``training``.
+        uses_statistics: Whether it uses running statistics, other than those of BatchNorm.
         read: For a call that hands values to Python, what they were. Otherwise None.
         decides: Whether those values may have shaped the rest of the step.
     """
@@ -66,6 +67,7 @@ class Call:
     shapes: list[torch.Size | None] = field(default_factory=list)
     read: Any = None
     decides: bool = False
+    uses_statistics: bool = False
 
 
 class Enter(NamedTuple):
@@ -122,6 +124,7 @@ class Recording:
         measured: The slots whose shape the step's Python read.
         memory: The storages that belong to the user.
         graph_bytes: An upper bound for what autograd keeps until backward.
+        uses_statistics: Whether a loss depends on a call that does.
         failure: Why it cannot be replayed, if so.
     """
 
@@ -133,6 +136,7 @@ class Recording:
     measured: set[Slot] = field(default_factory=set)
     memory: dict[Memory, list[Leaf]] = field(default_factory=dict)
     graph_bytes: int = 0
+    uses_statistics: bool = False
     failure: str | None = None
 
     def inputs(self) -> list[Tensor]:

@@ -87,6 +87,7 @@ def trim(recording: Recording, hidden: set[Slot], model: nn.Module) -> None:
     may_come_back = False
     for call, feeds in _feeding(recording, needed):
         call.decides |= may_come_back
+        recording.uses_statistics |= feeds and call.uses_statistics
         may_come_back = may_come_back or (feeds and _takes_a_result(call, reads, constants))
     if not needed.isdisjoint(hidden):
         raise Unavailable("a part of the step runs in code that cannot be recorded")

@@ -63,7 +63,9 @@ def test_a_replay_takes_what_a_collective_gave_while_its_input_holds(
 @pytest.mark.parametrize("exchange", [by_all_rows, against_all_scores])
 def test_the_origin_of_a_nan_is_found_without_the_other_ranks(on_both_ranks, exchange):
     for seen in on_both_ranks(train, "ddp", partial(Exchanging, exchange, bad_batch=3)):
-        assert [(f.rule, f.evidence["what"]) for f in seen.alarms] == [("non-finite", "sqrt")]
+        assert [(f.rule, f.evidence.get("what")) for f in seen.alarms] == [
+            ("non-finite", "sqrt")
+        ], seen.alarms[0].message
         assert len(seen.states) == 12
 
 

@@ -32,7 +32,7 @@ class Model(Classifier):
 def watched(model, data=None, **options):
     """The monitor and the alarms of a fit, whose norms must be the true ones."""
     witness = Witness()
-    callbacks = [witness, *nnd.default_callbacks(preflight=False)]
+    callbacks = [witness, *nnd.default_callbacks()]
     trainer = fit(model, data, callbacks, **{"max_steps": STEPS, **options})
     steps = witness.monitor.history.tracks[0].recent
     assert [step.norm for step in steps] == pytest.approx(model.norms, rel=1e-3, nan_ok=True)

@@ -153,9 +153,11 @@ def find_batch_mixing(experiment: Experiment) -> Leak | None:
     experiment.require_repeatable()
     if experiment.forward.lineage.counts_choices:
         raise Unavailable("the samples compete for the capacity of experts")
+    if experiment.recording.uses_statistics:  # Such as the range that a quantizer observes.
+        raise Unavailable("the samples may meet in running statistics")
     responses = experiment.responses(*pairs[0])
     culprit = next((output for output, (one, other) in responses if _overlap(one, other)), None)
-    # A hand-written BatchNorm or a mixup of features mixes on purpose, and only in training.
+    # A hand-written BatchNorm and a mixup of features mix on purpose.
     if experiment.forward.depends_on_mode if culprit is None else culprit.depends_on_mode:
         raise Unavailable("the samples meet in code that is meant for training only")
     return Leak(None if culprit is None else culprit.name)

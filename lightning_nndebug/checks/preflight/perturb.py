@@ -46,6 +46,7 @@ class Experiment:
 
     def __init__(self, fit: Fit, replay: Replay) -> None:
         self.fit = fit
+        self.recording = replay.recording
         self.batch = replay.recording.inputs()
         if not self.batch:
             raise Unavailable("the batch holds no tensors")
@@ -63,7 +64,7 @@ class Experiment:
     @property
     def has_unseen_part(self) -> bool:
         """Whether a module's output is a constant of the replay, as that of a fused layer is."""
-        recording, own = self._replay.recording, set(map(id, self.fit.model.buffers()))
+        recording, own = self.recording, set(map(id, self.fit.model.buffers()))
         outputs = (
             e.output for e in flattened(recording.events) if isinstance(e, Leave) and e.inputs
         )
