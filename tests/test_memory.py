@@ -133,7 +133,7 @@ def test_frozen_weights_and_other_data_are_never_copied(device, kind):
     class Model(Classifier):
         def __init__(self):
             super().__init__()
-            table = torch.ones(2**20, 8, device=device)
+            table = torch.ones(2**21, 8, device=device)
             if kind == "buffer":
                 self.register_buffer("table", table)
             else:

@@ -32,6 +32,7 @@ _IN_PLACE = frozenset(
     {f"__i{name}__" for name in (*_OPERATORS, "and", "or", "xor", "lshift", "rshift")}
     | {"__setitem__"}
 )
+_KEEP_STATISTICS = ("batch_norm", "instance_norm", "moving_avg_obs")
 _KEEPS_VALUES = frozenset({"requires_grad_", "detach_", "share_memory_", "set_"})
 _PLAIN = (
     *(Tensor, Number, np.generic, np.ndarray, str, range, NoneType, EllipsisType),
@@ -76,7 +77,7 @@ def written_by(name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> l
     is_in_place = name.endswith("_") and not name.endswith("__") and name not in _KEEPS_VALUES
     if is_in_place or name in _IN_PLACE or kwargs.get("inplace"):
         written += tensors_in([*args, *kwargs.values()][:1])
-    elif "batch_norm" in name or "instance_norm" in name:
+    elif any(part in name for part in _KEEP_STATISTICS):
         # Neither the schema nor the version counter shows that the running statistics change.
         given = tensors_in((args, kwargs))[1:]
         written += [t for t in given if not (isinstance(t, nn.Parameter) and t.requires_grad)]
