@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, Protocol
 
+from lightning_nndebug.backends.base import Backend
 from lightning_nndebug.backends.distributed import Distributed, OutOfStep
 from lightning_nndebug.check import Check
 from lightning_nndebug.errors import NNDebugError, OnAnotherRank, RankLeft, describe
@@ -67,6 +68,26 @@ class LockstepSampler(Sampler):
         for position, reason in reasons.items():
             if self._in_order[position] in self.probes:
                 super()._drop(self._in_order[position], OutOfStep(reason))
+
+
+def attempt(what: str, work: Callable[[], None], backend: Backend, reporter: Reporter) -> bool:
+    """Do work that a guard can do without. False if it failed on any rank. A collective."""
+    failure = None
+    try:
+        with backend.at_stage(0):
+            work()
+    except RankLeft:
+        raise
+    except OnAnotherRank:  # That one will say why.
+        pass
+    except Exception as error:
+        failure = describe(error)
+        reporter.internal_error(what, error)
+    failures = backend.all_gather(failure)
+    for rank, why in enumerate(failures):
+        if why is not None:
+            reporter.internal_error(what, OnAnotherRank(f"on rank {rank}, {why}"))
+    return not any(failures)
 
 
 class Together(Protocol):

@@ -1,6 +1,6 @@
 """One per fit: takes the loop's events and drives the checks, whichever loop it is."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from time import perf_counter
 from typing import Any
@@ -11,7 +11,6 @@ from lightning_nndebug.backends.distributed import Distributed
 from lightning_nndebug.cadence import next_due
 from lightning_nndebug.check import Check
 from lightning_nndebug.core.updates import Updates
-from lightning_nndebug.errors import OnAnotherRank, RankLeft, describe
 from lightning_nndebug.finding import Findings, Summary
 from lightning_nndebug.fit import Fit
 from lightning_nndebug.lockstep import Conference, LockstepSampler, Together, alone
@@ -36,7 +35,6 @@ class Monitor:
 
     Attributes:
         window: What the guards keep of the current window. None without a guard.
-        had_backward: Whether the current batch has come to a backward that we know of.
         summary: Set when the fit is over.
     """
 
@@ -68,9 +66,6 @@ class Monitor:
         self.window = Window(fit) if self.roster.guards else None
         self.summary: Summary | None = None
         self._begun = self._is_first_batch = self._in_step = self._sampled = False
-        self.had_backward = False
-        # A loop that runs backward itself need not tell us.
-        self._hears_of_backward = fit.accumulation is not None
         self._next_sample = 0
         self._publisher = Publisher(fit, self.sampler, self.reporter)
         self._began_at = self._ended_at = self._waited = 0.0
@@ -90,7 +85,6 @@ class Monitor:
             sampler.end_forward()
         if sampler.every_batch:
             sampler.each_batch(batch)
-        self.had_backward = False
         if self.window is not None:
             self.window.add(batch, batch_index, history.age >= self._next_sample)
         if not self._in_step:
@@ -121,34 +115,17 @@ class Monitor:
     def _call(self, method: str, checks: Sequence[Check]) -> None:
         self.roster.each(method, self, among=checks)
 
-    def attempt(self, what: str, work: Callable[[], None]) -> bool:
-        """Do work that a guard can do without. False if it failed on any rank. A collective."""
-        backend, failure = self.fit.backend, None
-        try:
-            with backend.at_stage(0):
-                work()
-        except RankLeft:
-            raise
-        except OnAnotherRank:  # That one will say why.
-            pass
-        except Exception as error:
-            failure = describe(error)
-            self.reporter.internal_error(what, error)
-        failures = backend.all_gather(failure)
-        for rank, why in enumerate(failures):
-            if why is not None:
-                self.reporter.internal_error(what, OnAnotherRank(f"on rank {rank}, {why}"))
-        return not any(failures)
-
     def before_backward(self, loss: Tensor, original: Tensor | None = None) -> None:
         """Takes the loss as backward gets it: divided by ``fit.loss_factor``, and scaled.
 
         Args:
-            original: The user's own tensor, from a loop that passes a copy as ``loss``.
+            original: The user's own tensor, from a loop that passes a copy as ``loss``. Such a
+                loop tells the window itself whether backward follows.
         """
+        if self.window is not None and original is None:
+            self.window.note_backward()
         value = self.fit.backend.local(loss)
         self.meter.losses.append(value.mean() if value.numel() != 1 else value)
-        self.had_backward = True
         if self.sampler.forward is not None:
             self.sampler.note_loss(loss, original)
 
@@ -201,12 +178,6 @@ class Monitor:
         if self.sampler.forward is not None:
             self.sampler.forward.paused = False
 
-    @property
-    def _lacks_backward(self) -> bool:
-        """As in SWA's last pass, or when the user's code has dropped the batch."""
-        self._hears_of_backward |= self.had_backward
-        return self._hears_of_backward and not self.had_backward
-
     def undo(self, ends_batch: bool = False, checks_loss: bool = False) -> None:
         """Put back what a bad batch has done to the buffers, where no backward can need them.
 
@@ -214,14 +185,8 @@ class Monitor:
             ends_batch: Whether the batch has had every backward that it will have.
             checks_loss: Whether to wait for the latest loss of a window that is not complete.
         """
-        window, losses = self.window, self.meter.losses
-        if window is None:
-            return
-        if ends_batch and self._lacks_backward:
-            window.is_suspect = True
-        if checks_loss and losses and not window.buffers.is_empty:
-            window.is_suspect |= not losses[-1].isfinite().all()
-        window.undo()
+        if self.window is not None:
+            self.window.undo(ends_batch, self.meter.losses[-1:] if checks_loss else ())
 
     def end_batch(self, ends_step: bool) -> None:
         """``ends_step`` says whether the loggers' x axis moves on after this batch."""
@@ -231,7 +196,7 @@ class Monitor:
             self._after_first_backward()
         updates, window = self.updates, self.window
         if window is not None:
-            window.end_batch(self._lacks_backward)
+            window.end_batch()
             if window.buffers.mended and window.mends:
                 updates.unusual = True
         history = self.history

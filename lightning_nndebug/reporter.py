@@ -46,7 +46,8 @@ class Reporter:
             step=self._first_failure,
             message=f"Turned off after an error of lightning_nndebug's own: {lost}. Training went "
             "on, without what that checks or guards.",
-            fix="Please report it. NNDEBUG_RAISE_INTERNAL_ERRORS=1 raises the error.",
+            fix="Do not count this fit as checked, and please report the error. "
+            "NNDEBUG_RAISE_INTERNAL_ERRORS=1 raises it.",
             evidence={"failures": dict(self._failures)},
         )
         return [finding]

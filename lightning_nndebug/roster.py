@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from lightning_nndebug.backends.base import Backend
+from lightning_nndebug.backends.distributed import OutOfStep
 from lightning_nndebug.check import Check
 from lightning_nndebug.errors import NNDebugError, RankLeft, describe
 from lightning_nndebug.measure.steps import Reading
@@ -46,6 +47,8 @@ class Roster:
             try:
                 with self._backend.at_stage(self._positions[id(check)]):
                     results.append(getattr(check, method)(*args))
+            except OutOfStep:  # The rank that left will say why, and then all turn the check off.
+                continue
             except Exception as error:
                 self.drop(check, error)
         return results

@@ -217,6 +217,8 @@ class Backend:
         return build(optimizers)
 
     def discard_gradients(self, optimizer: Optimizer) -> None:
-        """Leave the optimizer ready for the next window, after a skipped one."""
-        optimizer.zero_grad(set_to_none=True)
+        """After a skipped window. Zeros and not None, since code after the step may read them."""
+        for parameter in parameters_of(optimizer):
+            if parameter.grad is not None:
+                parameter.grad.detach().zero_()
         private.mark_as_stepped(optimizer)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from lightning_nndebug.check import Check
 from lightning_nndebug.fit import Fit
 from lightning_nndebug.forensics.inquiry import Inquiry, Saved
+from lightning_nndebug.lockstep import attempt
 from lightning_nndebug.measure.steps import Reading
 from lightning_nndebug.record import OVERFLOW
 from lightning_nndebug.thresholds import Thresholds
@@ -37,7 +38,8 @@ class Guard(Check):
 
     def _attempt(self, monitor: "Monitor", what: str, work: Callable[[], None]) -> bool:
         """Do work that must not cost the guard its skips. After a failure it is left out."""
-        if what not in self._failed and not monitor.attempt(what, work):
+        backend, reporter = monitor.fit.backend, monitor.reporter
+        if what not in self._failed and not attempt(what, work, backend, reporter):
             self._failed.add(what)
         return what not in self._failed
 

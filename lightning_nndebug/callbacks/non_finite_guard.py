@@ -207,6 +207,9 @@ class NonFiniteGuard(Guard, DebugCallback):
         assert window is not None
         mended, window.buffers.mended = window.buffers.mended, []
         spoiled = window.buffers.spoiled() if looks_for_nan or mended else []
+        bad = history.first_bad_step
+        if looks_for_nan and bad is not None and (history.finished or bad.step == history.step):
+            spoiled += window.buffers.spoiled_frozen_weights()
         if history.first_bad_step is None:
             # With no bad step to go by, any other buffer may hold NaN on purpose.
             spoiled = [name for name in spoiled if name.endswith(("running_mean", "running_var"))]

@@ -1,7 +1,8 @@
 """Measures gradients when backward ends, in a loop that may clip them by hand before its step."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from weakref import ReferenceType, ref
+from weakref import ref
 
 import torch
 from torch import Tensor, nn
@@ -12,13 +13,18 @@ from lightning_nndebug.measure.steps import Reading
 from lightning_nndebug.monitor import Monitor
 
 
+def _reference(gradient: Tensor) -> Callable[[], Tensor | None]:
+    """Weak, so that ``zero_grad`` frees it. But torch cannot move a subclass that has one."""
+    return ref(gradient) if type(gradient) is Tensor else lambda: gradient
+
+
 class _Stamp:
     """Which tensors the gradients are, and how often each has been written to."""
 
     def __init__(self, parameters: list[nn.Parameter]) -> None:
         self._parameters = parameters
         gradients = self._gradients()
-        self._references: list[ReferenceType[Tensor]] = list(map(ref, gradients))
+        self._references = list(map(_reference, gradients))
         self._versions = [gradient._version for gradient in gradients]
 
     def _gradients(self) -> list[Tensor]:
@@ -113,6 +119,10 @@ class BackwardReadings:
         """On a skip: put back the weights that were moved along a gradient that is not finite."""
         if index in self._rescues:
             self._rescues[index].restore(only_ruined=True)
+
+    def clear(self) -> None:
+        for index in {*self._latest, *self._rescues, *self._marks}:
+            self.end_window(index)
 
     def end_window(self, index: int) -> None:
         for table in (self._latest, self._marks, self._rescues):

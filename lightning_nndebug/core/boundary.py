@@ -108,7 +108,8 @@ class Boundary:
         try:
             self.run(self.undo.close)
             if error is not None:
-                self.run(self.backend.leave, describe(error))
+                with suppress(Exception):  # The process that holds the store may be gone.
+                    self.backend.leave(describe(error))
             if monitor is not None:
                 self.run(monitor.finish, error)
         finally:

@@ -80,7 +80,6 @@ class Gate:
             return
         self._moves_first = set()
         for index, optimizer in enumerate(self._fit.optimizers):
-            self.readings.end_window(index)
             if is_known_to_move_first(optimizer):
                 self._moves_first.add(index)
             for each in (optimizer, *_inner_optimizers(optimizer)):
@@ -95,6 +94,11 @@ class Gate:
 
     def close(self) -> None:
         self._patches.close()
+        self.readings.clear()
+
+    def is_listening(self) -> bool:
+        """For a loop's adapter: False while the optimizers serve another loop than ours."""
+        return True
 
     def begin_step(self, index: int) -> None:
         """For a loop's adapter: ``step`` has been called. Its closure has not."""
@@ -110,12 +114,13 @@ class Gate:
         """For a loop's adapter: the scaler is about to unscale or to step."""
 
     def _engine_step(self, step: Any, *args: Any, **kwargs: Any) -> Any:
-        if self.calls or not self.boundary.run(self._fit.backend.is_updating):
+        is_ours = not self.calls and self.is_listening()
+        if not (is_ours and self.boundary.run(self._fit.backend.is_updating)):
             return step(*args, **kwargs)
         return self._run(_Call(0, by_scaler=True), partial(step, *args, **kwargs))
 
     def _optimizer_step(self, index: int, step: Any, *args: Any, **kwargs: Any) -> Any:
-        if index in self.calls:
+        if index in self.calls or not self.is_listening():
             return step(*args, **kwargs)
         call, closure = _Call(index, by_scaler=False), args[0] if args else kwargs.get("closure")
         if not callable(closure):
@@ -224,7 +229,7 @@ class Gate:
     def _scaler_step(self, step: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         index = self._index(optimizer)
         self._stepped_unwatched |= index is None
-        if index is None or index in self.calls:
+        if index is None or index in self.calls or not self.is_listening():
             return step(optimizer, *args, **kwargs)
         self.boundary.run(self.before_unscaling, index)
         return self._run(_Call(index, by_scaler=True), partial(step, optimizer, *args, **kwargs))

@@ -47,6 +47,7 @@ class Driver(AnyCallback):
     def _let_go(self) -> None:
         self.boundary = Boundary([], is_on=False)
         self._in_batch = False
+        vars(self).pop("on_after_backward", None)
         # These three are set by the time that the boundary lets a hook through to them.
         self._monitor: Monitor = None  # type: ignore[assignment]
         self._fit: TrainerFit = None  # type: ignore[assignment]
@@ -94,9 +95,8 @@ class Driver(AnyCallback):
         if is_shared:
             fit.backend.begin_roll_call(agree_to_begin(None))
         self.boundary.backend = fit.backend
-        if not real_optimizers(trainer):
-            fit.optimizers, fit.history.tracks = [], []
-            fit.refresh()
+        fit.optimizers = real_optimizers(trainer)
+        fit.refresh()
         sinks = []
         if trainer.is_global_zero:
             from lightning_nndebug.output.sinks import standard_sinks  # Keeps our import quick.
@@ -129,6 +129,8 @@ class Driver(AnyCallback):
     @contained
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._steps = TrainerSteps(self.boundary, self._monitor, trainer, self)
+        if not self._steps.needs_after_backward:
+            vars(self)["on_after_backward"] = None  # Lightning passes over it then.
         if self._state and logger_step(trainer):
             restore(self._monitor, self._state)
         if self._monitor.window is not None:
@@ -157,6 +159,7 @@ class Driver(AnyCallback):
     @contained
     def on_before_backward(self, trainer: Any, pl_module: Any, loss: Tensor) -> None:
         if self._in_batch:
+            self._steps.before_backward(loss)
             self._monitor.before_backward(loss)
 
     @contained

@@ -51,9 +51,7 @@ class Accumulation:
         # A copy either way, since `loss /= n` may follow.
         value = self._fit.backend.local(loss).float()
         value = value.mean() if value.ndim else value.clone()
-        had_backward = monitor.had_backward
         monitor.before_backward(value if scaler is None else scaler.scale(value), loss)
-        monitor.had_backward = had_backward
         in_opening = self._fit.history.age < OPENING_STEPS
         factor = private.constant_factor(loss) if in_opening else None
         loss.register_hook(partial(self._begin_backward, monitor.meter.losses.pop(), factor))
@@ -68,7 +66,9 @@ class Accumulation:
             if not self.has_seen_backward:
                 _require_matching_scaler(factor, weight, size)
             self._divisor = 1 / factor if factor and weight == size else None
-        self.has_seen_backward = self._monitor.had_backward = True
+        self.has_seen_backward = True
+        if self._monitor.window is not None:
+            self._monitor.window.note_backward()
         for window in self._windows:
             if window.witness is None or window.witness.grad is None:
                 window.losses = []

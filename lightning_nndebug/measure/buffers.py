@@ -167,6 +167,15 @@ class BufferSnapshot:
         """The buffers that hold NaN, and did not when the fit began."""
         return list(map(self._name, self._spoiled(everywhere=True)))
 
+    def spoiled_frozen_weights(self) -> list[str]:
+        """A forward pass may write to one as to a buffer, but they are never copied."""
+        frozen = (
+            (name, parameter)
+            for name, parameter in self._fit.parameters.items()
+            if type(parameter) is nn.Parameter and not parameter.requires_grad
+        )
+        return [name for name, parameter in frozen if holds_nan(parameter.detach())]
+
     def _name(self, slot: Slot) -> str:
         return f"{self._fit.module_names.get(id(slot[0]), '')}.{slot[1]}".lstrip(".")
 

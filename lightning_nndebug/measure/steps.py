@@ -170,7 +170,8 @@ class StepMeter:
         outcome = APPLIED if count else EMPTY
         if (rest or scale) and not isfinite(norm):
             outcome = OVERFLOW
-        full &= not reading.loss_is_bad  # Keeps the NaN out of the level of the loss.
+        # That keeps a NaN out of the level of the loss. But ranks must share one level of the norm.
+        full &= not reading.loss_is_bad or fit.backend.has_peers
         reading.values, reading.is_resolved = values, True
         reading.step = Step(number, loss, norm, rate, full, outcome, scale)
 

@@ -1,7 +1,7 @@
 """What a guard keeps of the current accumulation window, to undo it or run it again."""
 
 import copy
-from collections.abc import MutableMapping
+from collections.abc import MutableMapping, Sequence
 from typing import Any
 
 import torch
@@ -41,11 +41,15 @@ class Window:
         # The CPU's module has no such function, and XLA has no module.
         self._device_state = getattr(getattr(torch, fit.device.type, None), "get_rng_state", None)
         self._sizes: list[int] = []
+        # A loop that runs backward itself need not tell us.
+        self._hears_of_backward = fit.accumulation is not None
+        self._lacks_backward = False
 
     def add(self, batch: Any, index: int, is_sampled: bool) -> None:
-        if self.is_suspect:  # Code that ran after the last batch may have used its outputs.
+        if self.is_suspect or self.is_skipped:  # Code may have run, or stepped, between batches.
             self.undo()
             self.is_suspect = False
+        self._lacks_backward = self._hears_of_backward
         if not self.is_open:
             self.batches, self._sizes = [], []
             self.is_open = self.is_whole = True
@@ -67,18 +71,29 @@ class Window:
             del self.batches[0], sizes[0]
             self.is_whole = False
 
-    def undo(self) -> None:
-        """Put back the buffers: all after a skip, and otherwise those that a NaN has reached."""
+    def note_backward(self) -> None:
+        """A batch has none in SWA's last pass, or when the user's code drops it."""
+        self._hears_of_backward, self._lacks_backward = True, False
+
+    def undo(self, ends_batch: bool = False, losses: Sequence[Tensor] = ()) -> None:
+        """Put back the buffers: all after a skip, and otherwise those that a NaN has reached.
+
+        Args:
+            ends_batch: Whether the batch has had every backward that it will have.
+            losses: Of a window that is not complete. Looking at them waits for the device.
+        """
+        self.is_suspect |= ends_batch and self._lacks_backward
+        if losses and not self.buffers.is_empty:
+            self.is_suspect |= not all(loss.isfinite().all() for loss in losses)
         if self.is_skipped:
             self.is_skipped, self.is_discarded = False, True
             self.buffers.restore()
         elif self.is_suspect and self.mends:
             self.buffers.mend()
 
-    def end_batch(self, lacks_backward: bool) -> None:
-        self.is_suspect |= lacks_backward
-        self.undo()
-        if lacks_backward:
+    def end_batch(self) -> None:
+        self.undo(ends_batch=True)
+        if self._lacks_backward:
             self.is_discarded |= bool(self.buffers.mended)
             self.is_open &= len(self.batches) > 1  # With no gradients yet, the next batch is first.
         if not self.is_open:

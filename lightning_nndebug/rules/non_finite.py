@@ -61,14 +61,15 @@ def non_finite(history: History, limits: Thresholds) -> Finding | None:
         return None
     severity: Severity = "error"
     track = max(
-        history.tracks or [Track()],
+        history.tracks,
         key=lambda t: (failures_in_a_row(t), t.outcomes[NON_FINITE], t.outcomes[OVERFLOW]),
     )
     failures = sum(step.outcome == NON_FINITE for step in track.recent)
     skipped = failures + sum(step.outcome == SPIKE for step in track.recent)
     in_a_row = failures_in_a_row(track)
     spoiled = _names(bad, "buffers_spoiled")
-    is_intact = not (spoiled or bad.evidence.keys() & {"weights_unchecked", "weights_moved"})
+    is_in_doubt = bad.evidence.keys() & {"weights_unchecked", "weights_moved"}
+    is_intact = not (spoiled or is_in_doubt or bad.evidence.get("stage") == "weight")
     if bad.in_weights:
         outcome = "Skipping cannot undo that."
     elif track.recent and 0 < track.recent[-1].scale < COLLAPSED_SCALE:

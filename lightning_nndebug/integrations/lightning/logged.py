@@ -70,6 +70,7 @@ class LoggedValues:
         self._totals: dict[str, tuple[Any, Any]] = {}
         self._latest: dict[str, Any] = {}
         self._states: list[_MetricState] = []
+        self._taken_back: set[str] = set()
 
     def take(self) -> None:
         # Lightning replaces these tensors and never writes to them, so they need no copy.
@@ -78,6 +79,7 @@ class LoggedValues:
             for key, result in self._results.items()
             if result.is_tensor and result.meta.on_epoch
         }
+        self._taken_back.clear()
         self._latest = dict(self._connector._callback_metrics)
         if self._layout != self._fit.layout:
             self._layout = self._fit.layout
@@ -92,7 +94,12 @@ class LoggedValues:
         values = self._connector._callback_metrics
         for key, result in self._results.items():
             meta = result.meta
-            if result.is_tensor and meta.on_epoch and _is_bad(result.value):
+            if (
+                result.is_tensor
+                and meta.on_epoch
+                and (key in self._taken_back or _is_bad(result.value))
+            ):
+                self._taken_back.add(key)
                 self._take_back(key, result)
             for name in {meta.name, meta.forked_name(on_step=True)} if meta.on_step else ():
                 if name in self._latest and _is_bad(values.get(name)):

@@ -1,16 +1,23 @@
 """Follows a Trainer's optimizer steps, and has a guard's skip undone before anybody can look."""
 
+from math import log2
 from typing import Any
 
+from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_nndebug.backends import private
 from lightning_nndebug.backends.select import is_named
+from lightning_nndebug.cadence import OPENING_STEPS
 from lightning_nndebug.core.boundary import Boundary, contained
 from lightning_nndebug.core.gate import Gate
 from lightning_nndebug.core.patch import Patch
 from lightning_nndebug.loops.trainer_fit import ends_window
 from lightning_nndebug.measure.steps import Reading
 from lightning_nndebug.monitor import Monitor
+
+# A loss scale is a power of two, and no scaler starts lower.
+_LEAST_SCALE = 128
 
 
 def real_optimizers(trainer: Any) -> list[Optimizer]:
@@ -34,7 +41,8 @@ class TrainerSteps(Gate):
     def __init__(self, boundary: Boundary, monitor: Monitor, trainer: Any, ours: Any) -> None:
         super().__init__(boundary, monitor)
         self.stepped = False
-        self._trainer = trainer
+        self._trainer, self._ours = trainer, ours
+        self._scales_by_hand = False
         module = trainer.lightning_module
         self._is_manual = not module.automatic_optimization
         self._is_gated = self._is_manual or bool(monitor.roster.guards)
@@ -68,10 +76,26 @@ class TrainerSteps(Gate):
             if self._is_gated:
                 self.open()
 
+    def is_listening(self) -> bool:
+        """Lightning's tuners train in mid-fit, with callbacks of their own."""
+        return self._ours in self._trainer.callbacks
+
+    @property
+    def needs_after_backward(self) -> bool:
+        return self._is_manual or (self._is_gated and (self._steps_by_hand or self.others_look))
+
+    def before_backward(self, loss: Tensor) -> None:
+        """With a loss scaler of the module's own, the gradients are true only at the step."""
+        if self._is_manual and self._scaler is None and self._fit.history.age < OPENING_STEPS:
+            with private.unobserved():
+                factor = private.constant_factor(loss) or 1.0
+            self._scales_by_hand |= factor >= _LEAST_SCALE and log2(factor).is_integer()
+
     def after_backward(self) -> None:
         """From here on, a module that steps by hand may clip the gradients, or move along them."""
         if self._is_manual:
-            measures = not any(call.evaluations for call in self.calls.values())
+            is_repeat = any(call.evaluations for call in self.calls.values())
+            measures = not (is_repeat or self._scales_by_hand)
         elif self.calls or not self._is_gated:
             return
         elif ends_window(self._trainer):
@@ -117,7 +141,8 @@ class TrainerSteps(Gate):
 
     @contained
     def _undo_batch(self) -> None:
-        self._monitor.undo(ends_batch=True, checks_loss=self.others_look)
+        if self.is_listening():
+            self._monitor.undo(ends_batch=True, checks_loss=self.others_look)
 
     def end_batch(self) -> None:
         if self._ungated is not None:
