@@ -64,13 +64,13 @@ class Counting(L.Callback):
             )
 
 
-def added_work(callbacks, step, depth, monkeypatch, **options):
+def added_work(callbacks, step, depth, monkeypatch, kind=Classifier, **options):
     counts = []
     for watching in ([], callbacks):
         counting = Counting(step, monkeypatch)
         net = nn.Sequential(*(nn.Linear(8, 8) for _ in range(depth)), *mlp())
         fit(
-            Classifier(net, lr=1e-3),
+            kind(net, lr=1e-3),
             None,
             [counting, *watching],
             logger=TensorBoardLogger("logs"),
@@ -93,6 +93,27 @@ def test_an_ordinary_step_is_one_pass_and_no_hook(depth, monkeypatch):
     # The norm and the loss are read where they lie.
     assert added == {"dot": 1, "_local_scalar_dense": 2, "cat": 2, "clone": 1}
     assert hooks == 0
+
+
+@pytest.mark.parametrize(("clips", "passes"), [(False, 1), (True, 2)])
+def test_by_hand_the_gradients_are_read_again_only_if_they_were_written_to(
+    clips, passes, monkeypatch
+):
+    class Manual(Classifier):
+        automatic_optimization = False
+
+        def training_step(self, batch, batch_idx):
+            self.optimizers().zero_grad()
+            self.manual_backward(super().training_step(batch, batch_idx))
+            if clips:
+                self.net[0].weight.grad.clamp_(-0.1, 0.1)
+            self.optimizers().step()
+
+    suite = [nnd.GradNormAggregator(), nnd.NonFiniteGuard()]
+
+    added, hooks = added_work(suite, 12, 0, monkeypatch, Manual, precision="bf16-true")
+
+    assert (added["_foreach_norm"], hooks) == (passes, 0)
 
 
 def test_other_gradients_than_float32_on_a_cpu_take_one_kernel_and_one_transfer(monkeypatch):

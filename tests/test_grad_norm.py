@@ -8,6 +8,7 @@ from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 
 import lightning_nndebug as nnd
+from lightning_nndebug.names import optimizer_prefix
 from tests.support import Classifier, blobs, fit, loader, mlp, rules, scalars
 
 
@@ -263,3 +264,91 @@ def test_a_gradient_that_turns_sparse_keeps_its_true_norm(at):
     _, reference, logged = run(model, data, max_steps=16, log_every_n_steps=1)
 
     assert values(logged, "nndebug/grad_norm_last") == pytest.approx(reference.norms, rel=1e-5)
+
+
+class ClipsByHand(Classifier):
+    """Two optimizers on one loss, accumulated over two batches. Takes its own norms."""
+
+    def __init__(self, clip):
+        super().__init__(mlp(norm=False))
+        self.automatic_optimization, self.clip, self.norms = False, clip, [[], []]
+
+    def training_step(self, batch, batch_idx):
+        self.manual_backward(super().training_step(batch, batch_idx) / 2)
+        scaler = getattr(self.trainer.precision_plugin, "scaler", None)
+        for optimizer, norms in zip(self.optimizers(), self.norms, strict=True):
+            if batch_idx % 2:
+                parameters = optimizer.param_groups[0]["params"]
+                norm = torch.cat([p.grad.double().flatten() for p in parameters]).norm().item()
+                norms.append(norm / (scaler.get_scale() if scaler else 1))
+                self.clip(self, optimizer, parameters)
+                optimizer.step()
+                optimizer.zero_grad()
+
+    def configure_optimizers(self):
+        return [torch.optim.SGD(part.parameters(), 0.1) for part in (self.net[0], self.net[-1])]
+
+
+CLIPS = {
+    "lightning": lambda module, optimizer, _: module.clip_gradients(optimizer, 0.01, "norm"),
+    "torch": lambda module, _, parameters: nn.utils.clip_grad_norm_(parameters, 0.01),
+    "value": lambda module, _, parameters: nn.utils.clip_grad_value_(parameters, 0.001),
+}
+
+
+@pytest.mark.parametrize(
+    ("clip", "is_guarded", "scales"),
+    [("lightning", True, False), ("torch", False, False), ("value", True, True)],
+)
+def test_the_norm_is_that_before_clipping_by_hand(clip, is_guarded, scales):
+    model = ClipsByHand(CLIPS[clip])
+    callbacks = [nnd.GradNormAggregator(), *[nnd.NonFiniteGuard()] * is_guarded]
+    options = {"logger": TensorBoardLogger("logs"), "plugins": fp16() if scales else None}
+
+    fit(model, None, callbacks, log_every_n_steps=1, **options)
+
+    for index, expected in enumerate(model.norms):
+        logged = values(scalars("logs"), f"{optimizer_prefix(index)}/grad_norm_last")
+        assert min(expected) > 0.02
+        assert logged == pytest.approx(expected, rel=1e-5)
+
+
+def test_gradients_that_are_put_together_by_hand_are_measured_as_they_are_applied():
+    class Surgery(Classifier):
+        automatic_optimization = False
+
+        def training_step(self, batch, batch_idx):
+            parts = []
+            for rows in slice(8), slice(8, None):
+                self.zero_grad()
+                self.manual_backward(super().training_step([c[rows] for c in batch], batch_idx))
+                parts.append([p.grad for p in self.parameters()])
+            for parameter, first, second in zip(self.parameters(), *parts, strict=True):
+                parameter.grad = first + second
+            norms.append(torch.cat([p.grad.flatten() for p in self.parameters()]).norm().item())
+            self.optimizers().step()
+
+    norms = []
+
+    *_, logged = run(Surgery(), max_epochs=1, log_every_n_steps=1)
+
+    assert values(logged, "nndebug/grad_norm_last") == pytest.approx(norms, rel=1e-5)
+
+
+def test_a_loss_scaler_of_the_modules_own_does_not_enter_the_norm():
+    class Scaling(Classifier):
+        automatic_optimization = False
+
+        def training_step(self, batch, batch_idx):
+            optimizer = self.optimizers(use_pl_optimizer=False)
+            optimizer.zero_grad()
+            self.manual_backward(scaler.scale(super().training_step(batch, batch_idx)))
+            scaler.step(optimizer)
+            scaler.update()
+            norms.append(torch.cat([p.grad.flatten() for p in self.parameters()]).norm().item())
+
+    norms, scaler = [], torch.amp.GradScaler("cpu")
+
+    *_, logged = run(Scaling(), max_epochs=1, log_every_n_steps=1)
+
+    assert values(logged, "nndebug/grad_norm_last") == pytest.approx(norms, rel=1e-5)

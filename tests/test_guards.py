@@ -246,15 +246,20 @@ def test_action_raise_stops_at_the_first_with_clean_weights():
     assert trainer.global_step == 5
 
 
-def test_weights_ruined_between_samples_raise_at_the_next_step():
+@pytest.mark.parametrize(("value", "step"), [(math.nan, 22), (math.inf, 31)])
+def test_weights_ruined_between_samples_raise(value, step):
+    """An infinity may be a mask, until the steps after it keep failing."""
+
     class Vandal(Classifier):
         def on_train_batch_end(self, *args):
             if self.global_step == 22:
-                self.net[0].bias.data[0] = math.inf
+                self.net[0].bias.data[0] = value
 
     trainer = make_trainer([nnd.NonFiniteGuard()])
-    with pytest.raises(nnd.NonFiniteError, match=r"in net\.0\.bias, step 22"):
+    with pytest.raises(nnd.NonFiniteError, match=rf"in net\.0\.bias, step {step}") as raised:
         trainer.fit(Vandal(), loader())
+
+    assert "intact" not in str(raised.value) and "those from before" not in str(raised.value)
 
 
 def test_a_weight_that_masks_with_minus_infinity_is_no_ruin():

@@ -466,7 +466,7 @@ def test_with_one_added_line_it_still_guards_and_lists_what_it_could_not_check()
     assert "watcher.loss" in unchecked["loss-diverges"]
     assert "watcher.batches" in unchecked["repeated-batch"]
     assert "6 steps were measured after any clipping" in watcher.summary.notes[-1]
-    assert "step=" in unchecked["cannot-overfit"]
+    assert "no loss" in unchecked["cannot-overfit"]
 
 
 def test_a_resumed_loop_goes_on_counting_and_keeps_its_baseline():
