@@ -5,5 +5,5 @@ trainer:
       init_args:
         # The gradient norm and the NaN guard still cover every step.
         every_n_steps: 500
-        # It needs room for a second copy of the model and of its optimizer state.
+        # It needs room for a second copy of the trainable weights and of their optimizer state.
         preflight: false

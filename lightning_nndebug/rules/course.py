@@ -27,7 +27,7 @@ def cannot_overfit(history: History, limits: Thresholds) -> Finding | None:
     """The model cannot memorise one small batch, so something in its machinery is broken.
 
     Evidence:
-        A copy, trained on one fixed batch without dropout, weight decay or schedule, does no
+        Trained on replays of one batch without dropout, weight decay or schedule, it does no
         better than guessing: at the run's own rate, at higher and lower ones, and with Adam. Or
         part of it does not train.
 
@@ -41,7 +41,7 @@ def cannot_overfit(history: History, limits: Thresholds) -> Finding | None:
     result = history.overfit
     if result is None or result.verdict != "fail":
         return None
-    # The copy runs none of the fit's callbacks, so a real run that learns overrules it.
+    # A replay runs none of the fit's callbacks, so a real run that learns overrules it.
     run = progress(history)
     if run is not None and run.track.count >= run.patience and not run.is_stalled:
         return None

@@ -13,8 +13,8 @@ def batch_mixing(history: History, limits: Thresholds) -> Finding | None:
     """One sample changes another sample's output.
 
     Evidence:
-        On a copy of the model, with noise and batch statistics held fixed, some outputs respond
-        both to a change in the even samples and to a change in the odd ones.
+        In a replay of the first step, with noise and batch statistics held fixed, some outputs
+        respond both to a change in one half of the samples and to a change in the other.
 
     Fix:
         Pass ``batch_first=True``, use ``permute`` and not ``view`` to swap axes, and check the
@@ -39,7 +39,7 @@ def future_leak(history: History, limits: Thresholds) -> Finding | None:
     """A next-step model sees the value that it should predict.
 
     Evidence:
-        The targets are the inputs shifted in time, and on a copy of the model, changing one
+        The targets are the inputs shifted in time, and in a replay of the first step, changing one
         input changes the prediction of that very input.
 
     Fix:

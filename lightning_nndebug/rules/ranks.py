@@ -151,8 +151,8 @@ def rank_loss(history: History, limits: Thresholds) -> Finding | None:
     """One and the same batch, in eval mode, gives different losses on different ranks.
 
     Evidence:
-        Rank 0's batch runs on a copy of each rank's model, with one seed. If the losses differ by
-        over 0.1%, it runs again with rank 0's buffers, and the weights are compared.
+        Each rank replays its step with rank 0's batch and one seed. If the losses differ by
+        over 0.1%, it tries rank 0's buffers, compares the weights, and tries rank 0's attributes.
 
     Fix:
         Follow the cause that the finding names: weights, buffers, or a plain attribute.
@@ -178,8 +178,7 @@ def rank_loss(history: History, limits: Thresholds) -> Finding | None:
             cause += f" {meaning}"
     else:
         cause = (
-            "Neither weights nor buffers explain it, so the model probably has other state, such "
-            "as a tensor in a plain attribute."
+            "Neither weights nor buffers explain it, but with rank 0's plain attributes, all agree."
         )
         fix = f"Make it a buffer. {fix}" if is_alarm else "None needed, if that state is meant."
     return Finding(
