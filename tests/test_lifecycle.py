@@ -354,3 +354,13 @@ def test_a_copy_that_a_sampled_step_makes_holds_no_hook_of_ours():
 
     assert len(copies) == 16
     assert not any(module._forward_hooks for net in copies for module in net.modules())
+
+
+@pytest.mark.parametrize("strategy", ["auto", "ddp_spawn"])
+def test_findings_are_refused_if_nothing_was_checked(strategy, monkeypatch):
+    bare = fit(Classifier(), max_steps=1) if strategy == "auto" else make_trainer(strategy=strategy)
+    monkeypatch.setenv("NNDEBUG", "1")
+
+    with pytest.raises(ValueError, match="nothing was checked"):
+        nnd.findings(bare)
+    assert nnd.findings(make_trainer(strategy=strategy)) == []

@@ -10,7 +10,7 @@ from torch import Tensor
 from lightning_nndebug.backends.roll_call import agree_to_begin
 from lightning_nndebug.check import Check
 from lightning_nndebug.core.boundary import Boundary, contained
-from lightning_nndebug.errors import describe
+from lightning_nndebug.errors import InputError, describe
 from lightning_nndebug.finding import Findings, Summary
 from lightning_nndebug.integrations.lightning.logged import LoggedValues
 from lightning_nndebug.integrations.lightning.steps import TrainerSteps, real_optimizers
@@ -240,11 +240,22 @@ def findings(trainer: Any) -> Findings:
 
     Works during the fit and after it, also if it raised or ran in spawned processes. Also takes
     what ``watch`` returned.
+
+    Raises:
+        ValueError: If the Trainer has none of our callbacks, so that nothing was checked.
     """
+    from lightning_nndebug.callbacks.base import checks_of  # That module imports this one.
+
     if not hasattr(trainer, "callbacks"):
         return trainer.findings
     driver = driver_of(trainer)
     if driver is not None:
         return driver.findings
+    # What `configure_callbacks` adds in a spawned process is unknown to its parent.
     found = handed_over(trainer) if is_spawned(trainer) else None
+    if found is None and not checks_of(trainer):
+        raise InputError(
+            "This Trainer has no callback of lightning_nndebug, so nothing was checked. Pass "
+            "callbacks=default_callbacks(), or set NNDEBUG=1 before the Trainer is built."
+        )
     return found or Findings()
