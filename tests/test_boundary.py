@@ -46,11 +46,6 @@ from tests.test_lifecycle import RawOptimizer, assert_no_hooks
 
 PACKAGE = "lightning_nndebug"
 STEPS = 12
-ESCAPES = {
-    "ValidationModeProbe.on_function": pytest.mark.xfail(
-        run=False, reason="its ForwardPass is given no on_error"
-    )
-}
 
 
 @pytest.fixture(autouse=True)
@@ -110,9 +105,7 @@ def subclasses(base):
 def overridden(base):
     """Each class of ours with each method of ``base`` that it has its own version of."""
     return [
-        pytest.param(
-            kind, name, id=(label := f"{kind.__name__}.{name}"), marks=ESCAPES.get(label, ())
-        )
+        pytest.param(kind, name, id=f"{kind.__name__}.{name}")
         for kind in subclasses(base)
         for name, member in vars(kind).items()
         if callable(member) and name in vars(base) and (name != "__init__" or base is not Check)
@@ -384,7 +377,7 @@ def test_what_can_be_copied_in_mid_fit_without_us_can_be_with_us(kind):
 
 def test_pickled_callbacks_do_not_take_the_module_along():
     class Local(Classifier):  # Cannot be pickled.
-        def on_train_epoch_end(self):
+        def on_after_backward(self):
             sizes.append(len(pickle.dumps(self.trainer.callbacks)))
 
     sizes = []

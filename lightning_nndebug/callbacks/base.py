@@ -17,8 +17,8 @@ class _Attaching(AnyCallback):
     """Puts the shared driver among the Trainer's callbacks, and then stays out of the way."""
 
     def __getstate__(self) -> dict[str, Any]:
-        """Lightning gives each callback two methods of the module, which would take it along."""
-        return {k: v for k, v in vars(self).items() if k not in ("log", "log_dict")}
+        """Without what each fit sets anew: its rules, and two methods that hold the module."""
+        return {k: v for k, v in vars(self).items() if k not in ("rules", "log", "log_dict")}
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         for hook in _PER_BATCH_HOOKS:

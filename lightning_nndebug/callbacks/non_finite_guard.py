@@ -65,6 +65,10 @@ class NonFiniteGuard(Guard, DebugCallback):
         require_choice("action", action, ("skip", "raise"))
         self.action = action
 
+    def __getstate__(self) -> dict[str, Any]:
+        """The marks refer to the model and the process group."""
+        return {**super().__getstate__(), "_marks": None}
+
     def probes(self, fit: Fit) -> list[Probe]:
         return [RuinProbe(fit)]
 

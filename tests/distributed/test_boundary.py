@@ -2,6 +2,7 @@
 
 import math
 import os
+import pickle
 import pkgutil
 from functools import partial
 from types import SimpleNamespace
@@ -14,6 +15,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import lightning_nndebug as nnd
+from lightning_nndebug.loops.trainer import driver_of
 from lightning_nndebug.measure.probe import Probe
 from lightning_nndebug.record import History
 from tests.distributed.fitting import BATCH, Net, Spy, local_state, rank_data, train
@@ -116,6 +118,32 @@ def test_all_ranks_skip_although_one_cannot_explain(on_both_ranks):
     for seen in on_both_ranks(train_with_broken, "ddp", "forensics.inquiry.rerun", 0, data):
         assert seen.states[12] == seen.states[11] != seen.states[13]
         assert seen.rules == ["non-finite", "internal-error"]
+
+
+class Normalised(Net):
+    """Logs an epoch's loss over the ranks, and pickles our callbacks in mid-step."""
+
+    def __init__(self):
+        super().__init__()
+        self.first = nn.Sequential(self.first, nn.BatchNorm1d(32))
+
+    def training_step(self, batch, batch_idx):
+        self.log("loss", loss := self.loss(*batch), on_step=False, on_epoch=True, sync_dist=True)
+        return loss
+
+    def on_before_optimizer_step(self, optimizer):
+        pickle.dumps([c for c in driver_of(self.trainer).checks if not isinstance(c, Spy)])
+
+    def on_train_epoch_end(self):
+        assert self.trainer.callback_metrics["loss"].isfinite()
+
+
+def test_a_nan_on_one_rank_reaches_neither_buffers_nor_the_shared_epoch_loss(on_both_ranks):
+    data = partial(with_outlier, math.nan)
+
+    for seen in on_both_ranks(train, "ddp", Normalised, nnd.default_callbacks, data=data):
+        assert seen.rules[0] == "non-finite"
+        assert all(math.isfinite(value) for values in seen.states[12] for value in values)
 
 
 def average(model):

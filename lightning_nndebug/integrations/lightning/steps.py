@@ -30,6 +30,11 @@ def _overrides(instance: Any, hook: str, base: str) -> bool:
     return callable(method) and not getattr(method, "__qualname__", "").startswith(base)
 
 
+def _is_users(hook: Any) -> bool:
+    module = getattr(hook, "__module__", None) or ""
+    return callable(hook) and not module.startswith(("lightning.", "pytorch_lightning."))
+
+
 class TrainerSteps(Gate):
     """Replaces nothing if Lightning's hooks tell enough: with its own stepping, and no guard.
 
@@ -54,9 +59,7 @@ class TrainerSteps(Gate):
             or any(_overrides(c, "on_before_optimizer_step", "Callback.") for c in others)
         )
         self.others_look = _overrides(module, "on_train_batch_end", "ModelHooks.") or any(
-            _overrides(callback, "on_train_batch_end", "Callback.")
-            and not type(callback).__module__.startswith(("lightning.", "pytorch_lightning."))
-            for callback in others
+            _is_users(callback.on_train_batch_end) for callback in others
         )
         self._known: list[Any] = []
         self._unclipped: Reading | None = None
