@@ -63,7 +63,7 @@ def slow(*values):
     ("engine", "target", "after"),
     [
         ("ddp", "monitor.Monitor.begin_batch", 11),
-        ("fsdp", "measure.steps.StepMeter.measure", 11),
+        slow("fsdp", "measure.steps.StepMeter.measure", 11),
         slow("ddp", "callbacks.dead_relu.DeadReLU.probes", 0),
         slow("ddp", "callbacks.non_finite_guard.NonFiniteGuard.veto", 3),
         slow("ddp", "callbacks.stop_on_finding.StopOnFinding.review", 2),
@@ -112,6 +112,7 @@ def test_no_rank_skips_a_step_once_one_has_given_up(on_both_ranks):
     assert first.states[12] != first.states[11]
 
 
+@pytest.mark.slow
 def test_all_ranks_skip_although_one_cannot_explain(on_both_ranks):
     data = partial(with_outlier, math.nan)
 
@@ -207,7 +208,7 @@ def with_and_without(loop, factor):
     ("loop", "factor"),
     [
         (plain_loop, math.nan),
-        (plain_loop, 1e6),
+        slow(plain_loop, 1e6),
         (manual_under_ddp, math.nan),
         slow(manual_under_ddp, 1e6),
         slow(trainer_per_process, math.nan),
@@ -231,5 +232,6 @@ def scales_after_a_nan():
     return scaler.get_scale(), bool(model.weight.isfinite().all())
 
 
+@pytest.mark.slow
 def test_loss_scales_stay_equal_when_only_one_process_sees_the_nan_loss(on_both_ranks):
     assert on_both_ranks(scales_after_a_nan) == [(8.0, True)] * 2
