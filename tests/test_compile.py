@@ -46,8 +46,13 @@ def counting(work):
     return result, (counters["stats"]["unique_graphs"], sum(counters["graph_break"].values()))
 
 
+# A tensor, which compiled code can count in.
+CALLS = torch.zeros(())
+
+
 class Validated(Classifier):
     def training_step(self, batch, batch_idx):
+        CALLS.add_(1)
         return F.cross_entropy(self(batch[0]), batch[1])
 
     validation_step = training_step
@@ -91,8 +96,9 @@ WAYS = [whole_module, submodule, in_place, forward_method, helper_in_another_fil
 
 
 def outcome(model, callbacks):
+    CALLS.zero_()
     trainer = fit(model, callbacks=callbacks, val=loader(*blobs(32, seed=1)))
-    return trainer, copy.deepcopy([training_state(trainer), random_state()])
+    return trainer, copy.deepcopy([training_state(trainer), random_state(), CALLS])
 
 
 def assert_unchanged(build):

@@ -3,6 +3,7 @@
 import lightning as L
 import pytest
 import torch
+from torch import nn
 
 import lightning_nndebug as nnd
 import scorecard
@@ -112,12 +113,19 @@ def test_the_opening_of_a_healthy_run_is_silent(case):
     assert alarms(trainer) == []
 
 
+def compiled(model):
+    """Each network of the module. Dynamo takes a minute to trace through ``self.log``."""
+    for child in model.children():
+        if isinstance(child, nn.ModuleList | nn.ModuleDict):
+            compiled(child)
+        elif any(True for _ in child.parameters()):
+            child.compile(backend="eager")
+    return model
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("case", each(HEALTHY))
 def test_a_compiled_healthy_run_is_silent_and_unchanged_and_its_code_runs_as_often(case):
-    def compiled(model):
-        return torch.compile(model, backend="eager")
-
     torch.compiler.reset()
     outcomes, found = bare_and_watched(case, compiled, stops_early=True, limit_val_batches=1)
 
