@@ -55,7 +55,7 @@ def train(model, batches, callbacks, steps):
         trainer = make_trainer([marks, *callbacks], folder, max_steps=steps + 1, **options)
         trainer.fit(model, batches())
     torch.cuda.synchronize()
-    for finding in nnd.findings(trainer):
+    for finding in nnd.findings(trainer) if callbacks else ():
         print(f"  {finding.severity} {finding.rule}: {finding.message}")
     times = [start.elapsed_time(end) for start, end in pairwise(marks.events)]
     return times, (torch.cuda.max_memory_allocated() - before) / MIB

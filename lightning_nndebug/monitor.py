@@ -49,7 +49,8 @@ class Monitor:
         self.history.ignore = tuple(entry for check in checks for entry in check.ignore)
         self.reporter = Reporter(self.history, sinks)
         self.roster = Roster(checks, self.reporter, fit.backend)
-        for check in checks:
+        # A rule that a guard shares judges by the guard's limits, in whatever order they come.
+        for check in sorted(checks, key=lambda check: check not in self.roster.guards):
             check.reset(fit)
             self.reporter.diagnosis.add(check.rules, check.thresholds)
         backend, on_error = fit.backend, self.reporter.probe_failed

@@ -1,6 +1,7 @@
 """Runs the probes on the steps that are sampled."""
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from typing import Any, TypeVar, cast
 
 from torch import Tensor
@@ -80,7 +81,8 @@ class Sampler:
         self.probes = [other for other in self.probes if other is not probe]
         for listening in self._listening.values():
             listening.discard(probe)
-        probe.close()
+        with suppress(Exception):  # This may be within the user's forward pass.
+            probe.close()
         self._on_error(probe, error)
 
     def each_batch(self, batch: Any) -> None:

@@ -7,7 +7,7 @@ Limits inside a kernel, as on types, are not emulated.
 
 import re
 import traceback
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from importlib.resources import files
 from unittest.mock import patch
@@ -84,6 +84,8 @@ def like_mps():
     with (
         patch.object(Tensor, "cpu", lambda tensor: mode.to_host(tensor)),
         patch.object(Tensor, "to", move),
+        # Our own operations hide from every dispatch mode, but not from a device.
+        patch("lightning_nndebug.backends.private._disable_current_modes", nullcontext),
         mode,
     ):
         yield mode.refused

@@ -29,6 +29,8 @@ BEGIN_LATER = {
     "bf16_token_table_under_adagrad",
 }
 
+# Its weights are frozen for 30 steps, and get a warning until they move.
+WITHDRAWN_LATER = {"body_given_its_rate_by_hand_later"}
 # Past the opening steps, and a sampled one after them.
 FEW_STEPS = 15
 
@@ -85,7 +87,7 @@ def bare_and_watched(
     case, prepare=lambda model: model, stops_early=False, strategy=lambda: "auto", **options
 ):
     """The two fits' states and counts of calls, and the watched fit's alarms."""
-    outcomes = []
+    outcomes, stops_early = [], stops_early and case.name not in WITHDRAWN_LATER
     for callbacks in ([], nnd.default_callbacks()):
         run = case.build(seed=1)
         counts = count_calls(run.model)
@@ -106,7 +108,9 @@ def test_a_healthy_run_is_silent_and_unchanged_and_its_code_runs_as_often(case):
     assert_identical(*outcomes)
 
 
-@pytest.mark.parametrize("case", each([case for case in HEALTHY if case.group != "base"]))
+@pytest.mark.parametrize(
+    "case", each([c for c in HEALTHY if c.group != "base" and c.name not in WITHDRAWN_LATER])
+)
 def test_the_opening_of_a_healthy_run_is_silent(case):
     trainer = scorecard.fit(case.build(seed=1), [*nnd.default_callbacks(), StopEarly()])
 

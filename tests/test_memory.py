@@ -128,7 +128,7 @@ def test_the_copy_of_the_preflight_is_gone_before_the_fit_needs_its_memory(devic
 
 
 @devices
-@pytest.mark.parametrize("kind", ["parameter", "buffer", "attribute"])
+@pytest.mark.parametrize("kind", ["parameter", "buffer", "attribute", "moved"])
 def test_frozen_weights_and_other_data_are_never_copied(device, kind):
     class Model(Classifier):
         def __init__(self):
@@ -137,9 +137,11 @@ def test_frozen_weights_and_other_data_are_never_copied(device, kind):
             if kind == "buffer":
                 self.register_buffer("table", table)
             else:
-                self.table = nn.Parameter(table, False) if kind == "parameter" else table
+                self.table = nn.Parameter(table, False) if kind != "attribute" else table
 
         def forward(self, x):
+            if kind == "moved":
+                self.to(x.device)
             return self.net(x * self.table[:16])
 
     (x, y), suite, model = blobs(), nnd.default_callbacks(), Model()

@@ -106,3 +106,12 @@ def test_saved_weights_show_in_the_diff(tmp_path):
     trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
     assert {tensor.name for tensor in result.changed} == set(trained)
     assert nnd.diff({name: before[name] for name in trained}, folder / "start.safetensors").same
+
+
+@pytest.mark.parametrize("step", [1, -1])
+def test_its_limit_holds_whichever_callback_comes_first(step, capsys):
+    check = nnd.WeightDeltaCheck(nnd.Thresholds(min_weight_change=10.0))
+
+    fit(Classifier(), None, [nnd.OptimizerCheck(), check][::step], max_steps=3)
+
+    assert "0 of 6 tensors changed" in capsys.readouterr().out

@@ -48,13 +48,26 @@ def own_children(module: nn.Module) -> dict[str, Any]:
 
 
 def is_replaying() -> bool:
-    """Whether this forward is a checkpoint's recomputation or runs inside ``torch.func``."""
-    return torch._C._current_graph_task_id() != -1 or torch._C._are_functorch_transforms_active()
+    """Whether this forward is a checkpoint's recomputation, in ``torch.func``, or being traced."""
+    if torch._C._current_graph_task_id() != -1 or torch._C._are_functorch_transforms_active():
+        return True
+    return torch._C._is_tracing()
 
 
 def unobserved() -> AbstractContextManager[Any]:
-    """Hide our own tensor operations from every ``TorchFunctionMode``."""
+    """Hide our own tensor operations from every function mode and dispatch mode.
+
+    Selective checkpointing, for one, would hand their results to its recomputation.
+    """
+    if torch._C._len_torch_dispatch_stack():
+        return _unobserved_by_dispatch_modes()
     return torch._C.DisableTorchFunction()
+
+
+@contextmanager
+def _unobserved_by_dispatch_modes() -> Iterator[None]:
+    with torch._C.DisableTorchFunction(), _disable_current_modes():
+        yield
 
 
 def scale_tensor(scaler: Any) -> Tensor | None:
@@ -156,6 +169,11 @@ def _set_modes(modes: list[TorchFunctionMode]) -> None:
         _push_mode(mode)
 
 
+def has_mode(mode: TorchFunctionMode | None) -> bool:
+    """False also while the mode handles a call."""
+    return any(other is mode for other in _get_current_function_mode_stack())
+
+
 def remove_mode(mode: TorchFunctionMode) -> int | None:
     """Take one mode off the stack, also from under others. Returns where it was."""
     modes = _get_current_function_mode_stack()
@@ -207,6 +225,11 @@ def _schemas(function: Any) -> list[Any]:
         if isinstance(function, torch._ops.OpOverloadPacket)
         else []
     )
+
+
+def arguments_of(operator: Any) -> dict[str, str]:
+    """Each argument's type by its name, in order."""
+    return {argument.name: str(argument.type) for argument in operator._schema.arguments}
 
 
 def written_by_schema(function: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:

@@ -2,7 +2,6 @@
 
 import gc
 import random
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
@@ -19,6 +18,7 @@ from lightning_nndebug.backends import private
 from lightning_nndebug.backends.copying import copy_model, shared_data
 from lightning_nndebug.backends.fence import Fence
 from lightning_nndebug.backends.optimizers import parameters_of
+from lightning_nndebug.backends.quiet import muted_warnings
 from lightning_nndebug.errors import Unavailable
 
 _THROUGH_CLOSURE = "the training step reaches the real model through a closure"
@@ -33,8 +33,7 @@ def isolated(device: torch.device) -> Iterator[None]:
         stack.callback(np.random.set_state, numpy_state)
         devices = [] if device.type == "cpu" else [device]
         stack.enter_context(torch.random.fork_rng(devices, device_type=device.type))
-        stack.enter_context(warnings.catch_warnings())
-        warnings.simplefilter("ignore")
+        stack.enter_context(muted_warnings())
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(torch.enable_grad())
         yield

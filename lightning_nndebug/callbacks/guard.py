@@ -54,7 +54,7 @@ class Guard(Check):
             return {}
         self._steps_logged = steps
         values: dict[str, float] = {"nndebug/skipped_steps": sum(track.skipped for track in tracks)}
-        if fit.backend.scaler is not None:
+        if fit.backend.scaler is not None or fit.backend.engine_scale:
             values["nndebug/scaler_overflows"] = sum(track.outcomes[OVERFLOW] for track in tracks)
         return values
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_nndebug.backends.values import pieces, values_of
 from lightning_nndebug.facts.run import BadStep
 from lightning_nndebug.measure.batch import named_tensors
 
@@ -131,15 +132,13 @@ class Culprit:
 
 def is_bad(value: object) -> bool:
     """Whether this is a tensor that holds a NaN or an infinity."""
-    if not isinstance(value, Tensor) or value.is_nested or value.is_meta:
+    values = values_of(value) if isinstance(value, Tensor) else None
+    if values is None or values.element_size() == 1:
         return False
-    if not (value.is_floating_point() or value.is_complex()) or value.element_size() == 1:
+    if not (values.is_floating_point() or values.is_complex()):
         return False
-    values = value.detach()
-    if values.layout is not torch.strided:
-        values = values.to_sparse().coalesce().values()
     # A sum is many times faster than the exact test, and a finite one is proof.
-    return not values.sum().isfinite() and not values.isfinite().all()
+    return any(not p.sum().isfinite() and not p.isfinite().all() for p in pieces(values))
 
 
 def is_mask(tensor: Tensor) -> bool:

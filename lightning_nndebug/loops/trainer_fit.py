@@ -70,9 +70,15 @@ class TrainerFit(Fit):
         self.log_every_n_steps = trainer.log_every_n_steps if trainer.loggers else 0
         self.read_accumulation()
         if not trainer.barebones:
-            is_first = trainer.is_global_zero
-            folder = run_folder(trainer.loggers, trainer.default_root_dir) if is_first else None
-            self.folder = locate(trainer.strategy.broadcast(str(folder)))
+            folder = None
+            try:
+                if trainer.is_global_zero:
+                    folder = str(run_folder(trainer.loggers, trainer.default_root_dir))
+            finally:  # The other ranks are waiting for it.
+                folder = trainer.strategy.broadcast(folder)
+            if folder is None:
+                raise OSError("rank 0 found no folder for this run's files")
+            self.folder = locate(folder)
 
     def read_accumulation(self) -> None:
         """A GradientAccumulationScheduler changes the factor between epochs."""

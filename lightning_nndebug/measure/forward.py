@@ -15,6 +15,7 @@ from lightning_nndebug.backends import private
 from lightning_nndebug.measure.batch import tensors
 from lightning_nndebug.measure.lineage import Lineage
 from lightning_nndebug.measure.probe import Interest, Probe
+from lightning_nndebug.measure.source import as_caller
 from lightning_nndebug.names import clean_name
 from lightning_nndebug.recording.compiled import stepping_aside, unannounced_hooks
 from lightning_nndebug.recording.custom_functions import CustomFunctions
@@ -51,7 +52,8 @@ def _may_fuse(module: nn.Module, args: Any) -> bool:
 def _is_matrix_layer(modules: dict[str, nn.Module], name: str) -> bool | None:
     """None unless it is a layer with parameters. Ask after its forward, in case it is lazy."""
     module = modules[name]
-    return has_matrix(module) if private.own_parameters(module) and is_layer(module) else None
+    with private.unobserved():
+        return has_matrix(module) if private.own_parameters(module) and is_layer(module) else None
 
 
 class Names:
@@ -69,21 +71,16 @@ class _Functions(TorchFunctionMode):
     def __init__(self, forward: "ForwardPass") -> None:
         super().__init__()
         self.forward = forward
-        self.in_call = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if torch.compiler.is_compiling():
             return func(*args, **kwargs)
-        forward = self.forward
+        forward, call = self.forward, as_caller()
         if forward.recorder is not None and forward.is_live():
-            self.in_call = True
-            try:
-                result = forward.recorder.run(func, args, kwargs)
-            finally:
-                self.in_call = False
+            result = forward.recorder.run(func, args, kwargs, call)
         else:
-            result = func(*args, **kwargs)
+            result = call(func, args, kwargs)
         if getattr(func, "__name__", "") != "__get__" or isinstance(result, Tensor):
             forward.show_function(name_of(func), args, kwargs, result)
         return result
@@ -204,9 +201,7 @@ class ForwardPass:
     def end_recording(self) -> Recording | None:
         """The recording so far, if one is being made. Later calls are left out of it."""
         recorder, self.recorder = self.recorder, None
-        if recorder is not None and self.ran_compiled:
-            recorder.give_up("compiled code cannot be recorded")
-        return None if recorder is None else recorder.finish()
+        return None if recorder is None else recorder.finish(self.ran_compiled)
 
     def is_live(self) -> bool:
         if self.paused or torch.compiler.is_compiling() or private.is_replaying():
@@ -214,9 +209,7 @@ class ForwardPass:
         return threading.get_ident() == self._thread
 
     def _sees_calls(self) -> bool:
-        mode = self._mode
-        is_on = self.recorder is not None and mode is not None and not mode.in_call
-        return is_on and self._fused is None and self.is_live()
+        return self.recorder is not None and private.has_mode(self._mode) and self.is_live()
 
     def enter_module(self, module: nn.Module, args: Any) -> None:
         if not self.is_live():
@@ -237,10 +230,10 @@ class ForwardPass:
         self.stack.pop()
         if self.recorder is not None:
             self.recorder.leave_module(module, args, output)
-        with private.unobserved():
-            if self._traces:
+        if self._traces:
+            with private.unobserved():
                 self._follow(self.lineage.pass_through, args, output)
-            self._after_module(module, args, output)
+        self._after_module(module, args, output)
 
     def _follow(self, step: Callable[..., None], *args: Any) -> None:
         try:
@@ -262,7 +255,8 @@ class ForwardPass:
         for probe, interest in self._interests:
             if interest.modules is None or name in interest.modules:
                 try:
-                    probe.on_module(self, "" if name is None else name, module, output)
+                    with private.unobserved():
+                        probe.on_module(self, "" if name is None else name, module, output)
                 except Exception as error:
                     self._drop(probe, error)
         if name and (is_matrix := self.names.is_matrix_layer(name)) is not None:

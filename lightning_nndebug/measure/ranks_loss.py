@@ -171,7 +171,7 @@ class FixedBatchProbe(RankProbe):
         def loss() -> float:
             given = {key: value.clone() for key, value in state.items()}
             edits = without_dropout, with_running_statistics, numbers
-            run = replay.run([tensor.clone() for tensor in batch], given, edits, seed=0)
+            run = replay.run(replay.recording.inputs(batch), given, edits, seed=0)
             require_current(run.stale)
             total = sum(float(each.detach().sum()) for each in run.losses)
             if not isfinite(total):

@@ -3,13 +3,14 @@
 import dis
 import inspect
 import os
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import lru_cache
 from itertools import pairwise
-from types import CodeType, FrameType
-from typing import NamedTuple
+from types import CodeType, FrameType, FunctionType
+from typing import Any, NamedTuple
 
 _LIGHTNING = ("lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities")
 _FRAMEWORKS = ("torch", "lightning_nndebug", *_LIGHTNING)
@@ -84,3 +85,23 @@ def replayed_line(line: str) -> Iterator[None]:
         yield
     finally:
         _replayed.reset(token)
+
+
+def _call(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    return function(*args, **kwargs)
+
+
+@lru_cache(maxsize=4096)
+def _call_at(file: str, line: int) -> CodeType:
+    return _call.__code__.replace(co_filename=file, co_firstlineno=max(line - 1, 0))
+
+
+def as_caller() -> Callable[[Any, Any, dict[str, Any]], Any]:
+    """For a function mode: makes a call as if from the line that made it.
+
+    A warning of torch's is filed under its caller's module and line, and users filter by those.
+    """
+    frame = sys._getframe(2)
+    if frame.f_code.co_name == "handle_torch_function":  # Which a Python function has called.
+        frame = sys._getframe(4)
+    return FunctionType(_call_at(frame.f_code.co_filename, frame.f_lineno or 0), frame.f_globals)

@@ -94,7 +94,8 @@ class ValidationModeProbe(Probe):
             return
         self._done = self._watching = True
         interests = [(self, Interest(functions=DROPOUT_FUNCTIONS | _MASK_FUNCTIONS))]
-        self._exit.enter_context(ForwardPass(Names(self.fit.model), None, interests, self._note))
+        self._forward = ForwardPass(Names(self.fit.model), None, interests, self._note)
+        self._exit.enter_context(self._forward)
 
     def _note(self, probe: Probe, error: Exception) -> None:
         """Raised after the batch, since here it would be raised in the user's step."""
@@ -122,6 +123,7 @@ class ValidationModeProbe(Probe):
                 self._active[name] = None
         # Several draws for one input are Monte Carlo dropout, which does not excuse BatchNorm.
         is_sampling = max(self._draws.values(), default=0) > 2
+        is_sampling |= self._forward.ran_compiled  # Which hides the draws.
         self.history.active_in_validation = [
             name
             for name in self._active

@@ -1,6 +1,5 @@
 """Records a custom autograd function as the calls that its forward and its real backward make."""
 
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -12,17 +11,19 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointFunction
 
 from lightning_nndebug.backends import private
+from lightning_nndebug.measure.source import as_caller
 from lightning_nndebug.recording import effects
 from lightning_nndebug.recording.recorder import Recorder
 from lightning_nndebug.recording.tape import Custom, Event, Pass, Slot
 
-_listeners: dict[int, Callable[[Any, Callable[[], Any], Sequence[Any]], Any]] = {}
+_listeners: list[Callable[[Any, Callable[[], Any], Sequence[Any]], Any]] = []
 
 
 def _apply(kind: Any, *args: Any, **kwargs: Any) -> Any:
     apply = partial(super(private.FunctionBase, kind).apply, *args, **kwargs)
-    listener = _listeners.get(threading.get_ident())
-    return apply() if listener is None else listener(kind, apply, [*args, *kwargs.values()])
+    for listener in list(_listeners):
+        apply = partial(listener, kind, apply, [*args, *kwargs.values()])
+    return apply()
 
 
 class _BackwardCalls(TorchFunctionMode):
@@ -34,7 +35,7 @@ class _BackwardCalls(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # One that runs the forward pass or autograd again has effects that no result shows.
         self.is_whole &= effects.name_of(func) != "backward" and not effects.is_collective(func)
-        return self.recorder.run(func, args, kwargs or {})
+        return self.recorder.run(func, args, kwargs or {}, as_caller())
 
 
 class CustomFunctions:
@@ -51,13 +52,12 @@ class CustomFunctions:
 
     @contextmanager
     def intercepted(self) -> Iterator[None]:
-        thread = threading.get_ident()
-        _listeners[thread] = self._record
+        _listeners.append(self._record)
         private.FunctionBase.apply = classmethod(_apply)
         try:
             yield
         finally:
-            del _listeners[thread]
+            _listeners.remove(self._record)
             if not _listeners:
                 del private.FunctionBase.apply
 

@@ -22,6 +22,7 @@ READS_NUMBER = frozenset(
     | {"equal", "allclose", "is_nonzero"}
 )
 READS_ARRAY = frozenset({"tolist", "numpy", "__array__", "__dlpack__"})
+MAY_ONLY_BE_LOGGED = READS_ARRAY | {"item", "__float__"}
 # What these return lies in memory that none of their operands leads to, or is no part of the step.
 _NEVER_REPLAYED = frozenset(
     {"grad", "_grad", "_base", "set_", "from_file", "share_memory_", "__deepcopy__"}
@@ -51,6 +52,10 @@ def name_of(function: Any) -> str:
 def is_collective(function: Any) -> bool:
     module = getattr(function, "__module__", None) or ""
     return module.startswith("torch.distributed") or private.is_collective_operator(function)
+
+
+def is_operator(function: Any) -> bool:
+    return (getattr(function, "__module__", None) or "").startswith("torch._ops")
 
 
 def can_be_replayed(name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> bool:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from lightning_nndebug.errors import Unavailable, describe
 from lightning_nndebug.measure.source import replayed_line
 from lightning_nndebug.recording.memory import shape_of
-from lightning_nndebug.recording.screen import refuse_writes
+from lightning_nndebug.recording.screen import Screen, refuse_writes
 from lightning_nndebug.recording.tape import (
     Call,
     Context,
@@ -26,6 +26,8 @@ from lightning_nndebug.recording.tape import (
     slots_of_pass,
     tensors_in,
 )
+
+_LEAVES_MEMORY_AS_IT_IS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 
 Edit = Callable[[Call, list[Any], dict[str, Any]], None]
 """Changes the arguments of a call before it is replayed."""
@@ -76,6 +78,7 @@ class Player:
 
     Args:
         share: The share of the batch's rows that this run has.
+        follows_noise: Whether to draw as the real step did, or to go on from the screen's states.
 
     Attributes:
         values: The tensors of this run, for as long as a later event needs them.
@@ -86,15 +89,17 @@ class Player:
         self,
         recording: Recording,
         values: dict[Slot, Tensor],
-        on_noise: Callable[[Noise], None],
+        screen: Screen,
         edits: Sequence[Edit] = (),
         observer: Observer | None = None,
         share: Fraction = Fraction(1),
+        follows_noise: bool = True,
     ) -> None:
         self.recording = recording
         self.values = values
         self.stale: str | None = None
-        self._on_noise = on_noise
+        self._screen = screen
+        self._follows_noise = follows_noise
         self._edits = edits
         self._observer = observer
         self._share = share
@@ -111,14 +116,14 @@ class Player:
                     self._custom(event)
                     context = None
                 elif isinstance(event, Noise):
-                    self._on_noise(event)
+                    self._screen.states |= event.states if self._follows_noise else {}
                 elif self._observer is not None:
                     self._show_module(self._observer, event)
                 for slot in last_uses.get(position, ()) if last_uses else ():
                     self.values.pop(slot, None)
 
     def for_backward(self, values: dict[Slot, Tensor]) -> "Player":
-        return Player(self.recording, values, self._on_noise, self._edits)
+        return Player(self.recording, values, self._screen, self._edits)
 
     def _fill(self, value: Any) -> Any:
         if type(value) is Slot:
@@ -135,8 +140,8 @@ class Player:
         if call.written:
             refuse_writes([self.values[slot] for slot in call.written], self.recording.memory)
         with as_unavailable(f"a replay of {call.name} ({call.line})"):
-            result = call.function(*args, **kwargs)
-            if "empty" in call.name and isinstance(result, Tensor) and not result.is_quantized:
+            result = self._run(call, args, kwargs)
+            if call.name in _LEAVES_MEMORY_AS_IT_IS:
                 result.data.zero_()  # A kernel that was not recorded must not seem to have run.
         made = tensors_in(result)
         self.values.update(zip(call.results, made, strict=False))
@@ -146,6 +151,16 @@ class Player:
             self._observer.depends_on_mode |= call.depends_on_mode
             with replayed_line(call.line):
                 self._observer.show_function(call.name, tuple(args), kwargs, result)
+
+    def _run(self, call: Call, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        """The screen is slow, so a call that has passed it once and drew nothing goes without."""
+        if call.draws is False:
+            return call.function(*args, **kwargs)
+        self._screen.has_drawn = False
+        with self._screen:
+            result = call.function(*args, **kwargs)
+        call.draws = call.draws or self._screen.has_drawn
+        return result
 
     def _is_as_recorded(self, call: Call, result: Any, made: list[Tensor]) -> bool:
         if call.read is not None:

@@ -16,7 +16,7 @@ from lightning_nndebug.errors import Unavailable
 from lightning_nndebug.measure.batch import digest, first_float
 from lightning_nndebug.measure.source import caller
 from lightning_nndebug.recording import effects
-from lightning_nndebug.recording.memory import copy_size, shape_of
+from lightning_nndebug.recording.memory import copy_size, place_of, shape_of
 from lightning_nndebug.recording.slots import Slots
 from lightning_nndebug.recording.tape import (
     Call,
@@ -27,6 +27,7 @@ from lightning_nndebug.recording.tape import (
     Noise,
     Recording,
     Slot,
+    innermost,
     map_arguments,
     tensors_in,
 )
@@ -35,6 +36,7 @@ from lightning_nndebug.recording.trimming import trim, unwrap_loss
 # For copies of what the step writes to, such as a MoCo queue. An EMA teacher is allowed for too.
 _LEAST_ROOM = 2**26
 _MOST_EVENTS = 200_000
+_MOST_NUMBERS = 4096
 
 Afterwards = Callable[[Any], None]
 
@@ -121,13 +123,13 @@ class Recorder:
         )
         return Context(self.forces_grad or torch.is_grad_enabled(), autocast)
 
-    def run(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Pass one of the step's calls on to torch, and note it."""
+    def run(self, function: Any, args: Any, kwargs: dict[str, Any], call: Any) -> Any:
+        """Note one of the step's calls, which ``call(function, args, kwargs)`` makes."""
         afterwards = None
         if self.is_on:
             with self.guarded():
                 afterwards = self._before(effects.name_of(function), function, args, kwargs)
-        result = function(*args, **kwargs)
+        result = call(function, args, kwargs)
         if afterwards is not None and self.is_on:
             with self.guarded():
                 afterwards(result)
@@ -154,11 +156,12 @@ class Recorder:
             return lambda _: self.events.append(Noise(generator_states(self.recording.devices)))
         if not effects.can_be_replayed(name, function, args, kwargs):
             return self._before_foreign(name, function, operands, written)
+        if name == "data=" and place_of(args[0]) == (place_of(args[1]) or "elsewhere"):
+            return None  # As from a module's ``to``, with nothing to move.
         call = self._call(name, _set_data if name == "data=" else function, args, kwargs)
         call.written = list(map(self.slots.of, written))
-        for tensor in written:
-            self.slots.keep_before_write(tensor)
-        call.uses_statistics = name != "batch_norm" and any(map(self.slots.is_state, operands))
+        call.changes = [leaf for tensor in written for leaf in self.slots.keep_before_write(tensor)]
+        call.leaves = [leaf for tensor in operands for leaf in self.slots.leaves_under(tensor)]
         if name == "data=":
             for leaf in self.slots.leaves_under(args[0]):
                 leaf.is_written = True
@@ -221,9 +224,10 @@ class Recorder:
 
         def note(result: Any) -> None:
             call.read = fingerprint if is_array else result
-            # What becomes of floats shows once the whole step is known.
-            are_floats = name in effects.READS_ARRAY and operands[0].is_floating_point()
-            call.decides = not (are_floats or isinstance(call.read, float))
+            if name in ("item", "__float__", "tolist"):
+                call.numbers = innermost(result) if operands[0].numel() <= _MOST_NUMBERS else ()
+            # Python asks for a truth or an index to act on it. The others may only be logged.
+            call.decides = name not in effects.MAY_ONLY_BE_LOGGED or isinstance(result, bool)
             self.events.append(call)
 
         return note
@@ -234,8 +238,10 @@ class Recorder:
         """A collective, or a call into the user's code. A replay takes its outcome as given."""
         if name == "set_":
             self.slots.forget(operands[0])
-        if not written:
+        if not (written or effects.is_operator(function)):
             return None
+        if not written:
+            return self._spend_on_result
         for tensor in written:
             self.slots.of(tensor)
             self.slots.keep_before_write(tensor)
@@ -252,6 +258,12 @@ class Recorder:
                 self.events.append(call)
 
         return note
+
+    def _spend_on_result(self, result: Any) -> None:
+        """It stays as a constant, and may be as large as a decoded weight."""
+        for tensor in tensors_in(result):
+            if self.slots.known(tensor) is None and not tensor.requires_grad:
+                self.slots.spend(tensor)
 
     def _note_alias(self, known: Slot, new: Slot, tensor: Tensor) -> None:
         is_attached = tensor.grad_fn is not None
@@ -281,9 +293,16 @@ class Recorder:
                     unwrap_loss(self.recording, slot, value, scale, is_divided)
                 )
 
-    def finish(self) -> Recording:
+    def finish(self, ran_compiled: bool) -> Recording:
         """After the last loss. The backward of a custom function is still to be added."""
+        recording, model = self.recording, self._model
         if self.is_on:
             with self.guarded():
-                trim(self.recording, self.slots.hidden, self._model)
-        return self.recording
+                own = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
+                others = {s for s, leaf in recording.leaves.items() if id(leaf.source) not in own}
+                recording.constants = others.difference(recording.batch)
+                held = [*model.buffers(), *(v for m in model.modules() for v in vars(m).values())]
+                detached = [v for v in held if isinstance(v, Tensor) and not v.requires_grad]
+                stored = {slot for slot in map(self.slots.known, detached) if slot is not None}
+                trim(recording, self.slots.hidden, stored, ran_compiled)
+        return recording

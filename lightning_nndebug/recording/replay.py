@@ -1,6 +1,5 @@
 """Runs a recording again, with other weights, another batch or some calls changed."""
 
-import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -12,21 +11,17 @@ from torch import Tensor, nn
 
 from lightning_nndebug.backends import private
 from lightning_nndebug.backends.generators import (
-    generator_states,
     seeded_states,
-    set_generator_states,
 )
+from lightning_nndebug.backends.quiet import muted_warnings
 from lightning_nndebug.errors import Unavailable
 from lightning_nndebug.recording.memory import memory_size
 from lightning_nndebug.recording.player import Edit, Observer, Player
 from lightning_nndebug.recording.screen import Screen
 from lightning_nndebug.recording.tape import (
-    Custom,
     Leaf,
-    Noise,
     Recording,
     Slot,
-    flattened,
     slots_in,
 )
 
@@ -61,10 +56,6 @@ class Replay:
 
     def __init__(self, recording: Recording) -> None:
         self.recording = recording
-        # A custom backward is not screened, so it may draw.
-        self.draws_noise = any(isinstance(event, Custom) for event in flattened(recording.events))
-        self._noise: Noise | None = None
-        self._seed: int | None = None
         self._differentiates = any(c.function is torch.autograd.grad for c in recording.calls())
         last_use = {s: n for n, event in enumerate(recording.events) for s in slots_in(event)}
         losses = {slot for slot, _ in recording.losses}
@@ -84,14 +75,16 @@ class Replay:
         for_backward: bool = False,
         seed: int | None = None,
     ) -> Run:
-        """Run up to the losses. The tensors of ``batch`` and ``given`` may be written to.
+        """Run up to the losses. ``batch`` is from ``Recording.inputs``; ``given`` may be edited.
 
         Args:
             given: Tensors in place of the user's, by the ``id`` of those.
             share: The share of the recorded rows that ``batch`` has.
             seed: Draw noise from this, and not as the real step did.
         """
-        recording, self._seed = self.recording, seed
+        recording, screen = self.recording, Screen(self.recording.memory)
+        if seed is not None:
+            screen.states = seeded_states(recording.devices, seed)
         values = dict(zip(recording.batch, batch, strict=True)) if batch is not None else {}
         for slot, leaf in self.leaves.items():
             if slot in values:
@@ -99,42 +92,23 @@ class Replay:
             else:
                 own = given.get(id(leaf.source))
                 values[slot] = stand_in(leaf) if own is None else own
-        player = Player(recording, values, self._set_noise, edits, observer, share)
+        player = Player(recording, values, screen, edits, observer, share, seed is None)
         with ExitStack() as stack:
             if not (for_backward or self._differentiates):
                 stack.enter_context(torch.autograd.graph.saved_tensors_hooks(id, _not_kept))
             player.play(recording.events, self._last_uses)
         return Run([values[slot] for slot, _ in recording.losses], player.stale)
 
-    def _set_noise(self, noise: Noise) -> None:
-        self._noise = noise
-        if self.draws_noise:
-            seed, devices = self._seed, self.recording.devices
-            set_generator_states(noise.states if seed is None else seeded_states(devices, seed))
-
-    def _before_noise(self, devices: set[torch.device]) -> None:
-        """Threads share the global generators, so only a step that draws may set them."""
-        known = self.recording.devices
-        if not all(
-            any(d.type == k.type and d.index in (None, k.index) for k in known) for d in devices
-        ):
-            raise Unavailable("the step draws noise on a device that holds none of the weights")
-        if not self.draws_noise and self._noise is not None:
-            self.draws_noise = True
-            self._set_noise(self._noise)
-
     def verify(self) -> None:
         recording = self.recording
         shared = [leaf for leaf in self.leaves.values() if not leaf.is_copy]
         if any(memory_size(leaf.value) != leaf.size for leaf in shared):
             raise Unavailable("the step frees the memory of tensors that it has used")
-        with Screen(recording.memory, self._before_noise):
-            losses = self.run().losses
-        casts = any(kind for call in recording.calls() for _, kind in call.context.autocast)
+        losses, casts = self.run().losses, recording.casts()
         for loss, (_, real) in zip(losses, recording.losses, strict=True):
             if not real.isfinite().all():
                 raise Unavailable("the loss of that batch is not finite")
-            is_half = casts or loss.element_size() < 4
+            is_half = bool(casts) or loss.element_size() < 4
             tolerance = _TOLERANCE_IN_HALF_PRECISION if is_half else _TOLERANCE
             if not torch.allclose(loss.detach().float(), real.float().to(loss.device), tolerance):
                 raise Unavailable("a replay of the step does not give its real loss")
@@ -144,21 +118,31 @@ def _not_kept(packed: int) -> Tensor:
     raise Unavailable("the step runs backward in a way that cannot be recorded")
 
 
+def _has_saving_hooks() -> bool:
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks(""):
+            return False
+    except RuntimeError:
+        return True
+
+
 @contextmanager
 def replaying(recording: Recording) -> Iterator[Replay]:
-    """Keep the replays from the user's modes, warnings and random streams.
+    """Keep the replays from the user's modes and hooks, and their warnings from the user.
 
     Raises:
         Unavailable: Unless an unchanged replay gives the real loss.
     """
     if recording.failure is not None:
         raise Unavailable(recording.failure)
-    with private.without_modes(), warnings.catch_warnings(), torch.enable_grad():
-        warnings.simplefilter("ignore")
-        replay, states = Replay(recording), generator_states(recording.devices)
-        try:
-            replay.verify()
-            yield replay
-        finally:
-            if replay.draws_noise:
-                set_generator_states(states)
+    with ExitStack() as stack:
+        for context in private.without_modes(), muted_warnings(), torch.inference_mode(False):
+            stack.enter_context(context)
+        stack.enter_context(torch.enable_grad())
+        if _has_saving_hooks():
+            stack.enter_context(
+                torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda t: t)
+            )
+        replay = Replay(recording)
+        replay.verify()
+        yield replay

@@ -111,25 +111,21 @@ class Slots:
     def _is_of_the_batch(self, leaf: Leaf) -> bool:
         return any(self._recording.leaves[slot] is leaf for slot in self._recording.batch)
 
-    def is_state(self, tensor: Tensor) -> bool:
-        """Whether it holds running statistics: floats from outside, which the step has updated."""
-        leaves = self.leaves_under(tensor) if tensor.is_floating_point() else ()
-        return any(
-            leaf.is_written
-            and not (isinstance(leaf.source, nn.Parameter) or self._is_of_the_batch(leaf))
-            for leaf in leaves
-        )
-
-    def keep_before_write(self, tensor: Tensor) -> None:
+    def keep_before_write(self, tensor: Tensor) -> list[Leaf]:
+        """Returns the leaves that the write may change, apart from the batch's."""
+        others = []
         for leaf in self.leaves_under(tensor):
             leaf.is_written = True
-            if not leaf.is_copy:
-                if not self._is_of_the_batch(leaf):
+            if not self._is_of_the_batch(leaf):
+                others.append(leaf)
+                if not leaf.is_copy:
                     self.spend(leaf.value)
+            if not leaf.is_copy:
                 leaf.value, leaf.is_copy = leaf.value.clone(), True
+        return others
 
     def spend(self, tensor: Tensor) -> None:
-        """Account for a copy that is about to be made."""
+        """Account for a copy that is about to be made, or a result that has to be kept."""
         self._room -= copy_size(tensor)
         if self._room < 0:
             raise Unavailable("the step writes to tensors that are too large to copy")

@@ -1,6 +1,6 @@
 """What a recording consists of."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -23,7 +23,7 @@ class Context(NamedTuple):
     autocast: tuple[tuple[str, torch.dtype | None], ...]
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Leaf:
     """A tensor that no recorded call made: a weight, a buffer, a part of the batch, a constant.
 
@@ -49,8 +49,11 @@ class Call:
 
     Attributes:
         depends_on_mode: Whether the code that made the call branches on ``training``.
-        uses_statistics: Whether it uses running statistics, other than those of BatchNorm.
+        leaves: Those whose memory its operands lie in.
+        changes: Those that it writes to, apart from the batch's.
+        draws: Whether it draws from a global generator. None until it has been replayed.
         read: For a call that hands values to Python, what they were. Otherwise None.
+        numbers: Those values, where Python got them as single numbers.
         decides: Whether those values may have shaped the rest of the step.
     """
 
@@ -66,8 +69,11 @@ class Call:
     results: list[Slot] = field(default_factory=list)
     shapes: list[torch.Size | None] = field(default_factory=list)
     read: Any = None
+    numbers: Sequence[float] = ()
     decides: bool = False
-    uses_statistics: bool = False
+    leaves: Sequence[Leaf] = ()
+    changes: Sequence[Leaf] = ()
+    draws: bool | None = None
 
 
 class Enter(NamedTuple):
@@ -121,10 +127,12 @@ class Recording:
     Attributes:
         batch: The slots of the batch's tensors, in their order.
         losses: Each loss as the user gave it, with its real value.
+        constants: The leaves that are no parameter, no buffer and no part of the batch.
         measured: The slots whose shape the step's Python read.
         memory: The storages that belong to the user.
         graph_bytes: An upper bound for what autograd keeps until backward.
-        uses_statistics: Whether a loss depends on a call that does.
+        uses_statistics: Whether a loss depends on running statistics, other than BatchNorm's, or on
+            something else that the step takes from the batch and leaves on the model.
         failure: Why it cannot be replayed, if so.
     """
 
@@ -133,16 +141,28 @@ class Recording:
     leaves: dict[Slot, Leaf] = field(default_factory=dict)
     batch: list[Slot] = field(default_factory=list)
     losses: list[tuple[Slot, Tensor]] = field(default_factory=list)
+    constants: set[Slot] = field(default_factory=set)
     measured: set[Slot] = field(default_factory=set)
     memory: dict[Memory, list[Leaf]] = field(default_factory=dict)
     graph_bytes: int = 0
     uses_statistics: bool = False
     failure: str | None = None
 
-    def inputs(self) -> list[Tensor]:
-        """Copies of the batch's tensors, as they were before the step."""
-        copies = {slot: self.leaves[slot].value.clone() for slot in set(self.batch)}
-        return [copies[slot] for slot in self.batch]
+    def inputs(self, given: Sequence[Tensor] | None = None) -> list[Tensor]:
+        """Tensors for one replay: of this batch, or of the recorded one as it was before the step.
+
+        Only those that the step writes to are copied.
+        """
+        given = [self.leaves[slot].value for slot in self.batch] if given is None else given
+        own = {
+            slot: tensor.detach().clone() if self.leaves[slot].is_copy else tensor.detach()
+            for slot, tensor in zip(self.batch, given, strict=True)
+        }
+        return [own[slot] for slot in self.batch]
+
+    def casts(self) -> set[torch.dtype]:
+        """What autocast casts to, anywhere in the step."""
+        return {kind for call in self.calls() for _, kind in call.context.autocast if kind}
 
     def calls(self) -> Iterator[Call]:
         """The calls of the forward pass, also those within custom functions."""

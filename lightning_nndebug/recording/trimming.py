@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 
 import numpy as np
-from torch import Tensor, nn
+from torch import Tensor
 
 from lightning_nndebug.errors import Unavailable
 from lightning_nndebug.recording.tape import (
     Call,
     Custom,
     Event,
+    Leaf,
     Recording,
     Slot,
     flattened,
@@ -40,14 +41,29 @@ def unwrap_loss(
     return slot, value
 
 
+def _feeding(recording: Recording, needed: set[Slot]) -> Iterator[Call]:
+    """The calls that a loss depends on, from the last to the first. Fills ``needed``."""
+    for event in reversed(list(flattened(recording.events))):
+        if isinstance(event, Custom) and not needed.isdisjoint(event.results):
+            ends = (*event.forward.inputs, *event.forward.outputs)
+            needed.update(slot for slot in ends if slot is not None)
+        elif isinstance(event, Call):
+            if not needed.isdisjoint((*event.results, *event.written)):
+                needed.update(event.operands)
+                yield event
+            elif event.written or event.name.endswith("="):
+                needed.update(event.operands[1:])  # It may go through a view of what is needed.
+
+
 def _takes_a_result(call: Call, reads: set[float], constants: set[Slot]) -> bool:
-    """Whether an argument may be something that Python has computed."""
+    """Whether an argument may be something that Python has computed from what it read."""
     if not constants.isdisjoint(call.operands):
         return True
     if call.name.endswith("tensor") and any(isinstance(value, list | tuple) for value in call.args):
         return True
     return any(
-        isinstance(value, np.ndarray)
+        isinstance(value, np.ndarray | np.integer)
+        or (type(value) is int and not reads.isdisjoint((value - 1, value, value + 1)))
         or (
             isinstance(value, float) and (value in reads or len(repr(value)) >= _DIGITS_OF_A_RESULT)
         )
@@ -55,39 +71,57 @@ def _takes_a_result(call: Call, reads: set[float], constants: set[Slot]) -> bool
     )
 
 
-def _feeding(recording: Recording, needed: set[Slot]) -> Iterator[tuple[Call, bool]]:
-    """Each call from the last to the first, and whether a loss depends on it. Fills ``needed``."""
-    for event in reversed(list(flattened(recording.events))):
-        if isinstance(event, Custom) and not needed.isdisjoint(event.results):
-            ends = (*event.forward.inputs, *event.forward.outputs)
-            needed.update(slot for slot in ends if slot is not None)
-        elif isinstance(event, Call):
-            # A write may go through a view of what is needed.
-            writes = event.written or event.name.endswith("=")
-            feeds = not needed.isdisjoint((*event.results, *event.written))
-            if feeds or writes:
-                needed.update(event.operands if feeds else event.operands[1:])
-            yield event, feeds
+def _mark_deciding_reads(recording: Recording, feeding: set[Call]) -> None:
+    """A value that is read and only logged decides nothing. One that may come back does."""
+    waiting: list[Call] = []
+    reads: set[float] = set()
+    for call in recording.calls():
+        if call.read is not None:
+            waiting.append(call)
+            reads.update(call.numbers)
+        elif waiting and call in feeding and _takes_a_result(call, reads, recording.constants):
+            for read in waiting:
+                read.decides = True
+            waiting = []
 
 
-def trim(recording: Recording, hidden: set[Slot], model: nn.Module) -> None:
-    """Raises ``Unavailable`` if a loss is missing, or was made in a way that was not recorded."""
+def _uses_statistics(recording: Recording, feeding: set[Call], stored: set[Slot]) -> bool:
+    """Whether the loss depends on something that came from the batch and stays on the model."""
+    from_batch = set(recording.batch)
+    updated: set[Leaf] = set()
+    kept: set[Slot] = set()
+    for event in flattened(recording.events):
+        if isinstance(event, Custom) and not from_batch.isdisjoint(event.forward.outputs):
+            from_batch.update(event.results)
+        if not isinstance(event, Call) or from_batch.isdisjoint(event.operands):
+            continue
+        from_batch.update(event.results, event.written)
+        kept.update(stored.intersection(event.results))
+        if event.name == "data=":
+            kept.add(event.operands[0])
+            from_batch.add(event.operands[0])
+        elif event.name != "batch_norm":  # Whose statistics a replay can hold fixed.
+            updated.update(event.changes)
+    return any(not (kept.isdisjoint(c.operands) and updated.isdisjoint(c.leaves)) for c in feeding)
+
+
+def trim(recording: Recording, hidden: set[Slot], stored: set[Slot], ran_compiled: bool) -> None:
+    """Raises ``Unavailable`` if a loss is missing, or was made in a way that was not recorded.
+
+    Args:
+        stored: What the modules hold after the step, detached.
+    """
     needed = {slot for slot, _ in recording.losses}
     if not needed:
         raise Unavailable("no loss of that batch was handed to backward")
     events = recording.events
     while events and not any(_makes(events[-1], slot) for slot in needed):
         events.pop()
-
-    # Floats that are read and only logged decide nothing. Those that may come back as arguments do.
-    reads = {call.read for call in recording.calls() if isinstance(call.read, float)}
-    own = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
-    constants = {slot for slot, leaf in recording.leaves.items() if id(leaf.source) not in own}
-    constants.difference_update(recording.batch)
-    may_come_back = False
-    for call, feeds in _feeding(recording, needed):
-        call.decides |= may_come_back
-        recording.uses_statistics |= feeds and call.uses_statistics
-        may_come_back = may_come_back or (feeds and _takes_a_result(call, reads, constants))
+    feeding = set(_feeding(recording, needed))
+    # What compiled code returns is a constant here, or hidden.
+    if ran_compiled and not needed.isdisjoint(recording.constants):
+        raise Unavailable("compiled code cannot be recorded")
     if not needed.isdisjoint(hidden):
         raise Unavailable("a part of the step runs in code that cannot be recorded")
+    _mark_deciding_reads(recording, feeding)
+    recording.uses_statistics = _uses_statistics(recording, feeding, stored)

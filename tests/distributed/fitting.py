@@ -157,7 +157,7 @@ def train(
         trainer.fit(module, source, loader(*blobs(32, seed=9)) if validate else None)
     except nnd.NNDebugError as error:
         seen.error = error
-    seen.findings = list(nnd.findings(trainer))
+    seen.findings = list(nnd.findings(trainer)) if checks else []
     if checks:
         seen.summary, seen.weights = spy.monitor.summary, spy.monitor.history.weights
         seen.baseline = spy.monitor.history.objective.baseline

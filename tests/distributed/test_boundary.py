@@ -51,8 +51,7 @@ def train_with_broken(engine, target, after, data=None):
 
 
 def train_bare(engine, data=None):
-    with patch.object(nnd, "findings", lambda trainer: []):
-        return train(engine, callbacks=list, batches=14, data=data)
+    return train(engine, callbacks=list, batches=14, data=data)
 
 
 def slow(*values):

@@ -169,10 +169,11 @@ def test_the_shapes_that_a_step_wrote_out_follow_the_fewer_rows():
     assert (result.curve[0], result.passed) == (pytest.approx(expected), True)
 
 
-def test_floats_that_are_only_logged_decide_nothing():
+def test_values_that_are_only_logged_decide_nothing():
     def logs(model, hidden):
         model.log("size", hidden.norm().item())
         model.kept = hidden.detach().numpy().copy()
+        model.count = (hidden > 0).sum().item()
         return hidden * 0.5
 
     assert preflight_of(Through(logs)).not_checked == {}
@@ -184,6 +185,7 @@ def test_floats_that_are_only_logged_decide_nothing():
         pytest.param(lambda m, h: h / h.std().item(), id="float"),
         pytest.param(lambda m, h: h + torch.from_numpy(h.detach().numpy().copy()), id="NumPy"),
         pytest.param(lambda m, h: h * int((h > 0).sum()) / 256, id="count"),
+        pytest.param(lambda m, h: 256 * h / (h > 0).sum().item(), id="count as an argument"),
         pytest.param(lambda m, h: h * len(h[h > 0]) / 256, id="shape"),
     ],
 )
@@ -253,3 +255,51 @@ def test_a_step_that_initialises_itself_from_the_data_is_no_failure():
     result = preflight_of(Model(nn.Linear(8, 3)))
 
     assert (result.verdict, result.findings) == ("inconclusive", [])
+
+
+def initialises_a_gain(model, hidden):
+    if model.global_step == 0:
+        model.layer.weight.data.copy_(1 / hidden.std(0))
+    return hidden * model.layer.weight
+
+
+def keeps_a_scale(model, hidden):
+    if model.global_step == 0:
+        model.scale = 1 / hidden.detach().std(0)
+    return hidden * model.scale
+
+
+@pytest.mark.parametrize("function", [initialises_a_gain, keeps_a_scale])
+def test_statistics_that_only_the_first_step_takes_are_no_batch_mixing(function):
+    result = preflight_of(Through(function, nn.LayerNorm(32, bias=False)))
+
+    assert result.findings == []
+    assert "statistics of the batch" in result.not_checked["batch-mixing"]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        pytest.param(lambda loss: loss / loss.detach(), id="always-one"),
+        pytest.param(lambda loss: loss * 0, id="weight-that-starts-at-zero"),
+    ],
+)
+def test_a_loss_whose_value_cannot_fall_is_no_failure(change):
+    class Model(Classifier):
+        def training_step(self, batch, batch_idx):
+            return change(super().training_step(batch, batch_idx))
+
+    result = preflight_of(Model())
+
+    assert (result.verdict, result.findings) == ("inconclusive", [])
+
+
+def test_first_rows_without_labels_give_way_to_the_whole_batch():
+    class Model(Classifier):
+        def training_step(self, batch, batch_idx):
+            return F.cross_entropy(self(batch[0]), batch[1], reduction="none").mean()
+
+    x, y = blobs()
+    y[:32] = -100
+
+    assert preflight_of(Model(), loader(x, y, batch_size=64)).passed

@@ -3,6 +3,7 @@
 import threading
 import warnings
 from collections import Counter
+from functools import partial
 
 import lightning as L
 import numpy as np
@@ -13,6 +14,11 @@ from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import (
+    CheckpointPolicy,
+    checkpoint,
+    create_selective_checkpoint_contexts,
+)
 
 import lightning_nndebug as nnd
 from tests.recording.steps import preflight_of
@@ -23,6 +29,7 @@ from tests.support import (
     loader,
     mlp,
     random_state,
+    script,
     training_state,
 )
 
@@ -105,7 +112,7 @@ def test_a_mode_that_is_open_at_the_update_sees_no_replay():
     assert (mode.calls, result.passed) == (2, True)
 
 
-def test_a_step_without_noise_never_sets_the_generator_that_threads_share():
+def test_a_replay_never_sets_the_generator_that_threads_share():
     drawn = []
 
     class Drawing(nnd.OverfitBatchSanity):
@@ -118,21 +125,71 @@ def test_a_step_without_noise_never_sets_the_generator_that_threads_share():
             monitor.reporter.sinks[-1].status = draw
             super().after_first_backward(monitor)
 
-    fit(Classifier(mlp(dropout=0)), None, [Drawing()], max_steps=1)
+    fit(Classifier(), None, [Drawing()], max_steps=1)
 
     assert len(set(drawn)) == len(drawn) > 1
 
 
-def test_a_warning_of_torch_is_not_repeated():
+@pytest.mark.parametrize("action", ["always", "default"])
+def test_torchs_warnings_keep_their_place_and_their_number(action):
     class Model(Classifier):
         def training_step(self, batch, batch_idx):
             return F.mse_loss(self(batch[0])[:, :1], batch[1].float())
 
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        preflight_of(Model())
+    places = []
+    for callbacks in ([], nnd.default_callbacks()):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter(action)
+            fit(Model(), None, callbacks, max_steps=12)
+        places.append([(w.filename, w.lineno) for w in caught if "broadcast" in str(w.message)])
 
-    assert sum("broadcasting" in str(each.message) for each in caught) == 1
+    assert places[0] == places[1] != []
+
+
+def test_hooks_on_saved_tensors_see_no_replay():
+    counts = []
+    for callbacks in ([], [nnd.OverfitBatchSanity()]):
+        packed = []
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda t, p=packed: p.append(0) or t, lambda t: t
+        ):
+            fit(Classifier(), None, callbacks, max_steps=2)
+        counts.append(len(packed))
+
+    assert counts[0] == counts[1] > 0
+
+
+class Tracing(Classifier):
+    def on_train_batch_start(self, batch, batch_idx):
+        torch.jit.trace(self.net, batch[0])
+
+
+class SavingSelectively(Classifier):
+    def forward(self, x):
+        contexts = partial(
+            create_selective_checkpoint_contexts, lambda *args, **kwargs: CheckpointPolicy.MUST_SAVE
+        )
+        return checkpoint(self.net, x, use_reentrant=False, context_fn=contexts)
+
+
+class Nesting(Classifier):
+    def training_step(self, batch, batch_idx):
+        if batch_idx == 0:
+            fit(Classifier(), None, nnd.default_callbacks(), max_steps=2)
+        return super().training_step(batch, batch_idx)
+
+
+@pytest.mark.parametrize("kind", [Tracing, SavingSelectively, Nesting])
+def test_what_traces_the_step_itself_gets_none_of_our_operations(kind):
+    if kind is Tracing:
+        script(nn.Identity())
+
+    states = [
+        training_state(fit(kind(mlp(norm=False, dropout=0)), None, callbacks, max_steps=3))
+        for callbacks in ([], nnd.default_callbacks())
+    ]
+
+    assert_identical(*states)
 
 
 def test_the_verdict_comes_before_the_first_update():

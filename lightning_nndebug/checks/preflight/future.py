@@ -14,7 +14,7 @@ from torch import Tensor
 from lightning_nndebug.checks.preflight.perturb import UNSEEN_PART, Experiment, changed
 from lightning_nndebug.errors import Unavailable
 from lightning_nndebug.facts.run import Leak
-from lightning_nndebug.measure.batch import map_tensors, tensors
+from lightning_nndebug.measure.batch import tensors
 from lightning_nndebug.measure.criteria import Criterion
 from lightning_nndebug.measure.objective import supervised
 
@@ -117,15 +117,16 @@ def _test(
 ) -> Leak | None:
     leaf = tensors(experiment.batch)[aligned.leaf]
     start = position + aligned.shift
-    variant = map_tensors(experiment.batch)
-    _replace(tensors(variant)[aligned.leaf], aligned.axis, start)
+    edited = leaf.clone()
+    variant = [edited if tensor is leaf else tensor for tensor in experiment.batch]
+    _replace(edited, aligned.axis, start)
     others = supervised(experiment.run(variant)[0])
     responding = _responding(criterion, others[number], aligned) if number < len(others) else None
     if responding is not None and not responding.any() and experiment.has_unseen_part:
         raise Unavailable(UNSEEN_PART)
     if responding is None or not responding[position]:
         return None
-    experiment.require_repeatable()
+    experiment.require_conclusive()
     if experiment.forward.lineage.draws_latent:
         raise Unavailable("a sampled latent may carry the whole sequence, as in a VAE")
     lookups = experiment.forward.lineage.lookups

@@ -16,8 +16,8 @@ def find_forgotten_start(experiment: Experiment) -> int | None:
         return None
 
     def exchange_start(tensor: Tensor) -> Tensor:
-        tensor = tensor.clone()
         if tensor.ndim > 1 and tensor.shape[1] == length:
+            tensor = tensor.clone()
             tensor[:, : length // 8] = tensor[:, : length // 8].roll(1, 0)
         return tensor
 

@@ -35,7 +35,7 @@ def _swapped(batch: Any, axis: int, count: int, half: bool) -> Any:
     def swap(tensor: Tensor) -> Tensor:
         along = axis if tensor.ndim > axis else 0
         is_samples = tensor.ndim > 0 and tensor.shape[along] == count
-        return tensor.index_select(along, order.to(tensor.device)) if is_samples else tensor.clone()
+        return tensor.index_select(along, order.to(tensor.device)) if is_samples else tensor
 
     return map_tensors(batch, swap)
 
@@ -150,11 +150,9 @@ def find_batch_mixing(experiment: Experiment) -> Leak | None:
     pairs = [[_swapped(batch, axis, count, half) for half in (False, True)] for axis, count in axes]
     if not all(_mixes(experiment, variants) for variants in pairs):
         return None
-    experiment.require_repeatable()
+    experiment.require_conclusive()
     if experiment.forward.lineage.counts_choices:
         raise Unavailable("the samples compete for the capacity of experts")
-    if experiment.recording.uses_statistics:  # Such as the range that a quantizer observes.
-        raise Unavailable("the samples may meet in running statistics")
     responses = experiment.responses(*pairs[0])
     culprit = next((output for output, (one, other) in responses if _overlap(one, other)), None)
     # A hand-written BatchNorm and a mixup of features mix on purpose.

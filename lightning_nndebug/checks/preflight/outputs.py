@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from lightning_nndebug.errors import Unavailable
 from lightning_nndebug.fit import Fit
-from lightning_nndebug.measure.batch import first_float, first_rows, map_tensors, row_count
+from lightning_nndebug.measure.batch import first_float, first_rows, row_count
 from lightning_nndebug.measure.forward import ForwardPass, Names, is_layer
 from lightning_nndebug.measure.probe import Interest, Probe
 from lightning_nndebug.recording.edits import FewerRows
@@ -90,7 +90,7 @@ def trace(
     must_be_current: bool = True,
 ) -> tuple[ForwardPass, list[Output]]:
     """Replay the step forward. Returns the pass and the modules' outputs."""
-    batch, outputs = map_tensors(rows.tensors), Outputs(fit, every_module, copies=False)
+    batch, outputs = replay.recording.inputs(rows.tensors), Outputs(fit, every_module, copies=False)
     forward = ReplayedPass(Names(fit.model), batch, [(outputs, Interest(None, lineage=True))])
     run = replay.run(batch, given, (*rows.edits, outputs.before_call), forward, rows.share)
     require_current(run.stale if must_be_current else None)
@@ -107,14 +107,14 @@ def fewer_rows(fit: Fit, replay: Replay, count: int) -> Rows | None:
     if rows is None or rows <= count or fit.history.plan.batch_size not in (None, rows):
         return None
     # Labels that the step made from a list or an array would keep all of their rows.
-    fixed = {id(tensor) for tensor in (*fit.model.parameters(), *fit.model.buffers())}
-    for slot, leaf in replay.leaves.items():
-        is_constant = slot not in recording.batch and id(leaf.source) not in fixed
-        if is_constant and not leaf.value.is_nested and leaf.value.shape[:1] == (rows,):
-            return None
+    constants = (replay.leaves[slot].value for slot in recording.constants & replay.leaves.keys())
+    if any(not value.is_nested and value.shape[:1] == (rows,) for value in constants):
+        return None
     smaller = Rows(first_rows(batch, count), Fraction(count, rows), (FewerRows(rows, count),))
     try:
-        run = replay.run(map_tensors(smaller.tensors), edits=smaller.edits, share=smaller.share)
+        run = replay.run(
+            recording.inputs(smaller.tensors), edits=smaller.edits, share=smaller.share
+        )
     except Unavailable:
         return None
     return smaller if run.stale is None and all(x.isfinite().all() for x in run.losses) else None

@@ -1,9 +1,10 @@
 """Trains on the recorded batch until it is clear whether the model can memorise it."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import pairwise
-from math import inf, isfinite
+from math import inf, isclose, isfinite
 from time import monotonic
 
 import torch
@@ -13,6 +14,7 @@ from lightning_nndebug.backends.optimizers import parameters_of
 from lightning_nndebug.checks.preflight.outputs import ReplayedPass, Rows, fewer_rows, trace
 from lightning_nndebug.checks.preflight.rehearsal import Rehearsal
 from lightning_nndebug.checks.preflight.training import (
+    NeedsAllRows,
     ReplayFit,
     Training,
     own_rates,
@@ -22,7 +24,7 @@ from lightning_nndebug.errors import Unavailable
 from lightning_nndebug.facts.run import Overfit
 from lightning_nndebug.finding import Finding
 from lightning_nndebug.fit import Fit
-from lightning_nndebug.measure.batch import map_tensors, row_count
+from lightning_nndebug.measure.batch import row_count
 from lightning_nndebug.measure.criteria import Criterion, guessing_loss
 from lightning_nndebug.measure.objective import main_criterion
 from lightning_nndebug.recording.edits import without_dropout
@@ -43,6 +45,7 @@ class _Attempt:
     losses: list[float] = field(default_factory=list)
     own_steps: int | None = None  # Steps before the rate was first changed.
     accuracy: float | None = None
+    has_gradients: bool = False
 
     @property
     def best(self) -> float:
@@ -82,8 +85,16 @@ class OverfitTest:
         fit, replay = self._fit, self._replay
         if not fit.optimizers:
             raise Unavailable("there is no optimizer")
-        rows = fewer_rows(fit, replay, self._limits.overfit_samples)
-        self._rows = (rows or Rows(replay.recording.inputs())).edited(without_dropout)
+        if not any(value.any() for _, value in replay.recording.losses):
+            raise Unavailable("the loss of the first batch is zero already")
+        if (rows := fewer_rows(fit, replay, self._limits.overfit_samples)) is not None:
+            with suppress(NeedsAllRows):
+                return self._run(rows)
+        return self._run(Rows(replay.recording.inputs()))
+
+    def _run(self, rows: Rows) -> Overfit:
+        fit = self._fit
+        self._rows = rows.edited(without_dropout)
         if not self._read_objective():
             return Overfit("inconclusive", "the step has no single loss that should fall")
 
@@ -158,7 +169,7 @@ class OverfitTest:
             rehearsal.monitor.sampler.forward_kind = ReplayedPass
         losses = attempt.losses
         while len(self._curve) < self._limits.overfit_steps or len(losses) < 2:
-            batch = map_tensors(self._rows.tensors)
+            batch = self._replay.recording.inputs(self._rows.tensors)
             watched = rehearsal is not None and rehearsal.is_watching
             if rehearsal is not None and watched:
                 with rehearsal.watching(batch):
@@ -184,6 +195,7 @@ class OverfitTest:
             rehearsal.stop()
             self.findings = rehearsal.findings
         require_current(training.stale)
+        attempt.has_gradients = training.has_gradients
         self._score(training, attempt)
         return attempt
 
@@ -250,6 +262,13 @@ class OverfitTest:
         """Why a failure on the replay proves nothing about the model, if it does not."""
         if self._rewrites_weights:  # As an initialisation does, in the first step only.
             return ", but the step writes to its own weights"
+        if self._replay.recording.uses_statistics:
+            return ", but the step uses statistics of the batch that it keeps on the model"
+        # As that of a ratio to a detached copy does, which is one at every step.
+        if attempt.has_gradients and isclose(
+            max(attempt.losses), min(attempt.losses), abs_tol=1e-6
+        ):
+            return ", but its value does not follow its gradient"
         rows = row_count(self._rows.tensors) or 0
         if rows > self._limits.overfit_samples and attempt.fall and not self._ignores_input:
             return f", but the step cannot be replayed on fewer than {rows} rows"

@@ -64,14 +64,8 @@ class Experiment:
     @property
     def has_unseen_part(self) -> bool:
         """Whether a module's output is a constant of the replay, as that of a fused layer is."""
-        recording, own = self.recording, set(map(id, self.fit.model.buffers()))
-        outputs = (
-            e.output for e in flattened(recording.events) if isinstance(e, Leave) and e.inputs
-        )
-        leaves = (recording.leaves.get(slot) for slot in outputs if slot not in recording.batch)  # type: ignore[arg-type]
-        return any(
-            leaf and not leaf.requires_grad and id(leaf.source) not in own for leaf in leaves
-        )
+        leaving = (e for e in flattened(self.recording.events) if isinstance(e, Leave) and e.inputs)
+        return any(event.output in self.recording.constants for event in leaving)
 
     @cached_property
     def _fewer_rows(self) -> Rows | None:
@@ -91,8 +85,11 @@ class Experiment:
         criteria = supervised(trace(self.fit, self._replay, self._fewer_rows)[0])
         return bool(criteria) and criteria[0].prediction.shape[1:] == prediction.shape[1:]
 
-    def require_repeatable(self) -> None:
-        """To be called before any verdict: kernels that add in no fixed order may differ."""
+    def require_conclusive(self) -> None:
+        """To be called before any finding."""
+        # Such as the range that a quantizer observes, or an initialisation from the first batch.
+        if self.recording.uses_statistics:
+            raise Unavailable("the step uses statistics of the batch that it keeps on the model")
         again = changed(self.outputs[-1].value, self.run(self.batch)[1][-1].value)
         if again is None or again.any():
             raise Unavailable("the step gives another result each time")

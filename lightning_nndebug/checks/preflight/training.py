@@ -31,6 +31,10 @@ _ADAM_RATE = 3e-4
 _COPIES_PER_WEIGHT = 4
 
 
+class NeedsAllRows(Exception):
+    """A weight gets a gradient from the whole batch, and none from the rows that were chosen."""
+
+
 def uses_own_optimizers(fit: Fit) -> bool:
     """Whether torch's code alone steps them. LBFGS would evaluate the loss many times a step."""
     return all(torch_class_of(o) not in (None, torch.optim.LBFGS) for o in fit.optimizers)
@@ -43,7 +47,11 @@ def _has_gradient(tensor: Tensor) -> bool:
 def own_rates(fit: Fit) -> list[float]:
     """Each group's learning rate, before any schedule or warm-up scaled it."""
     groups = groups_with_a_rate(fit.optimizers)
-    return [max(base_rate(group), fit.first_rates.get(id(group), 0.0)) for group in groups]
+    rates = [max(base_rate(group), fit.first_rates.get(id(group), 0.0)) for group in groups]
+    if any(rates):
+        return rates
+    # A callback may have begun its warm-up before ours saw the groups.
+    return [base_rate(o.defaults) for o in fit.optimizers for _ in groups_with_a_rate([o])]
 
 
 class Training:
@@ -66,7 +74,10 @@ class Training:
         self.stale: str | None = None
         held = set(map(id, parameters_of(*fit.optimizers)))
         leaves = {id(leaf.source): leaf for leaf in replay.leaves.values() if leaf.requires_grad}
-        trained = {key: leaf for key, leaf in leaves.items() if key in held}
+        # An optimizer may hold a backbone that runs without gradients.
+        trained = {
+            k: leaf for k, leaf in leaves.items() if k in held and leaf.source.grad is not None
+        }
         on_host = [leaf.value for leaf in trained.values() if leaf.value.is_cpu]
         graph = int(replay.recording.graph_bytes * rows.share) if fit.device.type == "cpu" else 0
         require_room(_COPIES_PER_WEIGHT * sum(map(copy_size, on_host)) + graph)
@@ -74,7 +85,7 @@ class Training:
         self.stand_ins = {
             key: stand_in(leaf, copies=key in trained)
             for key, leaf in leaves.items()
-            if key in trained or isinstance(leaf.source, nn.Parameter)
+            if key in held or isinstance(leaf.source, nn.Parameter)
         }
         self._weights = [self.stand_ins[key] for key in trained]
         self._with_adam = with_adam
@@ -88,9 +99,13 @@ class Training:
             group["lr"] = rate * factor
             if "weight_decay" in group:
                 group["weight_decay"] = 0.0
-        casts = {kind for call in replay.recording.calls() for _, kind in call.context.autocast}
-        self._scale = SIDE_RUN_SCALE if torch.float16 in casts else 1.0
+        self._scale = SIDE_RUN_SCALE if torch.float16 in replay.recording.casts() else 1.0
         self._is_compared = False
+
+    @property
+    def has_gradients(self) -> bool:
+        """From the latest step."""
+        return any(map(_has_gradient, self.stand_ins.values()))
 
     def groups(self) -> Iterator[dict[str, Any]]:
         return (group for optimizer in self.optimizers for group in optimizer.param_groups)
@@ -127,9 +142,11 @@ class Training:
             own = self.stand_ins.get(id(real))
             if own is None or own.grad is None:
                 raise Unavailable(f"{name} gets its gradient in a way that was not recorded")
+            if self._rows.share != 1 and not _has_gradient(own):
+                raise NeedsAllRows
             if fit.several_passes and id(real) not in held:
                 raise Unavailable(f"no optimizer holds {name}, which the step may update itself")
-        if not driven and any(map(_has_gradient, self._weights)):
+        if not driven and self.has_gradients:
             raise Unavailable("the real step had no gradient left after its first batch")
 
     def _unscale(self) -> bool:
