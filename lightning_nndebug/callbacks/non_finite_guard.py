@@ -5,6 +5,8 @@ from dataclasses import replace
 from math import isfinite
 from typing import TYPE_CHECKING, Any, Literal
 
+from torch import nn
+
 from lightning_nndebug.cadence import OPENING_STEPS
 from lightning_nndebug.callbacks.base import DebugCallback
 from lightning_nndebug.callbacks.guard import Guard
@@ -18,6 +20,7 @@ from lightning_nndebug.measure.ruin import RuinProbe
 from lightning_nndebug.measure.steps import Reading
 from lightning_nndebug.record import NON_FINITE, OVERFLOW
 from lightning_nndebug.rules.non_finite import COLLAPSED_SCALE, failures_in_a_row, non_finite
+from lightning_nndebug.rules.rule import some
 from lightning_nndebug.thresholds import Thresholds, require_choice
 
 if TYPE_CHECKING:
@@ -26,6 +29,7 @@ if TYPE_CHECKING:
 _UNSEEN_UPDATES = (
     "the weights are updated without a step of the fit's optimizers, so no step can be skipped"
 )
+_STRAY_UPDATES = "they are updated by something other than the fit's optimizers"
 
 
 class NonFiniteGuard(Guard, DebugCallback):
@@ -67,7 +71,7 @@ class NonFiniteGuard(Guard, DebugCallback):
 
     def __getstate__(self) -> dict[str, Any]:
         """The marks refer to the model and the process group."""
-        return {**super().__getstate__(), "_marks": None}
+        return {**super().__getstate__(), "_marks": None, "_strays": None}
 
     def probes(self, fit: Fit) -> list[Probe]:
         return [RuinProbe(fit)]
@@ -81,6 +85,7 @@ class NonFiniteGuard(Guard, DebugCallback):
         # These are this rank's own.
         self._has_harmless_nans = self._misses_updates = False
         self._marks: Marks | None = None
+        self._strays: Marks | None = None
         fit.history.unmeasured["non_finite"] = "no optimizer step was taken"
 
     def begin(self, monitor: "Monitor", batch: Any) -> None:
@@ -88,6 +93,7 @@ class NonFiniteGuard(Guard, DebugCallback):
         monitor.window.mends = True
         if not monitor.fit.backend.cannot_copy:
             self._marks = Marks(list(monitor.fit.parameters.values()), monitor.fit.backend)
+            self._strays = Marks(_in_no_optimizer(monitor.fit), monitor.fit.backend)
 
     @property
     def _patience(self) -> int:
@@ -238,6 +244,20 @@ class NonFiniteGuard(Guard, DebugCallback):
             monitor.history.unmeasured["non_finite"] = _UNSEEN_UPDATES
             monitor.reporter.emit("status", f"NonFiniteGuard cannot guard: {_UNSEEN_UPDATES}")
 
+    def _notice_stray_updates(self, monitor: "Monitor") -> None:
+        """By an optimizer that the fit was not given. An average moves too, without a gradient."""
+        if self._strays is None:
+            return
+        if self._misses_updates or monitor.history.age > OPENING_STEPS:
+            self._strays = None
+        elif self._marks is None and self._strays.have_moved():
+            fit, self._strays = monitor.fit, None
+            trained = [p for p in _in_no_optimizer(fit) if p.grad is not None]
+            if names := [fit.parameter_names[id(parameter)] for parameter in trained]:
+                text = f"NonFiniteGuard cannot guard {some(names)}: {_STRAY_UPDATES}"
+                monitor.reporter.emit("status", text)
+                monitor.reporter.notes.append(f"{text}.")
+
     def finish(self, monitor: "Monitor") -> None:
         self._review_buffers(monitor, looks_for_nan=True)
 
@@ -254,6 +274,7 @@ class NonFiniteGuard(Guard, DebugCallback):
         assert monitor.window is not None
         self._review_buffers(monitor, looks_for_nan=monitor.window.is_discarded)
         self._notice_unseen_updates(monitor)
+        self._notice_stray_updates(monitor)
         if history.ruined is None and history.first_bad_step is None:
             return
         in_a_row = max(map(failures_in_a_row, history.tracks), default=0)
@@ -267,6 +288,11 @@ class NonFiniteGuard(Guard, DebugCallback):
             if any(symptom.rule == non_finite.id for symptom in cause.symptoms):
                 lines.append(f"Its likely cause: {cause}")
         raise NonFiniteError("\n".join(lines))
+
+
+def _in_no_optimizer(fit: Fit) -> list[nn.Parameter]:
+    optimized = {id(parameter) for parameters in fit.optimized for parameter in parameters}
+    return [parameter for parameter in fit.parameters.values() if id(parameter) not in optimized]
 
 
 def _symptoms(monitor: "Monitor", reading: Reading) -> BadStep:

@@ -110,6 +110,8 @@ class Boundary:
             if error is not None:
                 with suppress(Exception):  # The process that holds the store may be gone.
                     self.backend.leave(describe(error))
+            elif monitor is not None:
+                self.run(monitor.updates.pause)
             if monitor is not None:
                 self.run(monitor.finish, error)
         finally:

@@ -51,6 +51,12 @@ def _inner_optimizers(optimizer: Optimizer) -> list[Optimizer]:
     return [inner for inner in held if set(map(id, parameters_of(inner))) == own]
 
 
+def _has_pre_hooks(optimizer: Optimizer) -> bool:
+    """A wrapper may pass on its inner optimizer's hooks, which its own step does not run."""
+    hooks = vars(optimizer).get("_optimizer_step_pre_hooks")
+    return bool(hooks) and getattr(type(optimizer).step, "hooked", False)
+
+
 class Gate:
     """Replaces ``step`` on the optimizers and the loss scaler, or on DeepSpeed's engine.
 
@@ -83,7 +89,7 @@ class Gate:
             if is_known_to_move_first(optimizer):
                 self._moves_first.add(index)
             for each in (optimizer, *_inner_optimizers(optimizer)):
-                self._patch(each, "step", partial(self._optimizer_step, index))
+                self._patch(each, "step", partial(self._optimizer_step, index, each))
         if self._scaler is not None:
             self._patch(self._scaler, "unscale_", self._unscale)
             self._patch(self._scaler, "step", self._scaler_step)
@@ -119,11 +125,15 @@ class Gate:
             return step(*args, **kwargs)
         return self._run(_Call(0, by_scaler=True), partial(step, *args, **kwargs))
 
-    def _optimizer_step(self, index: int, step: Any, *args: Any, **kwargs: Any) -> Any:
+    def _optimizer_step(
+        self, index: int, optimizer: Optimizer, step: Any, /, *args: Any, **kwargs: Any
+    ) -> Any:
         if index in self.calls or not self.is_listening():
             return step(*args, **kwargs)
         call, closure = _Call(index, by_scaler=False), args[0] if args else kwargs.get("closure")
         if not callable(closure):
+            if _has_pre_hooks(optimizer):
+                return self._run_after_hooks(call, optimizer, partial(step, *args, **kwargs))
             return self._run(call, partial(step, *args, **kwargs))
 
         def evaluate(*args: Any, **kwargs: Any) -> Any:
@@ -138,12 +148,22 @@ class Gate:
             return self._run(call, partial(step, evaluate, *args[1:], **kwargs), True)
         return self._run(call, partial(step, **{**kwargs, "closure": evaluate}), True)
 
-    def _run(self, call: _Call, step: Any, has_closure: bool = False) -> Any:
-        self._begin(call, has_closure)
+    def _run_after_hooks(self, call: _Call, optimizer: Optimizer, step: Any) -> Any:
+        """The optimizer's own hooks may repair or spoil the gradients, so ours comes last."""
+
+        def decide(*_: Any) -> None:
+            if not call.evaluations and self._must_skip(call):
+                raise _SkipStep
+
+        with optimizer.register_step_pre_hook(decide):
+            return self._run(call, step, decides_within=True)
+
+    def _run(self, call: _Call, step: Any, decides_within: bool = False) -> Any:
+        self._begin(call, decides_within)
         self.calls[call.index] = call
         try:
             try:
-                result = step() if has_closure or not self._must_skip(call) else None
+                result = step() if decides_within or not self._must_skip(call) else None
             except _SkipStep:
                 result = call.loss
             self._conclude(call)
@@ -153,10 +173,10 @@ class Gate:
 
     @torch.compiler.disable
     @contained
-    def _begin(self, call: _Call, has_closure: bool) -> None:
+    def _begin(self, call: _Call, decides_within: bool) -> None:
         index, fit = call.index, self._fit
         self.begin_step(index)
-        if has_closure and self._monitor.roster.guards:
+        if decides_within and self._monitor.roster.guards:
             optimizer = fit.optimizers[index]
             if index in self._moves_first:
                 call.rollback = Rollback(optimizer, fit.optimized[index])

@@ -148,11 +148,17 @@ class Updates:
             is_sound = isfinite(reading.step.norm) and not reading.was_repaired
             monitor.window.is_suspect |= reading.loss_is_bad or not is_sound
             monitor.window.is_skipped |= guard is not None
+            monitor.window.is_discarded |= reading.loss_is_bad and reading.step.outcome == OVERFLOW
         if guard is not None:
             monitor.roster.each("explain", monitor, reading, among=[guard])
         self.record(reading)
         if probes is not None and guard is None:
             monitor.sampler.call(probes, "after_update", index)
+
+    def pause(self) -> None:
+        """Before a validation, and when an epoch or the fit ends. That may be in mid-window."""
+        if self._monitor.window is not None:
+            self._monitor.window.interrupt(self._monitor.meter.losses)
 
     def record(self, reading: Reading) -> None:
         monitor, step = self._monitor, reading.step

@@ -178,11 +178,13 @@ class Driver(AnyCallback):
             self._steps.end_batch()
             ends_step = self._steps.stepped or self._fit.several_passes or ends_window(trainer)
             self._monitor.end_batch(ends_step)
+            if trainer.is_last_batch:  # By our hook for the epoch's end, its means may be cached.
+                self._monitor.updates.pause()
             self._mend_logged()
 
     @contained
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
-        self._monitor.undo(checks_loss=True)
+        self._monitor.updates.pause()
         self._mend_logged()
 
     @contained
@@ -205,6 +207,7 @@ class Driver(AnyCallback):
 
     @contained
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        self._monitor.updates.pause()
         self._mend_logged()
         if self._monitor.window is not None:
             self._monitor.window.is_discarded = False

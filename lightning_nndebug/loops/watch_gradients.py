@@ -28,6 +28,11 @@ class _Window:
     losses: list[Tensor] = field(default_factory=list)
     witness: nn.Parameter | None = None
 
+    @property
+    def is_cleared(self) -> bool:
+        """Under FSDP there may be no witness, since all the gradients may lie on other ranks."""
+        return self.witness is not None and self.witness.grad is None
+
 
 class Accumulation:
     """Has the gradients measured when each backward ends, before the loop can clip them.
@@ -43,7 +48,7 @@ class Accumulation:
         self._readings = readings
         self._windows = [_Window() for _ in self._fit.optimizers]
         self._divisor: float | None = None
-        self.has_seen_backward = False
+        self.has_seen_backward = self._knows_scale = False
 
     def expect(self, loss: Tensor) -> None:
         """Take a loss that backward may be called on. It counts once that happens."""
@@ -58,17 +63,20 @@ class Accumulation:
 
     @contained
     def _begin_backward(self, loss: Tensor, factor: float | None, gradient: Tensor) -> None:
-        if factor or not self.has_seen_backward:
+        if factor or not self._knows_scale:
             backend = self._fit.backend
             scale = backend.loss_scale()
             weight = backend.local(gradient).abs().max().item()
             size = 1.0 if scale is None else scale.item()
-            if not self.has_seen_backward:
+            if not self._knows_scale and loss.isfinite().all():  # Or the weight may be the NaN's.
+                self._knows_scale = True
                 _require_matching_scaler(factor, weight, size)
             self._divisor = 1 / factor if factor and weight == size else None
         self.has_seen_backward = True
-        if self._monitor.window is not None:
-            self._monitor.window.note_backward()
+        if (kept := self._monitor.window) is not None:
+            kept.note_backward()
+            # The loop has thrown away an earlier batch's gradients, perhaps for a NaN.
+            kept.is_suspect |= len(kept.batches) > 1 and any(w.is_cleared for w in self._windows)
         for window in self._windows:
             if window.witness is None or window.witness.grad is None:
                 window.losses = []
@@ -91,9 +99,7 @@ class Accumulation:
         if self._divisor and batches > 1 and isclose(self._divisor, batches):
             self._fit.loss_factor = batches
         self._divisor = None
-        # Under FSDP, all the gradients may lie on other ranks.
-        is_cleared = window.witness is not None and window.witness.grad is None
-        return [] if is_cleared else window.losses
+        return [] if window.is_cleared else window.losses
 
 
 def _require_matching_scaler(factor: float | None, weight: float, scale: float) -> None:

@@ -1,6 +1,7 @@
 """Where a hand-written loop's results go."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,8 @@ def open_outputs(
     if fit.backend.rank:
         return [], [], lambda: None
     if not loggers:
-        own = SummaryWriter(str(folder.parent))
-        return [], [(own, "")], own.close
+        # That must not cost the guards. The run record goes to the same place, and will say why.
+        with suppress(OSError, ImportError, ValueError):
+            own = SummaryWriter(str(folder.parent))
+            return [], [(own, "")], own.close
     return *loggers_and_writers(loggers), lambda: None

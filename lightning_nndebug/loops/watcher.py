@@ -205,6 +205,7 @@ class Watcher:
     def _end_epoch(self) -> None:
         self._batches_in_pass = 0
         self._end_batch()
+        self._monitor.updates.pause()
         self._monitor.end_epoch()
 
     def _validate(self, loader: Iterable[T]) -> Iterator[T]:
@@ -212,6 +213,7 @@ class Watcher:
         if monitor is None:
             yield from loader
             return
+        run(monitor.updates.pause)
         try:
             for batch in loader:
                 self._is_validating, self._validation_loss = True, None

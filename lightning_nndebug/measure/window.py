@@ -27,7 +27,7 @@ class Window:
         is_open: Whether the next batch will belong to it.
         is_skipped: Whether a guard has skipped it, and the buffers have yet to go back.
         is_suspect: Whether the current batch may have put NaN into the buffers.
-        is_discarded: Whether a step of it was skipped.
+        is_discarded: Whether a step of it was skipped, or a NaN loss is waiting for one.
         mends: Whether NaN is kept out of the buffers also where no step is skipped.
     """
 
@@ -90,6 +90,13 @@ class Window:
             self.buffers.restore()
         elif self.is_suspect and self.mends:
             self.buffers.mend()
+
+    def interrupt(self, losses: Sequence[Tensor]) -> None:
+        """Others are about to look, and the step that would judge these batches has yet to come."""
+        if self.is_open:
+            self.is_suspect = True
+            self.is_discarded |= self.mends and not all(loss.isfinite().all() for loss in losses)
+        self.undo()
 
     def end_batch(self) -> None:
         self.undo(ends_batch=True)

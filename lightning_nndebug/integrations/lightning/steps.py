@@ -1,5 +1,6 @@
 """Follows a Trainer's optimizer steps, and has a guard's skip undone before anybody can look."""
 
+from itertools import takewhile
 from math import log2
 from typing import Any
 
@@ -53,8 +54,16 @@ class TrainerSteps(Gate):
         self._is_gated = self._is_manual or bool(monitor.roster.guards)
         self._steps_by_hand = _overrides(module, "optimizer_step", "LightningModule.")
         others = [callback for callback in trainer.callbacks if callback is not ours]
+        earlier = takewhile(lambda callback: callback is not ours, trainer.callbacks)
+        # These come before our own `on_before_optimizer_step`, and may clip.
+        self._others_edit_first = (
+            _overrides(module, "on_after_backward", "ModelHooks.")
+            or any(_is_users(callback.on_after_backward) for callback in others)
+            or any(_is_users(callback.on_before_optimizer_step) for callback in earlier)
+        )
         self._others_may_edit = (
-            _overrides(module, "on_before_optimizer_step", "ModelHooks.")
+            self._others_edit_first
+            or _overrides(module, "on_before_optimizer_step", "ModelHooks.")
             or _overrides(module, "configure_gradient_clipping", "LightningModule.")
             or any(_overrides(c, "on_before_optimizer_step", "Callback.") for c in others)
         )
@@ -64,6 +73,7 @@ class TrainerSteps(Gate):
         self._known: list[Any] = []
         self._unclipped: Reading | None = None
         self._ungated: int | None = None
+        self._done: set[int] = set()
         boundary.undo.callback(self.close)
         if self._is_manual and monitor.window is not None:
             patch = Patch(trainer.strategy, "post_training_step", self._after_training_step)
@@ -85,7 +95,8 @@ class TrainerSteps(Gate):
 
     @property
     def needs_after_backward(self) -> bool:
-        return self._is_manual or (self._is_gated and (self._steps_by_hand or self.others_look))
+        has_reason = self._steps_by_hand or self.others_look or self._others_edit_first
+        return self._is_manual or (self._is_gated and has_reason)
 
     def before_backward(self, loss: Tensor) -> None:
         """With a loss scaler of the module's own, the gradients are true only at the step."""
@@ -97,12 +108,16 @@ class TrainerSteps(Gate):
     def after_backward(self) -> None:
         """From here on, a module that steps by hand may clip the gradients, or move along them."""
         if self._is_manual:
+            self.follow_optimizers()
             is_repeat = any(call.evaluations for call in self.calls.values())
             measures = not (is_repeat or self._scales_by_hand)
-        elif self.calls or not self._is_gated:
+        elif not self._is_gated:
             return
-        elif ends_window(self._trainer):
-            measures = self._steps_by_hand and self._scaler is None
+        elif self.calls or ends_window(self._trainer):
+            measures = self._steps_by_hand and self._scaler is None and not self.calls
+            is_plain = self._fit.optimizers and self._fit.backend.engine is None
+            if self._others_edit_first and is_plain and not measures:
+                self.before_clipping(self._fit.optimizers[0])
         else:
             self._monitor.undo(checks_loss=self.others_look)
             return
@@ -121,22 +136,27 @@ class TrainerSteps(Gate):
         if index is None or is_repeat:
             return
         self.stepped = True
-        if self._is_gated:
-            self._unclipped = self._monitor.before_clipping(index, self._others_may_edit)
-        else:
+        if not self._is_gated:
             self._ungated = index
             self._monitor.before_update(index)
+        elif self._unclipped is None:
+            # An `optimizer_step` that ran the closure itself may have clipped since.
+            reading = self.readings.latest(index)[0] if self._steps_by_hand else None
+            self._unclipped = reading or self._monitor.before_clipping(index, self._others_may_edit)
 
     def earlier_reading(self, index: int) -> tuple[Reading | None, bool]:
         self.stepped = True
         reading, self._unclipped = self._unclipped, None
         if reading is None:
             return super().earlier_reading(index)
-        return reading, self._others_may_edit
+        is_from_backward = self._steps_by_hand and self.readings.latest(index)[0] is reading
+        return reading, self._others_may_edit or is_from_backward
 
     def end_step(self, index: int, skipped: bool) -> None:
-        if not self._is_manual:  # There, a later backward in this batch may have saved the buffers.
-            self._monitor.undo(ends_batch=True)
+        self._done.add(index)
+        # Until the last optimizer's step, a backward to come may have saved the buffers.
+        if len(self._done) == len(self._fit.optimizers):
+            self._monitor.undo(ends_batch=not self._is_manual)
 
     def _after_training_step(self, post_training_step: Any) -> None:
         self._undo_batch()
@@ -154,3 +174,4 @@ class TrainerSteps(Gate):
         if self._unclipped is not None and self._monitor.window is not None:
             self._monitor.window.is_open = False
         self._ungated = self._unclipped = None
+        self._done.clear()
