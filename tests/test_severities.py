@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import lightning_nndebug as nnd
-from tests.support import Classifier, alarms, fit, mlp
+from tests.support import Classifier, alarms, blobs, fit, loader, mlp
 
 
 class LinearProbe(Classifier):
@@ -51,3 +51,22 @@ def test_only_the_proven_branch_of_a_rule_is_an_error(build, rule, severity):
     trainer = fit(build(), callbacks=[nnd.WeightDeltaCheck(), nnd.ModelCheck()], max_steps=12)
 
     assert [(finding.rule, finding.severity) for finding in alarms(trainer)] == [(rule, severity)]
+
+
+@pytest.mark.filterwarnings("ignore:Using a target size")
+@pytest.mark.parametrize(
+    ("loss", "severity"),
+    [(nn.functional.mse_loss, "error"), (lambda a, b: (a - b).square().mean(), "warning")],
+)
+def test_a_broadcast_is_an_error_only_inside_a_loss_function(loss, severity):
+    class Regression(Classifier):
+        def training_step(self, batch, batch_idx):
+            return loss(self(batch[0]), batch[1])
+
+    x, _ = blobs()
+
+    trainer = fit(Regression(nn.Linear(8, 1)), loader(x, x[:, 0]), [nnd.LossCheck()], max_steps=3)
+
+    assert [(each.rule, each.severity) for each in alarms(trainer)] == [
+        ("loss-broadcast", severity)
+    ]

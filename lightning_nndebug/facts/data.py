@@ -17,12 +17,17 @@ class SquashedInput:
 
 @dataclass(frozen=True)
 class Broadcast:
-    """A prediction and a target whose shapes multiplied when they met."""
+    """A prediction and a target whose shapes multiplied when they met.
+
+    Attributes:
+        criterion: The torch loss function in which they met. None in hand-written arithmetic.
+    """
 
     prediction: tuple[int, ...]
     target: tuple[int, ...]
     result: tuple[int, ...]
     line: str
+    criterion: str | None = None
 
 
 @dataclass

@@ -222,7 +222,7 @@ class Lineage:
             criterion.target_leaves = origins[1].leaves if origins[1].is_data else frozenset()
             self.criteria.append(criterion)
             if criterion.is_elementwise:
-                self._note_broadcast(criterion.prediction, criterion.target, is_criterion=True)
+                self._note_broadcast(criterion.prediction, criterion.target, name)
         elif name in _ARITHMETIC and len(inputs) == 2:
             self._note_arithmetic(name, inputs, origins)
 
@@ -267,14 +267,14 @@ class Lineage:
             self.difference.target_leaves = origins[1].leaves
 
     def _note_broadcast(
-        self, prediction: Tensor, target: Tensor, is_criterion: bool = False
+        self, prediction: Tensor, target: Tensor, criterion: str | None = None
     ) -> None:
         shapes = tuple(prediction.shape), tuple(target.shape)
         if prediction.is_meta or shapes[0] == shapes[1]:
             return
         result = broadcast_shapes(*shapes)
         # A target that was itself broadcast, as in reward + value, is square already.
-        is_square = shapes[1] == (prediction.numel(),) * 2 and is_criterion
+        is_square = shapes[1] == (prediction.numel(),) * 2 and criterion is not None
         counts_agree = prediction.numel() == target.numel() or is_square
         if self.broadcast is None and counts_agree and prediction.numel() < result.numel():
-            self.broadcast = Broadcast(*shapes, tuple(result), calling_line())
+            self.broadcast = Broadcast(*shapes, tuple(result), calling_line(), criterion)

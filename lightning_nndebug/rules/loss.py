@@ -59,13 +59,15 @@ def loss_broadcast(history: History, limits: Thresholds) -> Finding | None:
         Give both the same shape, with ``squeeze(-1)`` or ``unsqueeze(-1)``.
 
     False alarms:
-        All pairs of scalars formed on purpose from shapes (N, 1) and (N,). Write (N, 1) and
-        (1, N) to show the intent.
+        None known in a torch loss function, where it is an error. Hand-written arithmetic gets a
+        warning, since it may form all pairs on purpose from shapes (N, 1) and (N,). Write (N, 1)
+        and (1, N) to show the intent.
     """
     seen = history.objective.broadcast
     if seen is None:
         return None
     return Finding(
+        severity="warning" if seen.criterion is None else "error",
         message=f"A prediction of shape {seen.prediction} meets data of shape {seen.target} "
         f"({seen.line}) and broadcasts to {seen.result}. Every sample is compared with every "
         "other, so the best answer is the batch mean.",
