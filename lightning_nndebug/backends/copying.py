@@ -1,12 +1,14 @@
 """Copies a model so that nothing in the copy leads back to the original."""
 
 import copy
+import gc
+import logging
+import sys
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import is_dataclass
 from functools import update_wrapper
-from types import CellType, FunctionType, MethodType, SimpleNamespace
+from types import BuiltinFunctionType, CellType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -17,11 +19,19 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset
 
 from lightning_nndebug.backends import private
+from lightning_nndebug.backends.values import is_dense, is_wrapper
 from lightning_nndebug.errors import Unavailable, describe
 
 # Other data that is larger than this is shared with a copy that only reads.
 _MOST_COPIED_BYTES = 2**20
+# Many small pieces add up. Beyond this total, they are shared too.
+_MOST_COPIED_IN_ALL = 2**24
 _LONGEST_COPIED_CONTAINER = 1000
+_CONTAINERS = (list, tuple, dict, set, frozenset, deque)
+_SCALARS = (int, float, complex, str, bytes, np.generic, type(None))
+# deepcopy does not look inside these either.
+_ATOMS = (*_SCALARS, type, ModuleType, FunctionType, BuiltinFunctionType, FrameType, logging.Logger)
+_DATA_SOURCES = (Dataset, DataLoader)
 
 
 def require_room(size: int) -> None:
@@ -44,48 +54,106 @@ def _training_bytes(model: nn.Module) -> int:
     return sum(p.numel() * p.element_size() * (4 if p.requires_grad else 1) for p in held)
 
 
+def _is_bulk(value: Any) -> bool:
+    """Whether it is a long container whose items cannot change, or are too large to copy."""
+    if not isinstance(value, _CONTAINERS) or len(value) <= _LONGEST_COPIED_CONTAINER:
+        return False
+    first = next(iter(value.values() if isinstance(value, dict) else value))
+    if isinstance(first, nn.Module | nn.Parameter):
+        return False
+    return isinstance(first, _SCALARS) or len(value) * sys.getsizeof(first) > _MOST_COPIED_IN_ALL
+
+
+def _is_table(value: Any) -> bool:
+    """One of pandas, which from version 3 copies on write, so that a shallow copy is safe."""
+    pandas = sys.modules.get("pandas")
+    is_table = pandas is not None and isinstance(value, pandas.DataFrame | pandas.Series)
+    return is_table and int(pandas.__version__.partition(".")[0]) >= 3  # type: ignore[union-attr]
+
+
+def _reachable(model: nn.Module, closed: tuple[type, ...]) -> Iterator[Any]:
+    """Each object that a deep copy would come to, on whatever it hangs. Not inside ``closed``."""
+    seen: set[int] = set()
+    pending: list[Any] = [model]
+    while pending:
+        value = pending.pop()
+        if id(value) in seen or issubclass(type(value), _ATOMS):
+            continue
+        seen.add(id(value))
+        yield value
+        if isinstance(value, nn.Module):  # A copy leaves out Lightning's Trainer.
+            pending.extend(item for name, item in vars(value).items() if name != "_trainer")
+        elif isinstance(value, Tensor):
+            if not is_wrapper(value):
+                pending.extend(vars(value).values())
+        elif not (isinstance(value, closed) or _is_bulk(value) or _is_table(value)):
+            pending.extend(gc.get_referents(value))  # Attributes, slots and items alike.
+
+
+def _bytes(data: Tensor | np.ndarray) -> int:
+    return data.nbytes if isinstance(data, np.ndarray) else data.numel() * data.element_size()
+
+
 def shared_data(model: nn.Module) -> dict[int, tuple[Any, Any]]:
     """Each parameter and each large piece of other data, with a view of it, by its ``id``."""
     found: dict[int, tuple[Any, Any]] = {}
-    seen = set(map(id, model.modules()))
-    pending = [value for module in model.modules() for value in vars(module).values()]
-    while pending:
-        value = pending.pop()
-        if id(value) in seen or is_lazy(value):
+    data = []
+    for value in _reachable(model, (*_DATA_SOURCES, Optimizer)):
+        if is_lazy(value):
             continue
-        seen.add(id(value))
         if isinstance(value, nn.Parameter):
             found[id(value)] = value, _alias(value)
-        elif isinstance(value, Tensor):
-            if value.numel() * value.element_size() > _MOST_COPIED_BYTES:
-                found[id(value)] = value, _alias(value)
-        elif isinstance(value, np.ndarray):
-            if value.nbytes > _MOST_COPIED_BYTES:
-                view = value.view()
-                view.flags.writeable = False
-                found[id(value)] = value, view
-        elif isinstance(value, list | tuple | dict | set | deque):
-            if len(value) > _LONGEST_COPIED_CONTAINER and not _holds_modules(value):
-                found[id(value)] = value, copy.copy(value)
-            else:
-                pending.extend(value.values() if isinstance(value, dict) else value)
-        elif isinstance(value, nn.Module) or is_dataclass(value) or type(value) is SimpleNamespace:
-            pending.extend(getattr(value, "__dict__", {}).values())
+        elif isinstance(value, Tensor | np.ndarray):
+            data.append(value)
+        elif _is_bulk(value):
+            found[id(value)] = value, copy.copy(value)
+        elif _is_table(value):
+            found[id(value)] = value, value.copy(deep=False)
+    copied = 0
+    for value in sorted(data, key=_bytes):
+        copied += (size := _bytes(value))
+        if size > _MOST_COPIED_BYTES or copied > _MOST_COPIED_IN_ALL:
+            view = _alias(value) if isinstance(value, Tensor) else _read_only(value)
+            found[id(value)] = value, view
     return found
 
 
-def _holds_modules(container: Any) -> bool:
-    first = next(iter(container.values() if isinstance(container, dict) else container))
-    return isinstance(first, nn.Module | nn.Parameter)
+def _read_only(array: np.ndarray) -> np.ndarray:
+    view = array.view()
+    view.flags.writeable = False
+    return view
+
+
+def _dressed_as(tensor: Tensor, values: Tensor) -> Tensor:
+    """Of the same class and with the same attributes, which quantized weights depend on."""
+    if type(values) is Tensor and type(tensor) is not Tensor:
+        values = Tensor._make_subclass(type(tensor), values)
+    vars(values).update({**vars(tensor), **vars(values)})  # A wrapper has its own inner tensors.
+    return values.requires_grad_(tensor.requires_grad and tensor.is_leaf)
 
 
 def _alias(tensor: Tensor) -> Tensor:
-    """Of the same class and with the same attributes, which quantized weights depend on."""
-    alias = tensor.detach()
-    if isinstance(tensor, nn.Parameter) and type(alias) is Tensor:
-        alias = Tensor._make_subclass(type(tensor), alias)
-    vars(alias).update(vars(tensor))
-    return alias.requires_grad_(tensor.requires_grad and tensor.is_leaf)
+    return _dressed_as(tensor, tensor.detach())
+
+
+def _needs_cloning(tensor: Tensor) -> bool:
+    """deepcopy refuses results of autograd, most layouts, and subclasses that do not provide."""
+    if is_lazy(tensor):
+        return False
+    has_own_way = type(tensor).__deepcopy__ not in (Tensor.__deepcopy__, nn.Parameter.__deepcopy__)
+    is_subclass = type(tensor) not in (Tensor, nn.Parameter)
+    return tensor.grad_fn is not None or not is_dense(tensor) or (is_subclass and not has_own_way)
+
+
+def _clone(tensor: Tensor) -> Tensor:
+    if is_wrapper(tensor) and is_dense(tensor) and hasattr(tensor, "__tensor_flatten__"):
+        # Not every wrapper's own clone gives a wrapper, or one with memory of its own.
+        names, context = tensor.__tensor_flatten__()
+        inner = {name: getattr(tensor, name) for name in names}
+        inner = {n: _clone(t) if isinstance(t, Tensor) else t for n, t in inner.items()}
+        rebuild = type(tensor).__tensor_unflatten__  # type: ignore[attr-defined]
+        return _dressed_as(tensor, rebuild(inner, context, tensor.shape, tensor.stride()).detach())
+    return _dressed_as(tensor, tensor.detach().clone())
 
 
 def _may_lead_back(value: Any) -> bool:
@@ -119,17 +187,20 @@ def _redirect(twin: FunctionType, memo: dict[int, Any]) -> None:
             )
 
 
-def _memo(model: nn.Module, shared_types: tuple[type, ...]) -> dict[int, Any]:
-    memo: dict[int, Any] = {}
+def _memo(
+    model: nn.Module, shared_types: tuple[type, ...], views: dict[int, Any]
+) -> dict[int, Any]:
+    memo = dict(views)
+    for value in _reachable(model, shared_types):
+        if isinstance(value, shared_types) and value is not model:
+            memo[id(value)] = value
+        elif isinstance(value, Tensor) and id(value) not in memo and _needs_cloning(value):
+            memo[id(value)] = _clone(value)
     for module in model.modules():
-        for attribute in (*vars(module).values(), *private.own_buffers(module).values()):
+        for attribute in vars(module).values():
             held = attribute.values() if isinstance(attribute, dict) else attribute
             for value in held if isinstance(attribute, list | tuple | dict) else [attribute]:
-                if isinstance(value, Tensor) and value.grad_fn is not None:
-                    memo[id(value)] = value.detach().clone()  # deepcopy refuses these.
-                elif isinstance(value, shared_types):
-                    memo[id(value)] = value
-                elif _may_lead_back(value):
+                if _may_lead_back(value):
                     memo[id(value)] = _twin(value)
     return memo
 
@@ -177,14 +248,13 @@ def copy_model(
     Args:
         views: What to use in place of copies, by the original's ``id``. Such a copy cannot update.
     """
-    memo = _memo(model, (Dataset, DataLoader, *shared_types))
     if views is None:
         require_room(_training_bytes(model))
-    else:
-        memo.update(views)
-        memo.update({id(optimizer.state): defaultdict(dict) for optimizer in optimizers})
-    twins = [value for value in memo.values() if isinstance(value, FunctionType)]
     try:
+        memo = _memo(model, (*_DATA_SOURCES, *shared_types), views or {})
+        if views is not None:
+            memo.update({id(optimizer.state): defaultdict(dict) for optimizer in optimizers})
+        twins = [value for value in memo.values() if isinstance(value, FunctionType)]
         _copy_scripted(model, memo)
         clone, optimizer_clones = copy.deepcopy((model, list(optimizers)), memo)
     except Exception as error:

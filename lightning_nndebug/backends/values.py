@@ -32,7 +32,7 @@ def is_packed(tensor: Tensor) -> bool:
     return getattr(tensor, "quant_state", None) is not None
 
 
-def _is_wrapper(tensor: Tensor) -> bool:
+def is_wrapper(tensor: Tensor) -> bool:
     """Whether it has no memory of its own, and hands each operation to tensors inside it."""
     return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
@@ -58,6 +58,20 @@ def _decodes_itself(tensor: Tensor) -> bool:
     return tensor.is_quantized or type(tensor).dequantize is not Tensor.dequantize
 
 
+def holds_codes(tensor: Tensor) -> bool:
+    """Whether its elements mean something only with scales that it keeps elsewhere."""
+    is_int8_of_bitsandbytes = hasattr(tensor, "SCB") and not tensor.is_floating_point()
+    if _decodes_itself(tensor) or is_packed(tensor) or is_int8_of_bitsandbytes:
+        return True
+    is_opaque = is_wrapper(tensor) and is_dense(tensor) and not hasattr(tensor, "placements")
+    return is_opaque and not tensor.is_meta and values_of(tensor) is None
+
+
+def is_ordinary(tensor: Tensor) -> bool:
+    """Whether it is dense, and its own memory holds its numbers."""
+    return is_dense(tensor) and not is_wrapper(tensor) and not holds_codes(tensor)
+
+
 def _nested_values(tensor: Any) -> Tensor:
     """The samples end to end, so that the last axis still holds the features."""
     if tensor.layout is torch.jagged and tensor.lengths() is None:
@@ -80,7 +94,7 @@ def values_of(tensor: Tensor) -> Tensor | None:
         return None
     if tensor.is_nested:
         return _nested_values(tensor)
-    if _is_wrapper(tensor):
+    if is_wrapper(tensor):
         return _wrapped_values(tensor)
     bare = _bare(tensor)
     if is_sparse(bare):
@@ -127,13 +141,19 @@ def weight_values(weight: Tensor) -> Tensor | None:
     return torch.view_as_real(values.resolve_conj())
 
 
+def readable_values(tensor: Tensor) -> Tensor | None:
+    """Like ``dense_values``, decoded and in a type that has operators."""
+    values = weight_values(tensor) if holds_codes(tensor) else dense_values(tensor)
+    return None if values is None else computable(values)
+
+
 def stored(tensor: Tensor) -> list[Tensor]:
     """The tensors whose bits make up this one: values, codes, scales, indices and offsets."""
     if tensor.is_meta:
         return []
     if tensor.is_nested:
         return [_bare(sample) for sample in tensor.detach().unbind()]
-    if _is_wrapper(tensor):
+    if is_wrapper(tensor):
         return [part for inner in _inner(tensor) for part in stored(inner)]
     bare = _bare(tensor)
     if bare.is_sparse:

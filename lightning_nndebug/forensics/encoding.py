@@ -14,7 +14,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lightning_nndebug.backends.values import is_ordinary, is_sparse, stored
+
 _DEEPEST = 20
+_LAYOUTS = {
+    str(layout): layout
+    for layout in (
+        *(torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc),
+        *(torch.strided, torch.jagged),
+    )
+}
 
 
 class AttributeDict(dict):
@@ -54,11 +63,10 @@ class Encoder:
             return value
         if isinstance(value, PurePath):
             return str(value)
-        if isinstance(value, Tensor) and value.is_sparse:
-            value = value.detach().coalesce()
-            return {"sparse": inner([value.indices(), value.values(), list(value.shape)], "")}
-        if isinstance(value, Tensor) and value.layout is torch.strided and not value.is_nested:
-            return self._tensor(value.detach(), path)
+        if isinstance(value, Tensor) and (parts := _parts(value)) is not None:
+            return {parts[0]: inner(parts[1], "")}
+        if isinstance(value, Tensor) and is_ordinary(value) and not value.is_meta:
+            return self._tensor(stored(value)[0], path)
         if isinstance(value, np.ndarray):
             is_numeric = value.dtype.kind in "biufc"
             content = torch.from_numpy(value.copy()) if is_numeric else value.tolist()
@@ -66,6 +74,12 @@ class Encoder:
         if depth < _DEEPEST:
             if isinstance(value, Mapping):
                 items = [[inner(key, key), inner(item, key)] for key, item in value.items()]
+                # A weight that is left out keeps its value in a replay. None would replace it.
+                items = [
+                    pair
+                    for pair, item in zip(items, value.values(), strict=True)
+                    if pair[1] is not None or not isinstance(item, Tensor)
+                ]
                 return {"dict" if type(value) is dict else "mapping": items}
             if (fields := _fields(value)) is not None:
                 kind = "namedtuple" if isinstance(value, tuple) else "object"
@@ -88,6 +102,19 @@ class Encoder:
             return {"complex": key}
         self.tensors[key] = tensor
         return {"tensor": key}
+
+
+def _parts(tensor: Tensor) -> tuple[str, list[Any]] | None:
+    """The kind of a sparse, nested or quantized tensor, and what it takes to build it again."""
+    if tensor.is_sparse:
+        return "sparse", [*stored(tensor), list(tensor.shape)]
+    if is_sparse(tensor):
+        return "compressed", [str(tensor.layout), *stored(tensor), list(tensor.shape)]
+    if tensor.is_nested and not isinstance(tensor, nn.Parameter):  # It could not be put back.
+        return "nested", [str(tensor.layout), stored(tensor)]
+    if tensor.is_quantized and tensor.qscheme() == torch.per_tensor_affine:
+        return "quantized", [*stored(tensor), tensor.q_scale(), tensor.q_zero_point()]
+    return None
 
 
 def _fields(value: Any) -> list[str] | None:
@@ -116,6 +143,14 @@ def decode(tree: Any, tensors: Mapping[str, Tensor]) -> Any:
             return torch.view_as_complex(tensors[key])
         case {"sparse": parts}:
             return torch.sparse_coo_tensor(*decode(parts, tensors), check_invariants=True)
+        case {"compressed": [layout, *parts]}:
+            return torch.sparse_compressed_tensor(
+                *decode(parts, tensors), layout=_LAYOUTS[layout], check_invariants=True
+            )
+        case {"nested": [layout, samples]}:
+            return torch.nested.nested_tensor(decode(samples, tensors), layout=_LAYOUTS[layout])
+        case {"quantized": parts}:
+            return torch._make_per_tensor_quantized_tensor(*decode(parts, tensors))
         case {"array": content}:
             content = decode(content, tensors)
             return content.cpu().numpy() if isinstance(content, Tensor) else np.array(content)

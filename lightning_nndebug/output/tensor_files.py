@@ -1,19 +1,30 @@
 """Reads and writes safetensors files, on a disk or at a URL."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from safetensors.torch import load, load_file, save, save_file
 from torch import Tensor
 
+from lightning_nndebug.backends.values import is_sparse, stored, weight_values, whole_values
 from lightning_nndebug.output.location import Location
+
+
+def _plain(tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+    """safetensors takes dense tensors only. What cannot be decoded is written as its parts."""
+    for name, tensor in tensors.items():
+        values = whole_values(tensor) if is_sparse(tensor) else weight_values(tensor)
+        if values is None:
+            yield from ((f"{name}.{i}", part) for i, part in enumerate(stored(tensor)))
+        else:
+            yield name, values
 
 
 def _unshared(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """safetensors refuses tensors that share memory. The others are written from where they lie."""
     seen, kept = set(), {}
-    for name, tensor in tensors.items():
-        tensor = tensor.detach().cpu().contiguous()
+    for name, tensor in _plain(tensors):
+        tensor = tensor.cpu().contiguous()
         storage = tensor.untyped_storage()
         is_shared = storage.data_ptr() in seen or storage.nbytes() != tensor.nbytes
         seen.add(storage.data_ptr())
