@@ -206,7 +206,11 @@ def test_a_layer_that_cannot_be_summarised_is_not_the_models_fault(monkeypatch, 
 
 @pytest.mark.parametrize(
     "part",
-    ["examine.exact_norm", "examine_operands._label_range", "rehearsal.Monitor.end_batch"],
+    [
+        "examine.exact_norm",
+        "examine_operands._label_range",
+        "rehearsal.rehearsal.Monitor.end_batch",
+    ],
 )
 def test_an_error_of_ours_within_the_step_is_raised_as_ours(part, monkeypatch):
     monkeypatch.setattr(f"lightning_nndebug.preflight.{part}", broken)

@@ -17,6 +17,12 @@ _ROUNDING = 1e-13
 _JITTER = 1e-3
 # A value this large is a mask's fill, such as the lowest float, and no result.
 MASK_MAGNITUDE = 1e30
+UNREPEATABLE = "it gives another result each time"
+
+
+def differentiate(outputs: Sequence[Tensor], weights: Sequence[Tensor] | None = None) -> None:
+    """A function of its own, by which an error is known to come from the user's backward."""
+    torch.autograd.backward(outputs, weights)
 
 
 def _scale(tensor: Tensor) -> float:
@@ -98,6 +104,7 @@ class Projection:
             variable.grad = None
         outputs = evaluate()
         self.outputs = [output for output in outputs if output.requires_grad]
+        self._shapes = [output.shape for output in outputs]
         self._kept = [output.requires_grad for output in outputs]
         self._centre = [output.detach().clone() for output in self.outputs]
         self._weights = [
@@ -109,13 +116,16 @@ class Projection:
             for output, weights in zip(self._centre, self._weights, strict=True)
         )
         if self.outputs:
-            torch.autograd.backward(self.outputs, self._weights)
+            differentiate(self.outputs, self._weights)
 
     def _rise(self, directions: Sequence[Direction], distance: float) -> float:
         for direction in directions:
             direction.move(distance)
         try:
-            outputs = [o for o, kept in zip(self._evaluate(), self._kept, strict=True) if kept]
+            outputs = self._evaluate()
+            if [output.shape for output in outputs] != self._shapes:
+                raise Unavailable(UNREPEATABLE)
+            outputs = [o for o, kept in zip(outputs, self._kept, strict=True) if kept]
             return sum(
                 float((torch.where(weights != 0, output.detach() - centre, 0) * weights).sum())
                 for output, centre, weights in zip(
@@ -151,8 +161,8 @@ class Projection:
             if is_steady and abs(right - left) < gap / 2:
                 confirmed = confirmed or Slopes(backward, numerical, difference)
             previous = numerical
-        if confirmed is not None:
-            return confirmed
         if abs(self._rise([], 0.0)) > 100 * self._rounding:
-            raise Unavailable("it gives another result each time")
-        raise Unavailable("the finite differences do not settle")
+            raise Unavailable(UNREPEATABLE)
+        if confirmed is None:
+            raise Unavailable("the finite differences do not settle")
+        return confirmed

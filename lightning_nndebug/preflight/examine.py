@@ -14,12 +14,20 @@ from torch.optim import Optimizer
 from lightning_nndebug.backends.norms import exact_norm
 from lightning_nndebug.backends.optimizers import groups_with_a_rate, parameters_of
 from lightning_nndebug.backends.sandbox import Sandbox, reseed
+from lightning_nndebug.backends.values import (
+    computable,
+    is_sparse,
+    readable_values,
+    unpacked_shape,
+    values_of,
+    weight_values,
+)
 from lightning_nndebug.diagnosis import fold
-from lightning_nndebug.errors import NNDebugError, Unavailable, describe
+from lightning_nndebug.errors import describe
 from lightning_nndebug.fit import Fit
 from lightning_nndebug.loops.first_batch import on_first_batch
 from lightning_nndebug.measure.activations import STATISTICS, summarise
-from lightning_nndebug.measure.batch import first_float, map_tensors, named_tensors, thin
+from lightning_nndebug.measure.batch import digest, main_output, map_tensors, of_any_layout, thin
 from lightning_nndebug.measure.criteria import guessing_loss
 from lightning_nndebug.measure.forward import ForwardPass, Names, is_layer
 from lightning_nndebug.measure.objective import main_criterion, supervised
@@ -34,7 +42,7 @@ from lightning_nndebug.preflight.rehearsal import Rehearsal
 from lightning_nndebug.preflight.stepping import plain_copy, take_step
 from lightning_nndebug.rules.rule import some
 from lightning_nndebug.thresholds import Thresholds
-from lightning_nndebug.tools.blame import is_ours, raise_if_only_the_copy_fails
+from lightning_nndebug.tools.blame import owning_up, raise_unless_theirs
 
 _MOST_ELEMENTS = 2**20
 _MOST_CALLS = 3
@@ -70,11 +78,12 @@ class _Layers(Probe):
         self._calls: Counter[str] = Counter()
 
     def on_module(self, forward: ForwardPass, name: str, module: nn.Module, output: Any) -> None:
-        value = first_float(output)
-        if value is None or value.is_meta or not name:
+        output = main_output(output)
+        value = readable_values(output) if output is not None and name else None
+        if value is None:
             return
         if next(module.parameters(), None) is not None and is_layer(module):
-            self.inputs |= forward.lineage.origin(value).leaves
+            self.inputs |= forward.lineage.origin(output).leaves
         if self.first_non_finite is None and (value.isnan() | value.isposinf()).any():
             self.first_non_finite = name
         self._calls[name] += 1
@@ -85,7 +94,9 @@ class _Layers(Probe):
             site = name if calls == 1 else f"{name}#{calls}"
             statistics = {key: float(found[key][0]) for key in STATISTICS}
             self.outputs.append(
-                LayerOutput(site, type(module).__name__, tuple(value.shape), **statistics)
+                LayerOutput(
+                    site, type(module).__name__, examine_batch.shape_of(output), **statistics
+                )
             )
 
 
@@ -98,7 +109,9 @@ class _Step:
         self.error: Exception | None = None
         self.notes: list[str] = []
         self._parameters = {clean_name(n): p for n, p in sandbox.model.named_parameters()}
-        self._before = {n: p.detach() for n, p in fit.parameters.items() if not is_lazy(p)}
+        self._before: dict[str, Tensor] = {
+            n: p for n, p in fit.parameters.items() if not is_lazy(p)
+        }
         self._gradients: dict[str, float] = {}
         self._has_stepped = False
         names, batch = Names(sandbox.model), map_tensors(original)
@@ -121,7 +134,7 @@ class _Step:
                 sandbox.after_update = lambda optimizer: None
                 take_step(fit, sandbox, original)
         except Exception as error:  # The user's code may raise anything.
-            _raise_unless_theirs(error)
+            raise_unless_theirs(error, "examine")
             self.error = error
 
     def _probe_failed(self, probe: Probe, error: Exception) -> None:
@@ -149,19 +162,20 @@ class _Step:
             if gradient is None and p.grad is not None:
                 gradient = exact_norm(p.grad) / (1.0 if scaler is None else scaler.get_scale())
             if self.error is None and name in self._before and p.numel():
-                change = float((p.detach() - self._before[name]).abs().max())
-            shape = () if is_lazy(p) else tuple(p.shape)
+                change = _largest_change(self._before[name], p)
+            shape = () if is_lazy(p) else unpacked_shape(p)
             yield ParameterStep(name, shape, p.requires_grad, id(p) in held, gradient, change)
 
 
-def _raise_unless_theirs(error: Exception) -> None:
-    if isinstance(error, Unavailable):
-        raise error
-    raise_if_only_the_copy_fails(error)
-    if is_ours(error):
-        raise NNDebugError(
-            f"examine() failed through a fault of its own, not of the model: {describe(error)}"
-        ) from error
+def _largest_change(before: Tensor, after: Tensor) -> float | None:
+    if digest(before) == digest(after):  # Spares decoding a frozen base.
+        return 0.0
+    if is_sparse(after):  # The update may have stored other positions.
+        change = values_of(after.detach().to_sparse_coo() - before.detach().to_sparse_coo())
+    else:
+        old, new = weight_values(before), weight_values(after)
+        change = None if old is None or new is None else computable(new) - computable(old)
+    return None if change is None else float(change.abs().max())
 
 
 def _held(optimizers: list[Optimizer]) -> set[int]:
@@ -169,13 +183,13 @@ def _held(optimizers: list[Optimizer]) -> set[int]:
 
 
 def _every_tensor(sandbox: Sandbox, names: Names, batch: Any) -> Iterator[tuple[str, Tensor]]:
-    yield from named_tensors(batch, "batch")
+    yield from of_any_layout(batch, "batch")
     for name, tensor in (*sandbox.model.named_parameters(), *sandbox.model.named_buffers()):
         yield clean_name(name), tensor
     for name, value in user_attributes(names.modules):
         if isinstance(value, nn.Module):  # One that a plain list hides is not moved either.
             yield from value.named_parameters(name)
-        yield from named_tensors(value, name)
+        yield from of_any_layout(value, name)
 
 
 def _non_finite(step: _Step, batch: Any, parameters: list[ParameterStep]) -> list[str]:
@@ -203,13 +217,14 @@ def _exact_faults(fit: Fit, batch: Any) -> list[str]:
             rehearsal.step(map_tensors(batch))
             sandbox.batch_index += 1
     except Exception as error:
-        _raise_unless_theirs(error)
+        raise_unless_theirs(error, "examine")
         return [f"The first step went through, and a later one raised {describe(error)}"]
     return [
         f"[{finding.rule}] {finding.message} {finding.fix}" for finding in fold(rehearsal.findings)
     ]
 
 
+@owning_up("examine")
 def _examine(fit: Fit, batch: Any) -> Examination:
     step = _Step(fit, batch)
     forward, parameters = step.forward, list(step.parameter_steps())

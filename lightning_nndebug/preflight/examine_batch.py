@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_nndebug.measure.batch import named_tensors, row_count
+from lightning_nndebug.backends.values import computable, is_dense, readable_values, values_of
+from lightning_nndebug.measure.batch import of_any_layout, row_count
 from lightning_nndebug.measure.criteria import Criterion
 from lightning_nndebug.preflight.examine_operands import dtype_name
 from lightning_nndebug.preflight.examine_result import BatchTensor
@@ -16,14 +17,30 @@ _VALUES_PER_SAMPLE = 4
 _ROLES = {(True, False): "input", (False, True): "target", (True, True): "both"}
 
 
+def shape_of(tensor: Tensor) -> tuple[int, ...]:
+    """Of a nested tensor, with -1 where its samples differ."""
+    if not tensor.is_nested:
+        return tuple(tensor.shape)
+    shapes = [sample.shape for sample in tensor.detach().unbind()]
+    axes = zip(*shapes, strict=True)
+    return len(shapes), *(sizes[0] if len(set(sizes)) == 1 else -1 for sizes in axes)
+
+
+def _by_position(batch: Any) -> list[tuple[str, Tensor]]:
+    """In the order in which the lineage numbers them."""
+    return sorted(of_any_layout(batch, "batch"), key=lambda pair: not is_dense(pair[1]))
+
+
 def _statistics(tensor: Tensor) -> list[float]:
-    if tensor.is_meta or tensor.is_complex():
+    values = readable_values(tensor)
+    if values is None or values.is_complex():
         return []
-    values = tensor.cpu().double()
+    kind = float if values.is_floating_point() else int
+    values = values.cpu().double()
     values = values[values.isfinite()]
     if not len(values):
         return []
-    span = [float(end) if tensor.is_floating_point() else int(end) for end in values.aminmax()]
+    span = [kind(end) for end in values.aminmax()]
     return [*span, float(values.mean()), float(values.std(correction=0))]
 
 
@@ -33,31 +50,36 @@ def describe_batch(batch: Any, inputs: set[int], targets: set[int]) -> list[Batc
         BatchTensor(
             name,
             _ROLES.get((position in inputs, position in targets)),
-            tuple(tensor.shape),
+            shape_of(tensor),
             dtype_name(tensor),
             str(tensor.device),
             *_statistics(tensor),
         )
-        for position, (name, tensor) in enumerate(named_tensors(batch, "batch"))
+        for position, (name, tensor) in enumerate(_by_position(batch))
     ]
 
 
 def non_finite_tensors(batch: Any) -> list[str]:
-    found = named_tensors(batch, "batch")
-    return [name for name, tensor in found if not tensor.is_meta and not tensor.isfinite().all()]
+    found = ((name, values_of(tensor)) for name, tensor in _by_position(batch))
+    return [name for name, v in found if v is not None and not computable(v).isfinite().all()]
 
 
 def first_samples(batch: Any, targets: set[int]) -> dict[str, list[str]]:
     """The first values of the first samples, with the targets in the last columns."""
-    found = list(enumerate(named_tensors(batch, "batch")))
+    found = list(enumerate(_by_position(batch)))
     found.sort(key=lambda pair: pair[0] in targets)
-    readable = [(name, t) for _, (name, t) in found if t.ndim and not t.is_meta]
-    rows = row_count(batch) or (len(readable[-1][1]) if readable else 0)
-    return {
-        name: [_start_of(sample) for sample in tensor[:_SAMPLES]]
-        for name, tensor in readable
-        if len(tensor) == rows
-    }
+    readable = [(name, t) for _, (name, t) in found if t.ndim]
+    rows = row_count(batch) or (readable[-1][1].size(0) if readable else 0)
+    columns = {name: _leading(tensor) for name, tensor in readable if tensor.size(0) == rows}
+    count = min(map(len, filter(None, columns.values())), default=0)
+    return {name: [*map(_start_of, found[:count])] for name, found in columns.items() if found}
+
+
+def _leading(tensor: Tensor) -> list[Tensor]:
+    if tensor.is_nested:
+        return list(tensor.detach().unbind()[:_SAMPLES])
+    values = readable_values(tensor)
+    return [] if values is None else list(values[:_SAMPLES])
 
 
 def _start_of(sample: Tensor) -> str:

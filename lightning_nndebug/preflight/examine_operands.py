@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from lightning_nndebug.backends import private
+from lightning_nndebug.backends.values import is_ordinary
 from lightning_nndebug.errors import describe
 from lightning_nndebug.measure.criteria import CRITERIA, Criterion
 from lightning_nndebug.measure.forward import ForwardPass
@@ -122,7 +123,7 @@ class OperandWatch(TorchFunctionMode):
         return result
 
     def _read_loss(self, name: str, given: list[Tensor], kwargs: Any) -> Criterion | None:
-        if name not in CRITERIA or len(given) < 2:
+        if name not in CRITERIA or len(given) < 2 or not all(map(is_ordinary, given[:2])):
             return None
         ignored = kwargs.get("ignore_index", -100)
         criterion = Criterion(name, given[0].detach(), given[1].detach(), ignore_index=ignored)
@@ -140,7 +141,7 @@ class OperandWatch(TorchFunctionMode):
         if criterion is not None:
             return _label_range(criterion)
         is_lookup = name == "embedding" and len(given) == 2 and not given[0].is_floating_point()
-        if is_lookup and (span := _outside(given[0], len(given[1]))):
+        if is_lookup and is_ordinary(given[0]) and (span := _outside(given[0], len(given[1]))):
             return (
                 f"Wrong index range: the indices {span}, and the embedding has {len(given[1])} "
                 "rows. Enlarge it, or check the vocabulary and the sequence length."

@@ -20,7 +20,8 @@ from lightning_nndebug.backends import private
 from lightning_nndebug.backends.float64 import in_float64, widen
 from lightning_nndebug.backends.sandbox import reseed
 from lightning_nndebug.backends.select import is_named
-from lightning_nndebug.errors import why_not
+from lightning_nndebug.backends.values import is_ordinary
+from lightning_nndebug.errors import Unavailable, why_not
 from lightning_nndebug.fit import Fit
 from lightning_nndebug.loops.first_batch import on_first_batch
 from lightning_nndebug.measure.batch import map_tensors, tensors
@@ -29,15 +30,21 @@ from lightning_nndebug.measure.wiring import user_attributes
 from lightning_nndebug.preflight.differences import (
     FAILS_OVER,
     PASSES_UNDER,
+    UNREPEATABLE,
     Direction,
     Projection,
+    differentiate,
     jitter,
 )
 from lightning_nndebug.preflight.gradient_result import STEP, GradientCheck, LayerGradient, Status
 from lightning_nndebug.preflight.gradient_verdict import judge
 from lightning_nndebug.preflight.stop_gradients import StopGradients
 from lightning_nndebug.preflight.trace import fewer_rows
+from lightning_nndebug.preflight.weights import convert_weights, is_quantized_layer
 from lightning_nndebug.thresholds import require_positive
+from lightning_nndebug.tools.blame import owning_up, raise_unless_theirs
+
+_TOOL = "check_gradients"
 
 
 def check_gradients(
@@ -69,7 +76,7 @@ def check_gradients(
     if is_mps or (accelerator in ("auto", "gpu") and torch.backends.mps.is_available()):
         trainer_kwargs.update(accelerator="cpu", devices=1)
     return on_first_batch(
-        lambda fit, batch: _Checker(fit, batch, samples).run(),
+        owning_up(_TOOL)(lambda fit, batch: _Checker(fit, batch, samples).run()),
         model,
         loader,
         datamodule,
@@ -87,9 +94,14 @@ class _Call:
     @classmethod
     def copy_of(cls, arguments: Any) -> "_Call":
         copies = {
-            id(t): t.detach().clone().requires_grad_(t.requires_grad) for t in tensors(arguments)
+            id(t): widen(t.detach().clone()).requires_grad_(t.requires_grad)
+            for t in tensors(arguments)
         }
-        inputs = [t for t in copies.values() if t.requires_grad and t.is_floating_point()]
+        inputs = [
+            t
+            for t in copies.values()
+            if t.requires_grad and t.is_floating_point() and is_ordinary(t)
+        ]
         return cls(copy.deepcopy(arguments, dict(copies)), inputs)
 
     def repeat(self, module: nn.Module) -> Any:
@@ -114,12 +126,30 @@ def _rewinder(model: nn.Module) -> Callable[[], None]:
 
 def _widen_attribute(value: Any) -> None:
     """``double()`` does not reach a tensor or a module that was never registered."""
-    for tensor in tensors(value):
+    for tensor in filter(is_ordinary, tensors(value)):
         tensor.data = widen(tensor.data)
     items = value.values() if isinstance(value, dict) else value
     for item in items if isinstance(value, list | tuple | dict) else ():
         if isinstance(item, nn.Module):
-            item.double()
+            convert_weights(item, torch.float64)
+
+
+def _obstacle(module: nn.Module) -> str | None:
+    """Why finite differences cannot be taken of this module, or of one that holds it."""
+    if any(map(is_quantized_layer, module.modules())):
+        return "it has quantized weights, which have no float64 form"
+    if any(p.requires_grad and not is_lazy(p) and not is_ordinary(p) for p in module.parameters()):
+        return "it trains a weight that is not a plain dense tensor"
+    return None
+
+
+def _why_unchecked(error: Exception) -> str:
+    """Raises an error of ours, which must not read as the model's."""
+    try:
+        raise_unless_theirs(error, _TOOL)
+    except Unavailable as refusal:
+        return str(refusal)
+    return why_not(error)
 
 
 def _custom_functions(outputs: Sequence[Tensor]) -> tuple[str, ...]:
@@ -139,11 +169,7 @@ class _Checker:
         self._sandbox = sandbox = fit.sandbox()
         self._names = Names(sandbox.model)
         self._generator = torch.Generator().manual_seed(0)
-        self._batch = map_tensors(fewer_rows(fit, sandbox, batch, samples), widen)
-        sandbox.model.double()
-        sandbox.autocast = nullcontext
-        for _, value in user_attributes(self._names.modules):
-            _widen_attribute(value)
+        self._batch = fewer_rows(fit, sandbox, batch, samples)
         # By design, the gradient of such a table is not the derivative, or not in every row.
         tables = [
             m for m in self._names.modules.values() if isinstance(m, nn.Embedding | nn.EmbeddingBag)
@@ -153,21 +179,40 @@ class _Checker:
         self._callers: dict[str, set[str]] = {}
 
     def run(self) -> GradientCheck:
-        for parameter in self._trainable(self._sandbox.model):
-            jitter(parameter, self._generator)
+        # As it is first, so that an error of the step is told from one that float64 brings.
+        calls, losses = self._record_calls()
+        obstacle = _obstacle(self._sandbox.model)
+        self._widen()
         with in_float64():
-            calls, losses = self._record_calls()
+            try:
+                calls, losses = (calls, losses) if obstacle else self._record_calls()
+            except Exception as error:
+                obstacle = f"in float64 {_why_unchecked(error)}"
             found = [self._check_module(name, call) for name, call in calls.items()]
-            steps = [self._check_step(position) for position in range(losses)]
+            steps = [
+                LayerGradient(STEP, "not checked", note=obstacle)
+                if obstacle
+                else self._check_step(position)
+                for position in range(losses)
+            ]
         rows = [row for row in (*found, *steps) if row is not None]
         return judge(rows, self._callers)
+
+    def _widen(self) -> None:
+        self._batch = map_tensors(self._batch, widen)
+        convert_weights(self._sandbox.model, torch.float64)
+        self._sandbox.autocast = nullcontext
+        for _, value in user_attributes(self._names.modules):
+            _widen_attribute(value)
+        for parameter in self._trainable(self._sandbox.model):
+            jitter(parameter, self._generator)
 
     def _trainable(self, module: nn.Module, recurse: bool = True) -> list[Tensor]:
         return [
             p
             for p in module.parameters(recurse)
             if p.requires_grad and not is_lazy(p) and p.is_floating_point() and p.numel()
-            if id(p) not in self._exempt
+            if id(p) not in self._exempt and is_ordinary(p)
         ]
 
     def _run_step(self) -> list[Tensor]:
@@ -205,6 +250,8 @@ class _Checker:
 
     def _check_module(self, name: str, call: _Call) -> LayerGradient | None:
         module = self._names.modules[name]
+        if obstacle := _obstacle(module):
+            return LayerGradient(name, "not checked", note=obstacle)
         inputs = [tensor for tensor in call.inputs if tensor.numel()]
         for tensor in inputs:
             jitter(tensor, self._generator)
@@ -225,11 +272,17 @@ class _Checker:
         parameters = self._trainable(model)
 
         def loss() -> list[Tensor]:
-            return [self._run_step()[position]]
+            if len(losses := self._run_step()) <= position:
+                raise Unavailable(UNREPEATABLE)
+            return [losses[position]]
 
         if self._fit.several_passes:  # Each loss is meant for the optimizer that is toggled on.
-            reached = torch.autograd.grad(loss(), parameters, allow_unused=True)
-            parameters = [p for p, g in zip(parameters, reached, strict=True) if g is not None]
+            model.zero_grad()
+            try:
+                differentiate(loss())
+            except Exception as error:
+                return LayerGradient(STEP, "not checked", note=_why_unchecked(error))
+            parameters = [p for p in parameters if p.grad is not None]
         own = {self._names.of_parameter[id(p)]: [p] for p in self._trainable(model, recurse=False)}
         wanted = set(map(id, parameters))
         groups = {name: group for name, group in own.items() if id(group[0]) in wanted}
@@ -249,7 +302,7 @@ class _Checker:
             rewind()
             reseed(self._fit.device)
             with context:
-                return [output for output in function() if output.is_floating_point()]
+                return [o for o in function() if o.is_floating_point() and is_ordinary(o)]
 
         try:
             found = self._compare(name, partial(evaluate, nullcontext()), groups)
@@ -261,7 +314,7 @@ class _Checker:
                     return replace(held, status="stopped", note=note) if line else held
                 return held
         except Exception as error:  # The module runs alone, on other numbers than it expects.
-            return LayerGradient(name, "not checked", note=why_not(error))
+            return LayerGradient(name, "not checked", note=_why_unchecked(error))
         finally:
             rewind()
             module.zero_grad()

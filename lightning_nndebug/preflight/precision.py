@@ -2,18 +2,25 @@
 
 from typing import Any
 
+import torch
+from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from lightning_nndebug.backends.values import is_ordinary
 from lightning_nndebug.errors import Unavailable, describe
 from lightning_nndebug.loops.arguments import listed
 from lightning_nndebug.loops.first_batch import on_first_batch
 from lightning_nndebug.loops.trainer_fit import TrainerFit
+from lightning_nndebug.measure.batch import digest
 from lightning_nndebug.preflight.precision_result import PrecisionComparison
-from lightning_nndebug.preflight.precision_run import Descent, descend
+from lightning_nndebug.preflight.precision_run import Descent, descend, descend_twice
 from lightning_nndebug.preflight.precision_verdict import judge
 from lightning_nndebug.preflight.trace import fewer_rows
+from lightning_nndebug.preflight.weights import convert_weights, is_quantized_layer
 from lightning_nndebug.thresholds import require_positive
+from lightning_nndebug.tools.blame import owning_up, raise_unless_theirs
 
+_TOOL = "compare_precision"
 _FULL = ("32-true", "64-true")
 
 
@@ -55,16 +62,21 @@ def compare_precision(
             datamodule,
             **_full_settings(fit, trainer_kwargs),
         )
-        try:
-            low = descend(fit, fit.trainer.precision_plugin.convert_input(batch), steps)
-        except Unavailable:
-            raise
-        except Exception as error:  # The user's code, which has just run in float32.
-            reason = f"the step runs in float32, and here it raises {describe(error)}"
-            return PrecisionComparison("fail", reason.rstrip("."), None, precision, [], full.losses)
-        return judge(low, full, precision)
+        return _in_low(fit, batch, full, steps)
 
     return on_first_batch(in_both, model, loader, datamodule, **trainer_kwargs)
+
+
+@owning_up(_TOOL)
+def _in_low(fit: TrainerFit, batch: Any, full: Descent, steps: int) -> PrecisionComparison:
+    precision = str(fit.trainer.precision)
+    try:
+        low = descend(fit, fit.trainer.precision_plugin.convert_input(batch), steps)
+    except Exception as error:  # The user's code, which has just run in float32.
+        raise_unless_theirs(error, _TOOL)
+        reason = f"the step runs in float32, and here it raises {describe(error)}"
+        return PrecisionComparison("fail", reason.rstrip("."), None, precision, [], full.losses)
+    return judge(low, full, precision)
 
 
 def _full_settings(fit: TrainerFit, settings: dict[str, Any]) -> dict[str, Any]:
@@ -73,12 +85,34 @@ def _full_settings(fit: TrainerFit, settings: dict[str, Any]) -> dict[str, Any]:
     return {**settings, "precision": "32-true", "plugins": others}
 
 
+@owning_up(_TOOL)
 def _in_full(
     fit: TrainerFit, batch: Any, other: TrainerFit, steps: int, samples: int
 ) -> tuple[Descent, Any]:
     """Also gives the other fit these weights, since ``setup`` may have drawn different ones."""
-    fit.model.float()
-    state = fit.model.state_dict()
-    other.model.load_state_dict({k: v for k, v in state.items() if not is_lazy(v)}, strict=False)
+    convert_weights(fit.model, torch.float32)
+    _give_weights(fit.model, other.model)
     batch = fewer_rows(fit, fit.sandbox(), batch, samples)
-    return descend(fit, batch, steps), batch
+    return descend_twice(fit, batch, steps), batch
+
+
+def _give_weights(source: nn.Module, target: nn.Module) -> None:
+    state, own = source.state_dict(keep_vars=True), target.state_dict(keep_vars=True)
+    for name, value in state.items():
+        if not isinstance(value, Tensor) or is_lazy(value) or is_ordinary(value) or name not in own:
+            continue
+        # Few of these kinds can be loaded. One that the lower precision has rounded must differ.
+        if own[name].dtype == value.dtype and digest(own[name]) != digest(value):
+            raise Unavailable(f"each setup gives {name} other values, which cannot be loaded")
+    if any(map(is_quantized_layer, target.modules())):  # These insist on a whole state dict.
+        theirs = dict((*target.named_parameters(), *target.named_buffers()))
+        for name, value in (*source.named_parameters(), *source.named_buffers()):
+            if name in theirs and not is_lazy(value) and is_ordinary(value):
+                theirs[name].detach().copy_(value.detach())
+        return
+    loadable = {
+        name: value
+        for name, value in state.items()
+        if not isinstance(value, Tensor) or (not is_lazy(value) and is_ordinary(value))
+    }
+    target.load_state_dict(loadable, strict=False)

@@ -1,7 +1,7 @@
 """A few steps of a copy, measured so that two precisions can be compared."""
 
 from dataclasses import dataclass, field
-from math import isfinite
+from math import isclose, isfinite
 from typing import Any
 
 import torch
@@ -10,6 +10,8 @@ from torch.optim import Optimizer
 
 from lightning_nndebug.backends.optimizers import parameters_of
 from lightning_nndebug.backends.sandbox import Sandbox
+from lightning_nndebug.backends.values import computable, is_sparse, weight_values
+from lightning_nndebug.errors import Unavailable
 from lightning_nndebug.fit import Fit
 from lightning_nndebug.measure.batch import thin
 from lightning_nndebug.measure.forward import Names
@@ -17,12 +19,18 @@ from lightning_nndebug.preflight.stepping import losses_of, plain_copy, take_ste
 from lightning_nndebug.preflight.trace import trace
 
 _SAMPLED_ELEMENTS = 2**16
+# A GPU adds up in another order each time, which moves a loss by far less than this.
+_SAME_LOSS = 1e-3
 
 
 def _sample(tensor: Tensor) -> Tensor:
     """The same elements, whatever the layout."""
-    dense = tensor.detach().to_dense().contiguous()
-    return thin(dense, _SAMPLED_ELEMENTS).cpu().to(torch.float64, copy=True)
+    values = weight_values(tensor.detach().to_dense() if is_sparse(tensor) else tensor)
+    if values is None:
+        raise Unavailable(f"the values of a {type(tensor).__name__} cannot be read")
+    return computable(thin(values.contiguous(), _SAMPLED_ELEMENTS).cpu()).to(
+        torch.float64, copy=True
+    )
 
 
 @dataclass
@@ -35,6 +43,7 @@ class Descent:
         gradients: Of the first step, unscaled.
         updates: How the first step changed the weights.
         is_noisy: Whether a second pass gives another loss, as when the step draws random numbers.
+        is_repeatable: Whether a second copy takes the same course from the same seeds.
     """
 
     losses: list[float] = field(default_factory=list)
@@ -42,6 +51,7 @@ class Descent:
     gradients: dict[str, Tensor] = field(default_factory=dict)
     updates: dict[str, Tensor] = field(default_factory=dict)
     is_noisy: bool = False
+    is_repeatable: bool = True
 
     @property
     def is_finite(self) -> bool:
@@ -80,11 +90,22 @@ def _look(fit: Fit, batch: Any) -> Descent:
     descent, sandbox = Descent(), plain_copy(fit)
     forward, outputs = trace(fit, sandbox, batch, every_module=True)
     for output in outputs:
-        if output.name not in descent.outputs:
+        if output.name not in descent.outputs and weight_values(output.value) is not None:
             descent.outputs[output.name] = _sample(output.value)
     descent.is_noisy = losses_of(fit, sandbox, batch, 1) != [loss.item() for loss in forward.losses]
     sandbox.release()
     return descent
+
+
+def descend_twice(fit: Fit, batch: Any, steps: int) -> Descent:
+    """No seed of ours reaches a generator that the step keeps outside the model."""
+    first, second = descend(fit, batch, steps), descend(fit, batch, steps)
+    margin = _SAME_LOSS * abs(first.losses[0])
+    pairs = zip(first.losses, second.losses, strict=False)
+    first.is_repeatable = all(
+        isclose(a, b, rel_tol=_SAME_LOSS, abs_tol=margin) for a, b in pairs if isfinite(margin)
+    )
+    return first
 
 
 def descend(fit: Fit, batch: Any, steps: int) -> Descent:

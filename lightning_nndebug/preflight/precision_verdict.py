@@ -49,6 +49,9 @@ def judge(low: Descent, full: Descent, precision: str) -> PrecisionComparison:
     verdict, reason, where = _judge_range(low, full, outputs, gradients) or _judge_rounding(
         low, full, outputs, lost, stuck
     )
+    if verdict == "fail" and not full.is_repeatable:
+        verdict, where = "inconclusive", None
+        reason = "the two precisions differ, but so do two runs in float32 with the same seeds"
     return PrecisionComparison(
         verdict, reason, where, precision, low.losses, full.losses, outputs, gradients, lost
     )

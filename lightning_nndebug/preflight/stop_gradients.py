@@ -7,13 +7,16 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from lightning_nndebug.backends.private import in_custom_function
+from lightning_nndebug.backends.values import is_dense
+from lightning_nndebug.errors import Unavailable
 from lightning_nndebug.measure.lineage import copies_only_shape, operands
 from lightning_nndebug.measure.source import calling_line
+from lightning_nndebug.preflight.differences import UNREPEATABLE
 
 
 def _is_constant(value: object) -> bool:
     if isinstance(value, Tensor):
-        return value.is_floating_point() and not value.requires_grad
+        return value.is_floating_point() and not value.requires_grad and is_dense(value)
     return isinstance(value, float)
 
 
@@ -57,7 +60,9 @@ class StopGradients(TorchFunctionMode):
     def _hold(self, value: Any, given: list[Tensor]) -> Any:
         if self._passes == 1:
             self._values.append(value.clone() if isinstance(value, Tensor) else value)
-        first = self._values[self._position]
+        first = self._values[self._position] if self._position < len(self._values) else None
+        if first is None or getattr(first, "shape", None) != getattr(value, "shape", None):
+            raise Unavailable(UNREPEATABLE)
         self._position += 1
         if not isinstance(value, Tensor):
             return first

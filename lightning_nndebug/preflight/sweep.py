@@ -6,6 +6,7 @@ from functools import partial
 from math import inf, isfinite
 from os import PathLike
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from lightning_nndebug.backends.optimizers import groups_with_a_rate
@@ -18,10 +19,12 @@ from lightning_nndebug.preflight.tables import Table, Tabulated
 from lightning_nndebug.preflight.trace import fewer_rows
 from lightning_nndebug.report.plots import curve_svg
 from lightning_nndebug.thresholds import require_positive
+from lightning_nndebug.tools.blame import owning_up, raise_unless_theirs
 
 DEFAULT_RATES = tuple(float(f"{digit}e{power}") for power in range(-7, 2) for digit in (1, 3))[:-1]
 _HARMLESS_RATE = 1e-6  # An exception at such a rate is the step's own fault.
 _LEAST_FALL = 0.01
+_REPEATS = 8  # Their range spans about three standard deviations of any noise.
 _BAR_WIDTH = 40
 
 
@@ -126,13 +129,16 @@ def _has_diverged(start: float, loss: float) -> bool:
     return loss > start + 2 * abs(start)
 
 
+@owning_up("sweep_learning_rate")
 def _sweep(rates: list[float], steps: int, samples: int, fit: Fit, batch: Any) -> RateSweep:
     own_rate = max(map(base_rate, groups_with_a_rate(fit.optimizers)), default=0.0)
     sandbox = plain_copy(fit)
     batch = fewer_rows(fit, sandbox, batch, samples)
     first = losses_of(fit, sandbox, batch)
+    # No seed of ours reaches a generator that the step keeps outside the model.
+    starts = [sum(first, 0.0), *(sum(losses_of(fit, sandbox, batch)) for _ in range(_REPEATS - 1))]
     sandbox.release()
-    start, obstacle = sum(first, 0.0), None
+    start, obstacle = starts[0], None
     if not groups_with_a_rate(fit.optimizers):
         obstacle = "no optimizer has a rate to set"
     elif not first or (len(first) > 1 and len(fit.optimizers) > 1):
@@ -146,10 +152,10 @@ def _sweep(rates: list[float], steps: int, samples: int, fit: Fit, batch: Any) -
         losses.append(
             _loss_after(fit, _copy_at(fit, rate, own_rate), batch, steps, rate > _HARMLESS_RATE)
         )
-        if len(losses) > 1 and _has_diverged(start, min(losses[-2:])):
+        if len(losses) > 1 and _has_diverged(max(starts), min(losses[-2:])):
             break
     rates = rates[: len(losses)]
-    return RateSweep(rates, losses, start, steps, own_rate, *_suggest(rates, losses, start))
+    return RateSweep(rates, losses, start, steps, own_rate, *_suggest(rates, losses, starts))
 
 
 def _copy_at(fit: Fit, rate: float, own_rate: float) -> Sandbox:
@@ -164,7 +170,8 @@ def _loss_after(fit: Fit, sandbox: Sandbox, batch: Any, steps: int, may_diverge:
     try:
         stays_finite = all(isfinite(take_step(fit, sandbox, batch)) for _ in range(steps - 1))
         loss = sum(losses_of(fit, sandbox, batch)) if stays_finite else inf
-    except Exception:
+    except Exception as error:
+        raise_unless_theirs(error, "sweep_learning_rate")
         if not may_diverge:
             raise
         loss = inf  # Many losses and distributions refuse the NaN that a high rate leads to.
@@ -172,8 +179,15 @@ def _loss_after(fit: Fit, sandbox: Sandbox, batch: Any, steps: int, may_diverge:
     return loss if isfinite(loss) else inf
 
 
-def _suggest(rates: list[float], losses: list[float], start: float) -> tuple[float | None, str]:
-    best = min(losses)
+def _suggest(
+    rates: list[float], losses: list[float], starts: list[float]
+) -> tuple[float | None, str]:
+    best, start, noise = min(losses), fmean(starts), max(starts) - min(starts)
+    if noise > _LEAST_FALL * abs(start) and start - best < 2 * noise:
+        return None, (
+            f"the loss varies by {noise:.2g} with the same weights and seeds, which hides what "
+            "a rate does"
+        )
     if start - best <= _LEAST_FALL * abs(start):
         return None, "no rate lowers the loss, so look for the fault elsewhere"
     # One batch bears rates that a stream of batches does not, so stay well below the best.
