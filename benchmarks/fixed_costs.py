@@ -4,6 +4,7 @@ import contextlib
 import gc
 import io
 import multiprocessing
+import resource
 import subprocess
 import sys
 import tempfile
@@ -93,6 +94,19 @@ def hundred_million():
     return Timed(nn.Sequential(*layers, nn.Linear(2048, 10)), 1e-4), labelled(8, 2048)
 
 
+def frozen_base():
+    base = nn.Sequential(*(nn.Linear(4096, 4096) for _ in range(30))).requires_grad_(False)
+    for layer in base:
+        nn.init.normal_(layer.weight, std=1 / 64)
+    return Timed(nn.Sequential(base, nn.Linear(4096, 10))), labelled(8, 4096)
+
+
+def peak_host_memory(*args):
+    """The largest size of the process during ``run``, in MiB."""
+    run(*args)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+
 def layer_growth():
     """A ratio of two differences is too noisy unless all four fits take turns."""
     torch.set_num_threads(1)
@@ -151,6 +165,14 @@ def main():
     row(
         "Peak tensor memory for 100M parameters (385 MiB): bare; added",
         f"{bare:.0f} MiB; {watched - bare:.1f} MiB",
+    )
+
+    bare, watched = (
+        fresh(frozen_base, 12, suite, function=peak_host_memory) for suite in (None, {})
+    )
+    row(
+        "Peak host memory with a frozen base of 500M parameters: bare; with the whole suite",
+        f"{bare:.0f} MiB; {watched:.0f} MiB",
     )
 
     row("Added time for 300 layers over that for 30", f"{fresh(function=layer_growth):.1f} times")
