@@ -3,6 +3,7 @@
 import gc
 import json
 from collections import Counter
+from contextlib import nullcontext
 from pathlib import Path
 
 import lightning as L
@@ -62,6 +63,12 @@ class Counting(L.Callback):
                 + sum(len(m._forward_hooks) + len(m._forward_pre_hooks) for m in module.modules())
                 + sum(p._backward_hooks is not None for p in module.parameters())
             )
+
+
+@pytest.fixture(autouse=True)
+def without_hiding(monkeypatch):
+    """Some of our operations hide from every dispatch mode, and here they must be counted."""
+    monkeypatch.setattr("lightning_nndebug.backends.private._disable_current_modes", nullcontext)
 
 
 def added_work(callbacks, step, depth, monkeypatch, kind=Classifier, **options):

@@ -6,7 +6,7 @@ import logging
 import sys
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import update_wrapper
 from types import BuiltinFunctionType, CellType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -237,6 +237,20 @@ def _copy_own_attributes(optimizer: Optimizer, clone: Optimizer, memo: dict[int,
                 vars(clone)[name] = copy.deepcopy(value, memo)
 
 
+@contextmanager
+def _classes_kept(optimizers: Sequence[Optimizer]) -> Iterator[None]:
+    """Copying an optimizer adds hooks to its class's ``step``, which a wrapper cannot run."""
+    steps = {kind: vars(kind).get("step") for kind in map(type, optimizers)}
+    try:
+        yield
+    finally:
+        for kind, step in steps.items():
+            if step is not None:
+                kind.step = step  # type: ignore[method-assign]
+            elif "step" in vars(kind):
+                del kind.step
+
+
 def copy_model(
     model: nn.Module,
     optimizers: Sequence[Optimizer] = (),
@@ -256,7 +270,8 @@ def copy_model(
             memo.update({id(optimizer.state): defaultdict(dict) for optimizer in optimizers})
         twins = [value for value in memo.values() if isinstance(value, FunctionType)]
         _copy_scripted(model, memo)
-        clone, optimizer_clones = copy.deepcopy((model, list(optimizers)), memo)
+        with _classes_kept(optimizers):
+            clone, optimizer_clones = copy.deepcopy((model, list(optimizers)), memo)
     except Exception as error:
         raise Unavailable(f"the model cannot be copied: {describe(error)}") from error
     for twin in twins:

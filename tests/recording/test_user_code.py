@@ -25,6 +25,7 @@ from tests.recording.steps import preflight_of
 from tests.support import (
     Classifier,
     assert_identical,
+    blobs,
     fit,
     loader,
     mlp,
@@ -276,3 +277,27 @@ def test_a_datamodule_and_a_file_see_only_the_real_steps():
 
     with open("steps.txt") as file:
         assert (data.seen, file.read()) == ([0, 1, 2], "0 1 2 ")
+
+
+def test_the_search_for_a_nan_leaves_the_class_of_an_optimizer_alone():
+    class Wrapper(torch.optim.Optimizer):
+        def __init__(self, parameters, lr):
+            self.inner = torch.optim.Adam(parameters, lr)
+            self.defaults, self.state = self.inner.defaults, self.inner.state
+            self.param_groups = self.inner.param_groups
+
+        def step(self, closure=None):
+            return self.inner.step(closure)
+
+        def zero_grad(self, set_to_none=True):
+            for group in self.param_groups:
+                for parameter in group["params"]:
+                    parameter.grad = None
+
+    step, (x, y) = Wrapper.step, blobs()
+    x[20] = torch.nan
+
+    trainer = fit(Classifier(optimizer=Wrapper), loader(x, y), [nnd.NonFiniteGuard()], max_steps=3)
+
+    assert nnd.findings(trainer)[0].evidence["stage"] == "input"
+    assert Wrapper.step is step
