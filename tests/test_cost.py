@@ -5,6 +5,7 @@ import json
 from collections import Counter
 from contextlib import nullcontext
 from pathlib import Path
+from unittest.mock import patch
 
 import lightning as L
 import pytest
@@ -66,9 +67,10 @@ class Counting(L.Callback):
 
 
 @pytest.fixture(autouse=True)
-def without_hiding(monkeypatch):
+def without_hiding():
     """Some of our operations hide from every dispatch mode, and here they must be counted."""
-    monkeypatch.setattr("lightning_nndebug.backends.private._disable_current_modes", nullcontext)
+    with patch("lightning_nndebug.backends.private._disable_current_modes", nullcontext):
+        yield
 
 
 def added_work(callbacks, step, depth, monkeypatch, kind=Classifier, **options):

@@ -19,6 +19,7 @@ from lightning_nndebug.backends.copying import copy_model, shared_data
 from lightning_nndebug.backends.fence import Fence
 from lightning_nndebug.backends.optimizers import parameters_of
 from lightning_nndebug.backends.quiet import muted_warnings
+from lightning_nndebug.backends.values import is_dense
 from lightning_nndebug.errors import Unavailable
 
 _THROUGH_CLOSURE = "the training step reaches the real model through a closure"
@@ -144,7 +145,11 @@ class Sandbox:
         real = set(map(id, self._originals))
         for parameter in self.model.parameters():
             # A subclass, as for quantised weights, may refuse other data.
-            if type(parameter) is nn.Parameter and id(parameter) not in real:
+            if (
+                type(parameter) is nn.Parameter
+                and is_dense(parameter)
+                and id(parameter) not in real
+            ):
                 parameter.grad, parameter.data = None, parameter.new_empty(0)
         for optimizer in self.optimizers:
             if not any(optimizer.state is state for state in self._real_states):

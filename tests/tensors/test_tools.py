@@ -60,8 +60,10 @@ def trained_int8():
 
 LAYERS = {
     "coo": partial(Weighted, Tensor.to_sparse),
+    "csr": partial(Weighted, Tensor.to_sparse_csr, Tensor.to_dense),
     "subclass": partial(Weighted, layouts.FORMS["subclass"]),
     "jagged": partial(nested_weight, torch.jagged),
+    "strided": partial(nested_weight, torch.strided),
     "float8": lambda: quantized.Beside(nn.Sequential(Cast(torch.float8_e4m3fn), Cast(torch.float))),
     "nf4": nf4,
     "torchao_int8": quantized.torchao_int8,
