@@ -9,6 +9,9 @@ os.environ["OMP_NUM_THREADS"] = "1"
 os.environ.pop("NNDEBUG", None)
 torch.set_num_threads(1)
 
+# One that replicates and one that shards. The others are left to `make test-all`.
+QUICK_ENGINES = ("ddp", "fsdp2")
+
 
 @pytest.fixture(autouse=True)
 def in_scratch_folder(tmp_path, monkeypatch):
@@ -21,6 +24,9 @@ def pytest_collection_modifyitems(items):
         # On one worker, since each worker would start a pair of ranks of its own.
         if "on_both_ranks" in item.fixturenames:
             item.add_marker(pytest.mark.xdist_group("ranks"))
+            engine = getattr(item, "callspec", None) and item.callspec.params.get("engine")
+            if engine not in (None, *QUICK_ENGINES):
+                item.add_marker(pytest.mark.slow)
 
 
 def pytest_runtest_setup(item):

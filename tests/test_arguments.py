@@ -91,7 +91,7 @@ def test_an_internal_error_turns_one_check_off_once_and_loudly(monkeypatch, caps
     trainer = fit(TwoLeftOut(), None, nnd.default_callbacks(preflight=False))
 
     printed = capsys.readouterr().out
-    assert (trainer.global_step, rules(trainer)) == (32, ["not-in-optimizer"])
+    assert (trainer.global_step, rules(trainer)) == (32, ["not-in-optimizer", "internal-error"])
     assert printed.count("Traceback") == 1
     assert "Not checked: dead-units (turned off after an internal error" in printed
 

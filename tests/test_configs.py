@@ -255,6 +255,7 @@ except nnd.NNDebugError as error:
 """
 
 
+@pytest.mark.slow
 def test_all_ranks_stop_together_when_one_finds_something():
     Path("train.py").write_text(ONE_RANK_FINDS)
     stop = {"class_path": "StopOnFinding", "init_args": {"severity": "warning"}}

@@ -23,7 +23,7 @@ def test_a_cause_is_printed_when_found_and_once_more_in_the_summary(capsys):
 
     printed = capsys.readouterr().out
     found, summary = printed.split("nndebug: 1 problem found in 32 steps")
-    assert found.count("error [not-in-optimizer] in net.4") == 1 and "Fix:" in found
+    assert found.count("warning [not-in-optimizer] in net.4") == 1 and "Fix:" in found
     assert summary.count("[not-in-optimizer]") == 1
     assert re.search(r"Not checked: .*\(the fit was too short\)", summary)
     assert Path(re.search(r"report in (.*)", summary)[1]).is_file()

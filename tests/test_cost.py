@@ -174,6 +174,7 @@ def test_tags_are_bounded_for_a_model_of_a_thousand_tensors():
     assert 200 < len(events("logs")) < 400
 
 
+@pytest.mark.slow
 def test_memory_and_the_record_stop_growing_with_the_steps():
     model = mlp(norm=False)
     optimizer = torch.optim.SGD(model.parameters(), 0.01)

@@ -32,6 +32,7 @@ def demo(tmp_path_factory):
     return folder / "nndebug_demo", done
 
 
+@pytest.mark.slow
 def test_the_demo_writes_one_folder_and_names_it(demo):
     logs, done = demo
 

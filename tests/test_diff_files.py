@@ -240,6 +240,7 @@ print((peak() - start) // 1024)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_files():
     tensors = {str(i): torch.full((1 << 18,), float(i)) for i in range(96)}
     tensors["large"] = torch.ones(96 << 18)

@@ -78,6 +78,7 @@ def the_suite(**options):
     return sorted(type(callback).__name__ for callback in nnd.default_callbacks(**options))
 
 
+@pytest.mark.slow
 def test_a_script_that_never_imports_us_under_both_import_names():
     environment = {**os.environ, "PYTHONPATH": str(ROOT)}
 
@@ -263,6 +264,7 @@ class TestLightningsDemos:
 
         assert rules(trainer) == []
 
+    @pytest.mark.slow
     def test_the_transformer_really_reads_its_target(self, vocabulary):
         trainer, _ = fit_demo(lambda: transformer.LightningTransformer(vocabulary), max_steps=20)
 
@@ -273,6 +275,7 @@ class TestLightningsDemos:
         assert not torch.allclose(model(inputs, target)[0], model(changed, target)[0])
         assert rules(trainer) == ["future-leak"]
 
+    @pytest.mark.slow
     def test_the_lstm_is_quiet(self, vocabulary):
         def narrowed():
             model = lstm.LightningLSTM(2)
@@ -283,6 +286,7 @@ class TestLightningsDemos:
 
         assert rules(trainer) == []
 
+    @pytest.mark.slow
     def test_the_mnist_network_is_quiet(self, monkeypatch):
         pixels, labels = map(torch.tensor, load_digits(return_X_y=True))
         images = F.interpolate(pixels.float().view(-1, 1, 8, 8) / 16, 28, mode="bilinear")

@@ -54,6 +54,7 @@ for package in packages:
 
 
 @pytest.mark.parametrize("order", ["ours first", "theirs first"])
+@pytest.mark.slow
 def test_both_trainers_take_our_callbacks_bare_and_in_a_list(order):
     child = subprocess.run([sys.executable, "-c", SCRIPT, order], capture_output=True, text=True)
 

@@ -38,7 +38,13 @@ SUITES = {
 }
 
 
-@pytest.fixture(params=SUITES)
+# Alone, the others are left to `make test-all`.
+QUICK = ("together", "reversed", "NonFiniteGuard", "OverfitBatchSanity")
+
+
+@pytest.fixture(
+    params=[pytest.param(s, marks=[pytest.mark.slow] * (s not in QUICK)) for s in SUITES]
+)
 def suite(request):
     return SUITES[request.param]
 

@@ -85,6 +85,7 @@ LOGITS = 16 * 256 * 2048 * 4
 
 @devices
 @pytest.mark.parametrize("arrange", [flattened, classes_second])
+@pytest.mark.slow
 def test_sampled_steps_keep_no_logits(device, arrange):
     run = partial(tag, device, arrange, steps=4)
     run([])

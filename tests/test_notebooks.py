@@ -7,6 +7,8 @@ from nbclient import NotebookClient
 
 from tests.support import ROOT
 
+pytestmark = pytest.mark.slow
+
 FOLDER = ROOT / "notebooks"
 WIDEST_LINE = 100
 

@@ -108,6 +108,7 @@ fit(Killed(), callbacks=nnd.default_callbacks(preflight=False), max_steps=100)
 """
 
 
+@pytest.mark.slow
 def test_a_killed_fit_keeps_its_findings_and_never_passes(capsys):
     child = subprocess.run(
         [sys.executable, "-c", KILLED], env={**os.environ, "PYTHONPATH": str(ROOT)}

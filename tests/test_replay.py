@@ -84,6 +84,7 @@ def capture_of(model, data=None, **options):
     return Path(captured(model, data, **options).evidence["capture"])
 
 
+@pytest.mark.slow
 def test_a_new_process_repeats_each_failure_and_names_the_same_origin(tmp_path):
     found, expected = {}, dict(SCORECARD)
     for name in SCORECARD:

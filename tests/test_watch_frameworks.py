@@ -120,6 +120,7 @@ def accelerate_cases():
     assert_identical(found, mixed(data[:5] + data[6:], False)[0])
 
 
+@pytest.mark.slow
 def test_accelerate_discards_a_spiked_window_and_its_scaler_is_found():
     in_children(accelerate_cases)
 
@@ -154,6 +155,7 @@ def ddp_cases():
     dist.destroy_process_group()
 
 
+@pytest.mark.slow
 def test_two_ranks_measure_the_averaged_gradient_and_skip_together(tmp_path):
     in_children(ddp_cases, count=2)
 

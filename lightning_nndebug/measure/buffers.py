@@ -37,6 +37,7 @@ class BufferSnapshot:
         self._tables: list[Any] = []
         self._planned: tuple[int, int] | None = None
         self._nan_at_first: set[Slot] | None = None
+        self._frozen_with_nan: set[str] = set()
         # DDP writes to every buffer before each forward pass.
         self._counts_writes = not fit.backend.broadcasts_buffers
         self._was_interrupted = False
@@ -109,6 +110,7 @@ class BufferSnapshot:
         self._bundles.extend(map(Bundle, kinds.values()))
         if self._nan_at_first is None:  # Some mark a missing value so.
             self._nan_at_first = {slot for _, slot, buffer in found if holds_nan(buffer)}
+            self._frozen_with_nan = set(self.spoiled_frozen_weights())
 
     def _copies(self) -> Iterator[tuple[Slot, Tensor, Tensor]]:
         """Each buffer's place, the tensor that was there, and its values at the time."""
@@ -173,6 +175,7 @@ class BufferSnapshot:
             (name, parameter)
             for name, parameter in self._fit.parameters.items()
             if type(parameter) is nn.Parameter and not parameter.requires_grad
+            if name not in self._frozen_with_nan  # Packed codes read as NaN.
         )
         return [name for name, parameter in frozen if holds_nan(parameter.detach())]
 

@@ -121,6 +121,7 @@ class ForwardPass:
         self._hooks = ExitStack()
         self._fused: nn.Module | None = None
         self._seen: set[int] = set()
+        self._chosen: set[int] = set()
         self.ran_compiled = self.depends_on_mode = False
         self._traces = any(interest.lineage for _, interest in interests)
         self.lineage = Lineage(batch if self._traces else None)
@@ -170,7 +171,9 @@ class ForwardPass:
             hooks.enter_context(register_module_forward_pre_hook(self.enter_module))
             hooks.enter_context(register_module_forward_hook(self.leave_module, always_call=True))
         else:
-            hooks.enter_context(register_module_forward_hook(self._after_module))
+            modules = self.names.modules
+            self._chosen = {id(modules[n]) for names in wanted for n in names or () if n in modules}
+            hooks.enter_context(register_module_forward_hook(self._after_chosen_module))
         if self.custom_functions is not None:
             hooks.enter_context(self.custom_functions.intercepted())
 
@@ -247,9 +250,13 @@ class ForwardPass:
         for probe in [probe for probe, interest in self._interests if interest.recording]:
             self._drop(probe, error)
 
+    def _after_chosen_module(self, module: nn.Module, args: Any, output: Any) -> None:
+        if id(module) not in self._chosen:
+            self._seen.add(id(module))
+        elif self.is_live():
+            self._after_module(module, args, output)
+
     def _after_module(self, module: nn.Module, args: Any, output: Any) -> None:
-        if not self.is_live():
-            return
         name = self.names.of_module.get(id(module))
         self._seen.add(id(module))
         for probe, interest in self._interests:

@@ -1,5 +1,6 @@
 """Weights that training has made NaN or infinite."""
 
+from itertools import takewhile
 from math import inf, isfinite, isnan, sqrt
 from typing import Any, NamedTuple
 
@@ -54,6 +55,7 @@ class RuinProbe(Probe):
         super().__init__(fit)
         self._trained: set[str] = set()
         self._blamed: str | None = None
+        self._looked_at = 0
         self._first_infinities: dict[str, int] | None = None
 
     def begin_sample(self, batch: Any) -> None:
@@ -76,9 +78,11 @@ class RuinProbe(Probe):
         if weights is None or weights.step != self.history.step:
             return False
         # They leave out infinities, so they tell only while nothing is near an overflow.
-        sizes = (weights.scale * weights.size**0.5).max(), self._largest_update()
+        since, self._looked_at = self._looked_at, self.history.step
+        sizes = (weights.scale * weights.size**0.5).max(), self._largest_update(since)
         kinds = {p.dtype for p in self.fit.parameters.values() if p.requires_grad}
-        return all(size < min(map(_vast, kinds), default=0.0) for size in sizes)
+        limit = min(map(_vast, kinds), default=0.0)
+        return all(size < limit for size in sizes)
 
     def finish(self) -> None:
         bad = self.history.first_bad_step
@@ -108,7 +112,7 @@ class RuinProbe(Probe):
             if not isfinite(norm) and (values := weight_values(weight)) is not None
         }
 
-    def _largest_update(self) -> float:
+    def _largest_update(self, since: int = 0) -> float:
         """Roughly the most that a recent step can have moved a weight."""
         if any(epsilon_vanishes(self.fit.backend.inner(o)) for o in self.fit.optimizers):
             return inf
@@ -116,7 +120,7 @@ class RuinProbe(Probe):
         sizes = [
             (1.0 if isnan(step.rate) else step.rate) * max(step.norm, 1.0)
             for track in self.history.tracks
-            for step in track.recent
+            for step in takewhile(lambda step: step.step >= since, reversed(track.recent))
             if step.outcome == APPLIED
         ]
         return max(sizes, default=0.0) if isfinite(sum(sizes)) else inf

@@ -78,6 +78,7 @@ def test_the_fault_is_named_first(on_both_ranks, engine, rule):
 
 @pytest.mark.parametrize("rule", ["double-softmax", "not-in-optimizer", "dead-units"])
 @pytest.mark.parametrize("engine", ["fsdp", "tp", "zero1", "zero3"])
+@pytest.mark.slow
 def test_the_other_engines_show_the_loss_the_wiring_and_the_layers(on_both_ranks, engine, rule):
     options, where = FAULTS[rule]
 

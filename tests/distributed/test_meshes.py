@@ -1,5 +1,6 @@
 """Four ranks, where a shard is held by some ranks and not by all."""
 
+import pytest
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
@@ -27,6 +28,7 @@ def train_hybrid_fsdp():
     return train("fsdp", strategy={"sharding_strategy": "HYBRID_SHARD", "process_group": own})
 
 
+@pytest.mark.slow
 def test_two_dimensional_meshes(on_four_ranks):
     healthy = [
         ("tp", on_four_ranks(train, "tp", TwoDimensional), 2),

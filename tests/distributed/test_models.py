@@ -45,6 +45,7 @@ class PartlyFrozen(Net):
         return torch.optim.AdamW(groups, lr=1e-2)
 
 
+@pytest.mark.slow
 def test_frozen_tied_and_checkpointed_layers_measure_alike_everywhere(on_both_ranks):
     expected, _ = on_both_ranks(train, "ddp", PartlyFrozen, suite_that_saves, batches=10)
     weights = load_file("nndebug/weights-0001/end.safetensors")

@@ -261,6 +261,7 @@ class TrainedBefore(Normalised):
         self.norm.running_mean += self.global_rank
 
 
+@pytest.mark.slow
 def test_statistics_from_an_earlier_fit_are_no_alarm(on_both_ranks):
     seen, _ = on_both_ranks(train, "zero1", TrainedBefore, alone)
 
@@ -281,6 +282,7 @@ class Reconfigured(Net):
     ],
 )
 @pytest.mark.parametrize("engine", ["zero1", "zero2", "zero3"])
+@pytest.mark.slow
 def test_a_deepspeed_configuration_that_is_not_what_runs_is_reported(
     on_both_ranks, engine, options, words
 ):

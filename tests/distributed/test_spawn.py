@@ -25,6 +25,7 @@ def first_norms():
     return {**norms, "nndebug/grad_norm_last": hypot(*norms.values())}
 
 
+@pytest.mark.slow
 def test_findings_reach_the_parent_whether_or_not_the_fit_raised(tmp_path):
     (tmp_path / "temp").mkdir()
     environment = {**os.environ, **LOOPBACK, "PYTHONPATH": str(ROOT), "TMPDIR": f"{tmp_path}/temp"}

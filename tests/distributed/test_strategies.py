@@ -96,6 +96,7 @@ def test_accumulated_windows_are_measured_once(on_both_ranks, engine):
         ("ddp", {"gradient_as_bucket_view": True, "static_graph": True}),
     ],
 )
+@pytest.mark.slow
 def test_variants_give_the_same_norms(on_both_ranks, engine, strategy):
     for seen in on_both_ranks(train, engine, strategy=strategy):
         assert seen.alarms == []
@@ -186,6 +187,7 @@ def test_lasting_nan_on_one_rank_stops_all(on_both_ranks, engine):
 
 
 @pytest.mark.parametrize("engine", ["zero2", "zero3"])
+@pytest.mark.slow
 def test_small_updates_to_master_weights_are_not_taken_for_lost(on_both_ranks, engine):
     for seen in on_both_ranks(train, engine, Slow, batches=32, precision="bf16-true"):
         assert not {"updates-rounded-away", "weights-frozen"} & set(seen.rules)

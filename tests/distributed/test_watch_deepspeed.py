@@ -8,6 +8,8 @@ import torch
 import lightning_nndebug as nnd
 from tests.support import mlp
 
+pytestmark = pytest.mark.slow
+
 
 def watch_an_engine(stage):
     os.environ["DS_ACCELERATOR"] = "cpu"
