@@ -240,13 +240,13 @@ def _copy_own_attributes(optimizer: Optimizer, clone: Optimizer, memo: dict[int,
 @contextmanager
 def _classes_kept(optimizers: Sequence[Optimizer]) -> Iterator[None]:
     """Copying an optimizer adds hooks to its class's ``step``, which a wrapper cannot run."""
-    steps = {kind: vars(kind).get("step") for kind in map(type, optimizers)}
+    steps: dict[Any, Any] = {kind: vars(kind).get("step") for kind in map(type, optimizers)}
     try:
         yield
     finally:
         for kind, step in steps.items():
             if step is not None:
-                kind.step = step  # type: ignore[method-assign]
+                kind.step = step
             elif "step" in vars(kind):
                 del kind.step
 
