@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from lightning_nndebug.backends import private
+from lightning_nndebug.backends.autograd import times_written
 from lightning_nndebug.measure.batch import thin
 
 Slot = tuple[nn.Module, str]
@@ -109,18 +110,15 @@ class Quiet:
         self._slot = slot
         self.original: Tensor = _held(slot)
         self.copy = self.original.clone() if keeps_copy else None
-        self._version = self._writes()
+        self._version = times_written(self.original)
         self._sample = _sample(self.original)
-
-    def _writes(self) -> int:
-        return 0 if self.original.is_inference() else self.original._version
 
     def is_replaced(self) -> bool:
         return _held(self._slot) is not self.original
 
     def was_written(self) -> bool:
         """Does not see a write through ``.data``."""
-        return self._writes() != self._version
+        return times_written(self.original) != self._version
 
     def may_have_changed(self) -> bool:
         return self.copy is not None or self.is_replaced() or self.was_written()

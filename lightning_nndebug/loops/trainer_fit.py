@@ -85,12 +85,6 @@ class TrainerFit(Fit):
         if not self.several_passes:
             self.accumulation = self.loss_factor = self.trainer.accumulate_grad_batches
 
-    def index_of(self, optimizer: Any) -> int | None:
-        if optimizer not in self.optimizers:  # The user rebuilt them in mid-fit.
-            self.optimizers = list(self.trainer.optimizers)
-            self.refresh()
-        return self.optimizers.index(optimizer) if optimizer in self.optimizers else None
-
     def settings(self) -> dict[str, Any]:
         trainer = self.trainer
         return {
