@@ -9,10 +9,10 @@ from torch import nn
 from torch.nn.modules.module import register_module_forward_hook
 
 from lightning_nndebug.backends.base import GradientReader
+from lightning_nndebug.backends.batch import thin, to_host
 from lightning_nndebug.backends.norms import norms_of
+from lightning_nndebug.core.forward import has_matrix, is_layer
 from lightning_nndebug.measure.activations import MOST_LAYERS, SAMPLED_ELEMENTS
-from lightning_nndebug.measure.batch import thin, to_host
-from lightning_nndebug.measure.forward import has_matrix, is_layer
 from lightning_nndebug.measure.weights import sampled_per_tensor
 from lightning_nndebug.names import spread_evenly
 

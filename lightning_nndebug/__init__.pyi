@@ -15,7 +15,7 @@ from .errors import NNDebugError as NNDebugError
 from .errors import NonFiniteError as NonFiniteError
 from .errors import PreflightError as PreflightError
 from .finding import Finding as Finding
-from .loops.trainer import findings as findings
+from .integrations.lightning.driver import findings as findings
 from .thresholds import Thresholds as Thresholds
 from .tools.diff import diff as diff
 
@@ -23,10 +23,10 @@ __version__: str
 from .callbacks.debug_suite import DebugSuite as DebugSuite
 from .callbacks.rank_consistency import RankConsistency as RankConsistency
 from .callbacks.stop_on_finding import StopOnFinding as StopOnFinding
-from .loops.watch import watch as watch
-from .preflight.examine import examine as examine
-from .preflight.gradient_check import check_gradients as check_gradients
-from .preflight.precision import compare_precision as compare_precision
-from .preflight.sweep import sweep_learning_rate as sweep_learning_rate
+from .callbacks.watch import watch as watch
 from .tools.compare import compare as compare
+from .tools.examine import examine as examine
+from .tools.gradcheck import check_gradients as check_gradients
+from .tools.precision import compare_precision as compare_precision
 from .tools.replay import replay as replay
+from .tools.sweep import sweep_learning_rate as sweep_learning_rate

@@ -5,14 +5,7 @@
 All labels are model-labelled.
 """
 
-from scorecard import (  # noqa: F401  (importing registers the cases)
-    base,
-    extra,
-    further,
-    held_out,
-    subtle,
-    varied,
-)
+from scorecard import base, extra, further, held_out, subtle, varied  # noqa: F401  (importing registers the cases)
 from scorecard.fitting import fit
 from scorecard.registry import CASES, GROUPS, Case, Run
 

@@ -17,7 +17,7 @@ import lightning_nndebug as nnd
 from lightning_nndebug.callbacks.base import one_of_each
 from lightning_nndebug.config import read_config
 from lightning_nndebug.errors import InputError
-from lightning_nndebug.loops.trainer import driver_of
+from lightning_nndebug.integrations.lightning.driver import driver_of
 from tests.support import ROOT, Classifier, blobs, fit, loader, mlp, rules
 
 CONFIGS = sorted((ROOT / "configs").glob("*.yaml"))

@@ -17,7 +17,7 @@ import lightning_nndebug as nnd
 from lightning_nndebug.callbacks.base import DebugCallback
 from lightning_nndebug.entry_point import callbacks_from_environment
 from lightning_nndebug.errors import InputError
-from lightning_nndebug.loops.trainer import driver_of
+from lightning_nndebug.integrations.lightning.driver import driver_of
 from tests.support import (
     ROOT,
     Classifier,

@@ -20,8 +20,8 @@ from lightning_nndebug.backends.norms import (
     squared_norm,
 )
 from lightning_nndebug.backends.optimizers import parameters_of
-from lightning_nndebug.backends.sandbox import Sandbox
 from lightning_nndebug.errors import Unavailable
+from lightning_nndebug.sandbox.run import Sandbox
 
 T = TypeVar("T")
 

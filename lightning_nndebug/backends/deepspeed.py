@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.optim import SGD, Optimizer
 
 from lightning_nndebug.backends.distributed import Part
-from lightning_nndebug.backends.sandbox import Sandbox
 from lightning_nndebug.backends.sharded import FLAT_SHARDS, Sharded
+from lightning_nndebug.sandbox.run import Sandbox
 
 # Each of DeepSpeed's optimizers has its own name for the model's parameters.
 _GROUPS = ("bit16_groups", "bf16_groups", "fp16_groups")

@@ -6,11 +6,11 @@ from fnmatch import fnmatchcase
 from torch import nn
 
 from lightning_nndebug.callbacks.base import DebugCallback
-from lightning_nndebug.fit import Fit
+from lightning_nndebug.core.fit import Fit
+from lightning_nndebug.core.probe import Probe
 from lightning_nndebug.measure.activations import ActivationProbe
 from lightning_nndebug.measure.graph import GraphProbe
 from lightning_nndebug.measure.objective import ObjectiveProbe
-from lightning_nndebug.measure.probe import Probe
 from lightning_nndebug.measure.units import SaturationProbe
 from lightning_nndebug.measure.wiring import WiringProbe
 from lightning_nndebug.rules.activations import activation_scale, saturated_units

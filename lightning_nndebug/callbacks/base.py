@@ -3,8 +3,9 @@
 from collections.abc import Iterable
 from typing import Any
 
-from lightning_nndebug.check import Check
-from lightning_nndebug.loops.trainer import AnyCallback, Driver, driver_of
+from lightning_nndebug.core.check import Check
+from lightning_nndebug.integrations.lightning.any_callback import AnyCallback
+from lightning_nndebug.integrations.lightning.driver import Driver, driver_of
 
 _PER_BATCH_HOOKS = (
     *("on_train_batch_start", "on_before_zero_grad", "on_before_backward", "on_after_backward"),

@@ -1,11 +1,11 @@
 """DataCheck."""
 
 from lightning_nndebug.callbacks.base import DebugCallback
-from lightning_nndebug.fit import Fit
+from lightning_nndebug.core.fit import Fit
+from lightning_nndebug.core.probe import Probe
 from lightning_nndebug.measure.graph import GraphProbe
 from lightning_nndebug.measure.inputs import InputProbe
 from lightning_nndebug.measure.objective import ObjectiveProbe
-from lightning_nndebug.measure.probe import Probe
 from lightning_nndebug.measure.repeats import FingerprintProbe, RepeatProbe
 from lightning_nndebug.rules import data, resources
 

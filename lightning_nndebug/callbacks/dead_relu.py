@@ -1,9 +1,9 @@
 """DeadReLU."""
 
 from lightning_nndebug.callbacks.base import DebugCallback
-from lightning_nndebug.fit import Fit
+from lightning_nndebug.core.fit import Fit
+from lightning_nndebug.core.probe import Probe
 from lightning_nndebug.measure.objective import ObjectiveProbe
-from lightning_nndebug.measure.probe import Probe
 from lightning_nndebug.measure.units import RectifierProbe
 from lightning_nndebug.rules.activations import dead_units
 

@@ -5,23 +5,23 @@ from math import isfinite
 from typing import TYPE_CHECKING, Any
 
 from lightning_nndebug.callbacks.base import DebugCallback
-from lightning_nndebug.fit import Fit
+from lightning_nndebug.core.fit import Fit
+from lightning_nndebug.core.probe import Probe
+from lightning_nndebug.core.run import APPLIED, EMPTY, Step
 from lightning_nndebug.measure.arrivals import ArrivalProbe
 from lightning_nndebug.measure.gradients import ClippingProbe, GradientProbe
 from lightning_nndebug.measure.graph import GraphProbe
 from lightning_nndebug.measure.initial import InitialWeightsProbe
 from lightning_nndebug.measure.objective import ObjectiveProbe
-from lightning_nndebug.measure.probe import Probe
 from lightning_nndebug.measure.repeats import FingerprintProbe
 from lightning_nndebug.measure.wiring import WiringProbe
 from lightning_nndebug.names import optimizer_prefix
-from lightning_nndebug.record import APPLIED, EMPTY, Step
 from lightning_nndebug.rules.gradients import exploding_gradient, vanishing_gradient
 from lightning_nndebug.rules.reach import no_gradient
 from lightning_nndebug.rules.spikes import gradient_spike
 
 if TYPE_CHECKING:
-    from lightning_nndebug.monitor import Monitor
+    from lightning_nndebug.core.monitor import Monitor
 
 
 @dataclass(slots=True)

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 from lightning_nndebug.callbacks.base import DebugCallback
 from lightning_nndebug.callbacks.guard import Guard
-from lightning_nndebug.fit import Fit
-from lightning_nndebug.measure.steps import Reading
-from lightning_nndebug.record import APPLIED, SPIKE
+from lightning_nndebug.core.fit import Fit
+from lightning_nndebug.core.meter import Reading
+from lightning_nndebug.core.run import APPLIED, SPIKE
 from lightning_nndebug.rules.spikes import gradient_spike, is_spike
 from lightning_nndebug.thresholds import Thresholds, require_positive
 
 if TYPE_CHECKING:
-    from lightning_nndebug.monitor import Monitor
+    from lightning_nndebug.core.monitor import Monitor
 
 _MOST_CAPTURES = 3
 

@@ -3,16 +3,16 @@
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
-from lightning_nndebug.check import Check
-from lightning_nndebug.fit import Fit
-from lightning_nndebug.forensics.inquiry import Inquiry, Saved
-from lightning_nndebug.lockstep import attempt
-from lightning_nndebug.measure.steps import Reading
-from lightning_nndebug.record import OVERFLOW
+from lightning_nndebug.checks.non_finite.inquiry import Inquiry, Saved
+from lightning_nndebug.core.check import Check
+from lightning_nndebug.core.fit import Fit
+from lightning_nndebug.core.meter import Reading
+from lightning_nndebug.core.rank_sync import attempt
+from lightning_nndebug.core.run import OVERFLOW
 from lightning_nndebug.thresholds import Thresholds
 
 if TYPE_CHECKING:
-    from lightning_nndebug.monitor import Monitor
+    from lightning_nndebug.core.monitor import Monitor
 
 
 class Guard(Check):

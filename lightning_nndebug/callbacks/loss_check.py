@@ -1,11 +1,11 @@
 """LossCheck."""
 
 from lightning_nndebug.callbacks.base import DebugCallback
-from lightning_nndebug.fit import Fit
+from lightning_nndebug.core.fit import Fit
+from lightning_nndebug.core.probe import Probe
 from lightning_nndebug.measure.gradients import GradientProbe
 from lightning_nndebug.measure.objective import ObjectiveProbe
 from lightning_nndebug.measure.pairing import PairingProbe
-from lightning_nndebug.measure.probe import Probe
 from lightning_nndebug.measure.validation import ValidationLossProbe
 from lightning_nndebug.rules import course, data, loss
 

@@ -1,12 +1,12 @@
 """ModelCheck."""
 
 from lightning_nndebug.callbacks.base import DebugCallback
-from lightning_nndebug.fit import Fit
+from lightning_nndebug.core.fit import Fit
+from lightning_nndebug.core.probe import Probe
 from lightning_nndebug.measure.arrivals import ArrivalProbe
 from lightning_nndebug.measure.gradients import GradientProbe
 from lightning_nndebug.measure.graph import GraphProbe
 from lightning_nndebug.measure.initial import InitialWeightsProbe
-from lightning_nndebug.measure.probe import Probe
 from lightning_nndebug.measure.retention import RetentionProbe
 from lightning_nndebug.measure.validation import ValidationModeProbe
 from lightning_nndebug.measure.wiring import WiringProbe

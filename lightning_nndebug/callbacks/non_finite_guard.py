@@ -7,24 +7,24 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from torch import nn
 
-from lightning_nndebug.cadence import OPENING_STEPS
 from lightning_nndebug.callbacks.base import DebugCallback
 from lightning_nndebug.callbacks.guard import Guard
-from lightning_nndebug.core.rollback import Marks
+from lightning_nndebug.checks.non_finite.culprit import epsilon_vanishes, update_culprit
+from lightning_nndebug.core.cadence import OPENING_STEPS
+from lightning_nndebug.core.fit import Fit
+from lightning_nndebug.core.meter import Reading
+from lightning_nndebug.core.probe import Probe
+from lightning_nndebug.core.run import NON_FINITE, OVERFLOW
+from lightning_nndebug.core.undo.rollback import Marks
 from lightning_nndebug.errors import NonFiniteError
 from lightning_nndebug.facts.run import BadStep
-from lightning_nndebug.fit import Fit
-from lightning_nndebug.forensics.culprit import epsilon_vanishes, update_culprit
-from lightning_nndebug.measure.probe import Probe
 from lightning_nndebug.measure.ruin import RuinProbe
-from lightning_nndebug.measure.steps import Reading
-from lightning_nndebug.record import NON_FINITE, OVERFLOW
 from lightning_nndebug.rules.non_finite import COLLAPSED_SCALE, failures_in_a_row, non_finite
 from lightning_nndebug.rules.rule import some
 from lightning_nndebug.thresholds import Thresholds, require_choice
 
 if TYPE_CHECKING:
-    from lightning_nndebug.monitor import Monitor
+    from lightning_nndebug.core.monitor import Monitor
 
 _UNSEEN_UPDATES = (
     "the weights are updated without a step of the fit's optimizers, so no step can be skipped"

@@ -1,10 +1,10 @@
 """OptimizerCheck."""
 
 from lightning_nndebug.callbacks.base import DebugCallback
-from lightning_nndebug.fit import Fit
+from lightning_nndebug.core.fit import Fit
+from lightning_nndebug.core.probe import Probe
 from lightning_nndebug.measure.arrivals import ArrivalProbe
 from lightning_nndebug.measure.objective import ObjectiveProbe
-from lightning_nndebug.measure.probe import Probe
 from lightning_nndebug.measure.schedule import ScheduleProbe
 from lightning_nndebug.measure.weights import WeightProbe
 from lightning_nndebug.rules import rate, schedule, wiring

@@ -5,16 +5,16 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from lightning_nndebug.callbacks.base import DebugCallback
 from lightning_nndebug.checks.preflight.first_step import CopyFit, FirstStepProbe
+from lightning_nndebug.core.fit import Fit
+from lightning_nndebug.core.probe import Probe
+from lightning_nndebug.core.reporter import Reporter
 from lightning_nndebug.errors import NNDebugError, PreflightError, Unavailable
-from lightning_nndebug.fit import Fit
-from lightning_nndebug.measure.probe import Probe
-from lightning_nndebug.reporter import Reporter
 from lightning_nndebug.rules import course, forward
 from lightning_nndebug.thresholds import Thresholds, require_choice
 
 if TYPE_CHECKING:
     from lightning_nndebug.checks.preflight.run import PreflightResult
-    from lightning_nndebug.monitor import Monitor
+    from lightning_nndebug.core.monitor import Monitor
 
 
 class OverfitBatchSanity(DebugCallback):
@@ -85,7 +85,7 @@ class OverfitBatchSanity(DebugCallback):
             trainer_kwargs: Settings of the fit to come, such as ``precision`` or ``accelerator``.
         """
         from lightning_nndebug.checks.preflight.run import PreflightResult, run_preflight
-        from lightning_nndebug.loops.first_batch import on_first_batch
+        from lightning_nndebug.integrations.lightning.first_batch import on_first_batch
         from lightning_nndebug.output.console import ConsoleSink
 
         def preflight(real: Fit, batch: Any) -> PreflightResult:

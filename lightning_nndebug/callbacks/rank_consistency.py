@@ -4,16 +4,16 @@ from typing import TYPE_CHECKING
 
 from lightning_nndebug.backends.distributed import Distributed
 from lightning_nndebug.callbacks.base import DebugCallback
-from lightning_nndebug.fit import Fit
+from lightning_nndebug.core.fit import Fit
+from lightning_nndebug.core.probe import Probe
 from lightning_nndebug.measure.graph import GraphProbe
-from lightning_nndebug.measure.probe import Probe
 from lightning_nndebug.measure.ranks import CopiesProbe
 from lightning_nndebug.measure.ranks_data import FeedingProbe
 from lightning_nndebug.measure.ranks_loss import FixedBatchProbe
 from lightning_nndebug.rules.ranks import RANK_RULES, agreements, rank_loss
 
 if TYPE_CHECKING:
-    from lightning_nndebug.monitor import Monitor
+    from lightning_nndebug.core.monitor import Monitor
 
 
 class RankConsistency(DebugCallback):

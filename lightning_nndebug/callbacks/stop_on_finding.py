@@ -3,13 +3,13 @@
 from typing import TYPE_CHECKING, Literal
 
 from lightning_nndebug.callbacks.base import DebugCallback
+from lightning_nndebug.core.reporter import INTERNAL_ERROR
 from lightning_nndebug.errors import NNDebugError
 from lightning_nndebug.finding import SEVERITIES, Finding
-from lightning_nndebug.reporter import INTERNAL_ERROR
 from lightning_nndebug.thresholds import require_choice
 
 if TYPE_CHECKING:
-    from lightning_nndebug.monitor import Monitor
+    from lightning_nndebug.core.monitor import Monitor
 
 
 class StopOnFinding(DebugCallback):

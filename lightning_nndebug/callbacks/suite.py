@@ -14,7 +14,7 @@ from lightning_nndebug.callbacks.optimizer_check import OptimizerCheck
 from lightning_nndebug.callbacks.overfit_batch import OverfitBatchSanity
 from lightning_nndebug.callbacks.rank_consistency import RankConsistency
 from lightning_nndebug.callbacks.weight_delta import WeightDeltaCheck
-from lightning_nndebug.check import validate_ignore
+from lightning_nndebug.core.check import validate_ignore
 from lightning_nndebug.thresholds import Thresholds
 
 _WATCHING: tuple[type[DebugCallback], ...] = (

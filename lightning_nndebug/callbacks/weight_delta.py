@@ -10,24 +10,24 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from lightning_nndebug.callbacks.base import DebugCallback
-from lightning_nndebug.fit import Fit
+from lightning_nndebug.core.fit import Fit
+from lightning_nndebug.core.probe import Probe
+from lightning_nndebug.forensics.tensor_files import write_tensors
 from lightning_nndebug.measure.arrivals import ArrivalProbe
 from lightning_nndebug.measure.gradients import GradientProbe
 from lightning_nndebug.measure.graph import GraphProbe
 from lightning_nndebug.measure.objective import ObjectiveProbe
-from lightning_nndebug.measure.probe import Probe
 from lightning_nndebug.measure.schedule import ScheduleProbe
 from lightning_nndebug.measure.weights import WeightProbe
 from lightning_nndebug.measure.wiring import WiringProbe
-from lightning_nndebug.output.drafts import write_whole
-from lightning_nndebug.output.folders import new_folder, numbered
-from lightning_nndebug.output.location import Location
-from lightning_nndebug.output.tensor_files import write_tensors
 from lightning_nndebug.rules import course, updates, wiring
+from lightning_nndebug.storage.drafts import write_whole
+from lightning_nndebug.storage.folders import new_folder, numbered
+from lightning_nndebug.storage.location import Location
 from lightning_nndebug.thresholds import Thresholds
 
 if TYPE_CHECKING:
-    from lightning_nndebug.monitor import Monitor
+    from lightning_nndebug.core.monitor import Monitor
 
 
 class WeightDeltaCheck(DebugCallback):

@@ -6,12 +6,12 @@ from functools import wraps
 from typing import Any, TypeVar
 
 from lightning_nndebug.backends.base import Backend
-from lightning_nndebug.check import Check
+from lightning_nndebug.core.check import Check
+from lightning_nndebug.core.monitor import Monitor
+from lightning_nndebug.core.reporter import Reporter
+from lightning_nndebug.core.run import History
 from lightning_nndebug.errors import InputError, NNDebugError, describe, raise_if_asked
 from lightning_nndebug.finding import Findings, Summary
-from lightning_nndebug.monitor import Monitor
-from lightning_nndebug.record import History
-from lightning_nndebug.reporter import Reporter
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING
 
 from torch.optim import Optimizer
 
-from lightning_nndebug.measure.probe import Probe
-from lightning_nndebug.measure.steps import Reading
-from lightning_nndebug.record import APPLIED, EMPTY, NON_FINITE, OVERFLOW
+from lightning_nndebug.core.meter import Reading
+from lightning_nndebug.core.probe import Probe
+from lightning_nndebug.core.run import APPLIED, EMPTY, NON_FINITE, OVERFLOW
 
 if TYPE_CHECKING:
-    from lightning_nndebug.check import Check
-    from lightning_nndebug.monitor import Monitor
+    from lightning_nndebug.core.check import Check
+    from lightning_nndebug.core.monitor import Monitor
 
 
 class Updates:

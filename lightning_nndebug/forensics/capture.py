@@ -12,13 +12,13 @@ from typing import Any
 from safetensors import SafetensorError
 from torch import Tensor
 
+from lightning_nndebug.core.undo.window import WindowBatch
 from lightning_nndebug.errors import InputError, Unavailable, describe
 from lightning_nndebug.forensics.encoding import Encoder, decode
-from lightning_nndebug.measure.window import WindowBatch
-from lightning_nndebug.output.drafts import draft_in
-from lightning_nndebug.output.folders import new_folder
-from lightning_nndebug.output.location import Location, Url, locate
-from lightning_nndebug.output.tensor_files import read_tensors, write_tensors
+from lightning_nndebug.forensics.tensor_files import read_tensors, write_tensors
+from lightning_nndebug.storage.drafts import draft_in
+from lightning_nndebug.storage.folders import new_folder
+from lightning_nndebug.storage.location import Location, Url, locate
 
 CAPTURE_VERSION = 1
 MOST_BYTES = 2**31

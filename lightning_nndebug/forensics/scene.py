@@ -9,13 +9,13 @@ from torch.nn.parameter import is_lazy
 from xxhash import xxh3_64_hexdigest
 
 from lightning_nndebug.backends.buffers import named_buffers, set_buffers
+from lightning_nndebug.core.fit import Fit
+from lightning_nndebug.core.run import Step
+from lightning_nndebug.core.undo.window import Window
 from lightning_nndebug.errors import InputError
-from lightning_nndebug.fit import Fit
 from lightning_nndebug.forensics.capture import Capture
 from lightning_nndebug.forensics.encoding import Encoder
-from lightning_nndebug.loops.trainer_sandbox import toggled_off
-from lightning_nndebug.measure.window import Window
-from lightning_nndebug.record import Step
+from lightning_nndebug.integrations.lightning.sandbox import toggled_off
 from lightning_nndebug.rules.rule import some
 
 # What a training step may read from its Trainer to tell how far the run has come.

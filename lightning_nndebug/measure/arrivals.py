@@ -9,9 +9,9 @@ from torch.nn.parameter import is_lazy
 
 from lightning_nndebug.backends.private import gradient_hook, unobserved
 from lightning_nndebug.backends.values import is_zero
-from lightning_nndebug.fit import Fit
-from lightning_nndebug.measure.probe import Probe
-from lightning_nndebug.record import APPLIED, Step
+from lightning_nndebug.core.fit import Fit
+from lightning_nndebug.core.probe import Probe
+from lightning_nndebug.core.run import APPLIED, Step
 
 
 def _is_clear(gradient: Tensor | None) -> bool:

@@ -5,10 +5,10 @@ from math import hypot
 
 import numpy as np
 
+from lightning_nndebug.core.fit import Fit
+from lightning_nndebug.core.probe import Probe, Sample
+from lightning_nndebug.core.run import APPLIED, EMPTY, Step
 from lightning_nndebug.facts.model import Gradients, Starved
-from lightning_nndebug.fit import Fit
-from lightning_nndebug.measure.probe import Probe, Sample
-from lightning_nndebug.record import APPLIED, EMPTY, Step
 
 _KEPT_SAMPLES = 5
 NO_GRADIENT = -1.0

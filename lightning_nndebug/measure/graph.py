@@ -7,13 +7,13 @@ import torch
 from torch import nn
 
 from lightning_nndebug.backends.autograd import upstream
+from lightning_nndebug.backends.batch import first_float
 from lightning_nndebug.backends.private import own_parameters
-from lightning_nndebug.fit import Fit
-from lightning_nndebug.measure.batch import first_float
-from lightning_nndebug.measure.forward import ForwardPass, has_matrix, is_layer
-from lightning_nndebug.measure.lineage import copies_only_shape, operands
-from lightning_nndebug.measure.probe import Interest, Probe
-from lightning_nndebug.measure.source import calling_line
+from lightning_nndebug.backends.source import calling_line
+from lightning_nndebug.core.fit import Fit
+from lightning_nndebug.core.forward import ForwardPass, has_matrix, is_layer
+from lightning_nndebug.core.lineage import copies_only_shape, operands
+from lightning_nndebug.core.probe import Interest, Probe
 
 _ATTENTION = "scaled_dot_product_attention"
 DROPOUT_FUNCTIONS = {

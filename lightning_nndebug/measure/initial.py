@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from lightning_nndebug.backends.batch import digest, thin
 from lightning_nndebug.backends.values import computable, is_dense, is_zero, weight_values
+from lightning_nndebug.core.probe import Probe
 from lightning_nndebug.facts.model import Uniform
-from lightning_nndebug.measure.batch import digest, thin
-from lightning_nndebug.measure.probe import Probe
 from lightning_nndebug.names import owner
 
 _RECHECK_STEP = 5

@@ -3,14 +3,14 @@
 import torch
 from torch import Tensor
 
+from lightning_nndebug.backends.batch import leading_rows
+from lightning_nndebug.core.criteria import Criterion
+from lightning_nndebug.core.fit import Fit
+from lightning_nndebug.core.forward import ForwardPass
+from lightning_nndebug.core.lineage import Entry
+from lightning_nndebug.core.probe import Interest, Probe
 from lightning_nndebug.facts.data import Column, Input
-from lightning_nndebug.fit import Fit
-from lightning_nndebug.measure.batch import leading_rows
-from lightning_nndebug.measure.criteria import Criterion
-from lightning_nndebug.measure.forward import ForwardPass
-from lightning_nndebug.measure.lineage import Entry
 from lightning_nndebug.measure.objective import supervised
-from lightning_nndebug.measure.probe import Interest, Probe
 
 _MOST_ELEMENTS = 2**21
 _MOST_COLUMNS = 4096

@@ -8,18 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_nndebug.backends.batch import all_tensors, row_count, thin
 from lightning_nndebug.backends.values import is_dense, whole_values
-from lightning_nndebug.fit import Fit
-from lightning_nndebug.measure.batch import all_tensors, row_count, thin
-from lightning_nndebug.measure.criteria import (
-    Criterion,
-    explaining,
-    first_predictions,
-    guessing_loss,
-)
-from lightning_nndebug.measure.forward import ForwardPass
-from lightning_nndebug.measure.lineage import Lineage
-from lightning_nndebug.measure.probe import Interest, Probe
+from lightning_nndebug.core.criteria import Criterion, explaining, first_predictions, guessing_loss
+from lightning_nndebug.core.fit import Fit
+from lightning_nndebug.core.forward import ForwardPass
+from lightning_nndebug.core.lineage import Lineage
+from lightning_nndebug.core.probe import Interest, Probe
 from lightning_nndebug.measure.wiring import whole_shape
 
 _POOLED_ELEMENTS = 2**14

@@ -10,10 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_nndebug.backends.values import whole_values
-from lightning_nndebug.fit import Fit
-from lightning_nndebug.measure.criteria import plain_operands
-from lightning_nndebug.measure.forward import ForwardPass
-from lightning_nndebug.measure.probe import Interest, Probe
+from lightning_nndebug.core.criteria import plain_operands
+from lightning_nndebug.core.fit import Fit
+from lightning_nndebug.core.forward import ForwardPass
+from lightning_nndebug.core.probe import Interest, Probe
 
 _LAST_STEP = 2000
 # A second loss needs as much memory as the first, so a large one is taken in pieces.

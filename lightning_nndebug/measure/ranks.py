@@ -8,15 +8,15 @@ from typing import Any
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from lightning_nndebug.backends.batch import digest
 from lightning_nndebug.backends.buffers import named_buffers
 from lightning_nndebug.backends.distributed import Distributed, Part
-from lightning_nndebug.cadence import Thinning
+from lightning_nndebug.core.cadence import Thinning
+from lightning_nndebug.core.fit import Fit
+from lightning_nndebug.core.probe import Probe
+from lightning_nndebug.core.run import Step
 from lightning_nndebug.facts.ranks import Copies, Difference
-from lightning_nndebug.fit import Fit
-from lightning_nndebug.measure.batch import digest
-from lightning_nndebug.measure.probe import Probe
 from lightning_nndebug.names import owner
-from lightning_nndebug.record import Step
 
 Held = dict[str, tuple[Part, Tensor]]
 

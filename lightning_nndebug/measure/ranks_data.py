@@ -9,11 +9,11 @@ import numpy as np
 import torch
 import xxhash
 
+from lightning_nndebug.backends.batch import digest, fingerprint, of_any_layout, row_count
 from lightning_nndebug.backends.distributed import Distributed
-from lightning_nndebug.cadence import OPENING_STEPS
+from lightning_nndebug.core.cadence import OPENING_STEPS
+from lightning_nndebug.core.fit import Fit
 from lightning_nndebug.facts.ranks import Feeding
-from lightning_nndebug.fit import Fit
-from lightning_nndebug.measure.batch import digest, fingerprint, of_any_layout, row_count
 from lightning_nndebug.measure.ranks import RankProbe
 
 _MOST_BATCHES = 32

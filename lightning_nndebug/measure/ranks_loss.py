@@ -11,14 +11,14 @@ from torch import Tensor
 
 from lightning_nndebug.backends.buffers import named_buffers
 from lightning_nndebug.backends.distributed import Distributed
-from lightning_nndebug.cadence import OPENING_STEPS
+from lightning_nndebug.core.cadence import OPENING_STEPS
+from lightning_nndebug.core.fit import Fit
+from lightning_nndebug.core.probe import Interest
+from lightning_nndebug.core.run import Step
 from lightning_nndebug.errors import Unavailable
 from lightning_nndebug.facts.ranks import FixedBatch
-from lightning_nndebug.fit import Fit
-from lightning_nndebug.measure.probe import Interest
 from lightning_nndebug.measure.ranks import RankProbe
 from lightning_nndebug.measure.wiring import user_attributes
-from lightning_nndebug.record import Step
 from lightning_nndebug.recording.edits import OtherNumbers, with_running_statistics, without_dropout
 from lightning_nndebug.recording.replay import Replay, replaying, require_current
 from lightning_nndebug.recording.tape import Recording

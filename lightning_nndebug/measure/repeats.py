@@ -16,10 +16,10 @@ from torch.utils.data import (
     SequentialSampler,
 )
 
+from lightning_nndebug.backends.batch import all_tensors, as_bytes, digest, fingerprint
 from lightning_nndebug.backends.values import computable, dense_values, is_sparse, whole_values
-from lightning_nndebug.fit import Fit
-from lightning_nndebug.measure.batch import all_tensors, as_bytes, digest, fingerprint
-from lightning_nndebug.measure.probe import Probe, Sample
+from lightning_nndebug.core.fit import Fit
+from lightning_nndebug.core.probe import Probe, Sample
 
 _HASHED_BATCHES = 100
 _ROWS_PER_BATCH = 512

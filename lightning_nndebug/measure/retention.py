@@ -6,10 +6,10 @@ from typing import Any
 from torch import Tensor
 
 from lightning_nndebug.backends.autograd import upstream
-from lightning_nndebug.cadence import Thinning
-from lightning_nndebug.fit import Fit
-from lightning_nndebug.measure.batch import all_tensors
-from lightning_nndebug.measure.probe import Probe
+from lightning_nndebug.backends.batch import all_tensors
+from lightning_nndebug.core.cadence import Thinning
+from lightning_nndebug.core.fit import Fit
+from lightning_nndebug.core.probe import Probe
 from lightning_nndebug.measure.wiring import user_attributes
 
 _LONGEST_WALK = 20_000

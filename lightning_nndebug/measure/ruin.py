@@ -10,11 +10,11 @@ from torch.nn.parameter import is_lazy
 
 from lightning_nndebug.backends.norms import norms_of
 from lightning_nndebug.backends.values import computable, is_packed, pieces, weight_values
+from lightning_nndebug.checks.non_finite.culprit import epsilon_vanishes, update_culprit
+from lightning_nndebug.core.fit import Fit
+from lightning_nndebug.core.probe import Probe
+from lightning_nndebug.core.run import APPLIED, NON_FINITE
 from lightning_nndebug.facts.run import BadStep
-from lightning_nndebug.fit import Fit
-from lightning_nndebug.forensics.culprit import epsilon_vanishes, update_culprit
-from lightning_nndebug.measure.probe import Probe
-from lightning_nndebug.record import APPLIED, NON_FINITE
 
 
 def _vast(dtype: torch.dtype) -> float:

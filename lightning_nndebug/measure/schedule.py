@@ -6,9 +6,9 @@ from typing import Any
 from torch.optim import lr_scheduler
 
 from lightning_nndebug.checks.optimizer.forecast import forecast
+from lightning_nndebug.core.fit import Fit
+from lightning_nndebug.core.probe import Probe
 from lightning_nndebug.facts.run import Schedule
-from lightning_nndebug.fit import Fit
-from lightning_nndebug.measure.probe import Probe
 
 _LONGEST_FORECAST = 2000
 _KEPT_METRICS = 200

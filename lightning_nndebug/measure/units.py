@@ -7,13 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from lightning_nndebug.backends import private
+from lightning_nndebug.backends.batch import main_output, thin, to_host
 from lightning_nndebug.backends.norms import gather
 from lightning_nndebug.backends.values import computable, dense_values
+from lightning_nndebug.core.fit import Fit
+from lightning_nndebug.core.forward import ForwardPass, has_matrix, is_layer
+from lightning_nndebug.core.probe import Interest, Probe, Sample
 from lightning_nndebug.facts.model import Rectifier, Squashing
-from lightning_nndebug.fit import Fit
-from lightning_nndebug.measure.batch import main_output, thin, to_host
-from lightning_nndebug.measure.forward import ForwardPass, has_matrix, is_layer
-from lightning_nndebug.measure.probe import Interest, Probe, Sample
 
 # A unit counts as dead after this many silent samples, or all so far if there were half as many.
 SILENT_SAMPLES = 256

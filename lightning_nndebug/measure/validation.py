@@ -8,12 +8,12 @@ from typing import Any
 
 from torch import Tensor
 
+from lightning_nndebug.backends.batch import fingerprint
 from lightning_nndebug.backends.private import BatchNorm
-from lightning_nndebug.fit import Fit
-from lightning_nndebug.measure.batch import fingerprint
-from lightning_nndebug.measure.forward import ForwardPass, Names
+from lightning_nndebug.core.fit import Fit
+from lightning_nndebug.core.forward import ForwardPass, Names
+from lightning_nndebug.core.probe import Interest, Probe
 from lightning_nndebug.measure.graph import DROPOUT_FUNCTIONS, dropout_is_active
-from lightning_nndebug.measure.probe import Interest, Probe
 from lightning_nndebug.measure.wiring import acts_in_training_only
 
 _MASK_FUNCTIONS = {"bernoulli", "bernoulli_", "rand", "rand_like"}

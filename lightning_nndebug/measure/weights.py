@@ -9,14 +9,14 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from lightning_nndebug.backends.batch import digest, thin, to_host
 from lightning_nndebug.backends.norms import finite_norm, norms_of
 from lightning_nndebug.backends.values import computable, is_dense, is_packed, weight_values
+from lightning_nndebug.core.fit import Fit
+from lightning_nndebug.core.probe import Probe, Sample
+from lightning_nndebug.core.run import APPLIED, Step
 from lightning_nndebug.facts.model import Weights
-from lightning_nndebug.fit import Fit
-from lightning_nndebug.measure.batch import digest, thin, to_host
-from lightning_nndebug.measure.probe import Probe, Sample
 from lightning_nndebug.measure.wiring import is_matrix, whole_shape
-from lightning_nndebug.record import APPLIED, Step
 
 _SAMPLED_IN_ALL = 2**15
 _SAMPLED_PER_TENSOR = 128, 1024

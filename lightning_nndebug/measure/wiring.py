@@ -8,11 +8,11 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from lightning_nndebug.backends import private
+from lightning_nndebug.backends.batch import fingerprint
 from lightning_nndebug.backends.values import unpacked_shape
+from lightning_nndebug.core.fit import Fit
+from lightning_nndebug.core.probe import Probe
 from lightning_nndebug.facts.model import Parameter, Wiring
-from lightning_nndebug.fit import Fit
-from lightning_nndebug.measure.batch import fingerprint
-from lightning_nndebug.measure.probe import Probe
 from lightning_nndebug.names import owner
 
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))

@@ -5,13 +5,13 @@ from functools import lru_cache
 from time import monotonic
 from typing import Any
 
-from lightning_nndebug.cadence import Thinning
+from lightning_nndebug.core.cadence import Thinning
+from lightning_nndebug.core.probe import Sample
+from lightning_nndebug.core.run import History
 from lightning_nndebug.finding import Summary
-from lightning_nndebug.measure.probe import Sample
 from lightning_nndebug.names import spread_evenly
 from lightning_nndebug.output.redaction import redacted_sample
 from lightning_nndebug.output.sink import Sink
-from lightning_nndebug.record import History
 
 MOST_SERIES = 32
 _DENSE_STEPS = 100

@@ -8,15 +8,15 @@ from typing import Any, BinaryIO
 import numpy as np
 import orjson
 
-from lightning_nndebug.diagnosis import fold
+from lightning_nndebug.core.diagnosis import fold
+from lightning_nndebug.core.run import APPLIED, Step
 from lightning_nndebug.errors import InputError, describe
 from lightning_nndebug.facts.run import Overfit
 from lightning_nndebug.finding import Finding, Summary
-from lightning_nndebug.output.folders import find_record
-from lightning_nndebug.output.location import Location, locate
 from lightning_nndebug.output.run_record import RECORD_VERSION
-from lightning_nndebug.record import APPLIED, Step
 from lightning_nndebug.rules import RULES
+from lightning_nndebug.storage.folders import find_record
+from lightning_nndebug.storage.location import Location, locate
 
 _LONGEST_FIRST_LINE = 2**20
 _UNFINISHED = "the fit did not finish"

@@ -7,12 +7,12 @@ import re
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from lightning_nndebug.core.run import History
 from lightning_nndebug.finding import Finding, Summary
 from lightning_nndebug.names import layer_of
-from lightning_nndebug.record import History
 
 if TYPE_CHECKING:
-    from lightning_nndebug.measure.probe import Sample
+    from lightning_nndebug.core.probe import Sample
 
 # What ``errors.describe`` makes of an exception. Nothing marks the end of its message.
 _OURS = r"(?!(?:NNDebug|NonFinite|Preflight)Error:)"

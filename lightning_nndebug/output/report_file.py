@@ -1,10 +1,10 @@
 """Leaves ``report.html`` behind every fit."""
 
 from lightning_nndebug.finding import Summary
-from lightning_nndebug.output.location import Location
 from lightning_nndebug.output.record_reader import read_run
 from lightning_nndebug.output.run_record import RecordSink
 from lightning_nndebug.output.sink import Sink
+from lightning_nndebug.storage.location import Location
 
 
 class ReportSink(Sink):
@@ -20,6 +20,8 @@ class ReportSink(Sink):
 
     def finish(self, summary: Summary) -> None:
         if self._record.complete is not None:
-            from lightning_nndebug.report.page import write_html  # Only a fit's end needs it.
+            from lightning_nndebug.output.report.page import (
+                write_html,  # Only a fit's end needs it.
+            )
 
             self.path = write_html(read_run(self._record.complete))

@@ -12,11 +12,9 @@ import numpy as np
 import orjson
 
 from lightning_nndebug import __version__
+from lightning_nndebug.core.run import APPLIED, History, last
 from lightning_nndebug.facts.run import Overfit
 from lightning_nndebug.finding import Finding, Summary
-from lightning_nndebug.output.folders import clear_drafts, new_record
-from lightning_nndebug.output.growing_file import GrowingFile, open_growing
-from lightning_nndebug.output.location import Location
 from lightning_nndebug.output.redaction import (
     redacted_finding,
     redacted_sample,
@@ -25,10 +23,12 @@ from lightning_nndebug.output.redaction import (
 )
 from lightning_nndebug.output.sink import Sink
 from lightning_nndebug.output.text import printable
-from lightning_nndebug.record import APPLIED, History, last
+from lightning_nndebug.storage.folders import clear_drafts, new_record
+from lightning_nndebug.storage.growing_file import GrowingFile, open_growing
+from lightning_nndebug.storage.location import Location
 
 if TYPE_CHECKING:
-    from lightning_nndebug.measure.probe import Sample
+    from lightning_nndebug.core.probe import Sample
 
 RECORD_VERSION = 1
 _LIBRARIES = ("torch", "lightning", "pytorch_lightning", "deepspeed", "accelerate", "transformers")

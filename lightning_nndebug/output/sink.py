@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING
 from lightning_nndebug.finding import Finding, Summary
 
 if TYPE_CHECKING:
+    from lightning_nndebug.core.probe import Sample
+    from lightning_nndebug.core.run import History
     from lightning_nndebug.facts.run import Overfit
-    from lightning_nndebug.measure.probe import Sample
-    from lightning_nndebug.record import History
 
 
 class Sink:

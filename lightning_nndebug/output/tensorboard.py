@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 from tensorboard.compat.proto.summary_pb2 import Summary as Event
 
-from lightning_nndebug.cadence import Thinning
+from lightning_nndebug.core.cadence import Thinning
+from lightning_nndebug.core.probe import Sample
 from lightning_nndebug.facts.run import Overfit
 from lightning_nndebug.finding import Finding, Summary
-from lightning_nndebug.measure.probe import Sample
 from lightning_nndebug.output.console import summary_lines
 from lightning_nndebug.output.loggers import ScalarSink, layer_tag
 from lightning_nndebug.output.redaction import redacted_finding, redacted_sample, redacted_summary
+from lightning_nndebug.output.report.timeline import PICTURED, Timeline
 from lightning_nndebug.output.text import markdown_text
-from lightning_nndebug.report.timeline import PICTURED, Timeline
 
 FIRST_PICTURES_SECONDS = 60.0
 _LONGEST_PICTURE_PAUSE_SECONDS = 3600.0
@@ -90,7 +90,8 @@ class TensorBoardSink(ScalarSink):
         step, self._undrawn, self._drawn_at = self._undrawn, None, monotonic()
         if step is None:
             return
-        from lightning_nndebug.report import pictures  # Most fits need it only at their end.
+
+        from lightning_nndebug.output.report import pictures  # Most fits need it only at their end.
 
         event = Event()
         for topic, measure in PICTURED.items():

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointFunction
 
 from lightning_nndebug.backends import private
-from lightning_nndebug.measure.source import as_caller
+from lightning_nndebug.backends.source import as_caller
 from lightning_nndebug.recording import effects
 from lightning_nndebug.recording.recorder import Recorder
 from lightning_nndebug.recording.tape import Custom, Event, Pass, Slot

@@ -8,8 +8,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
+from lightning_nndebug.backends.source import replayed_line
 from lightning_nndebug.errors import Unavailable, describe
-from lightning_nndebug.measure.source import replayed_line
 from lightning_nndebug.recording.memory import shape_of
 from lightning_nndebug.recording.screen import Screen, refuse_writes
 from lightning_nndebug.recording.tape import (

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from lightning_nndebug.backends import autograd, private
+from lightning_nndebug.backends.batch import digest, first_float
 from lightning_nndebug.backends.generators import generator_states
+from lightning_nndebug.backends.source import caller
 from lightning_nndebug.errors import Unavailable
-from lightning_nndebug.measure.batch import digest, first_float
-from lightning_nndebug.measure.source import caller
 from lightning_nndebug.recording import effects
 from lightning_nndebug.recording.memory import copy_size, place_of, shape_of
 from lightning_nndebug.recording.slots import Slots

@@ -9,13 +9,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from lightning_nndebug.backends import autograd
 from lightning_nndebug.backends.select import is_named
 from lightning_nndebug.errors import Unavailable
-from lightning_nndebug.recording.memory import (
-    Memory,
-    copy_size,
-    memory_of,
-    memory_size,
-    place_of,
-)
+from lightning_nndebug.recording.memory import Memory, copy_size, memory_of, memory_size, place_of
 from lightning_nndebug.recording.tape import Leaf, Recording, Slot
 
 # Statistics and counters are this small, and some operators write to them without saying so.

@@ -4,10 +4,10 @@ from dataclasses import replace
 from itertools import takewhile
 from math import log
 
+from lightning_nndebug.core.run import History
 from lightning_nndebug.facts.model import Activations, Rectifier
 from lightning_nndebug.finding import Finding
 from lightning_nndebug.names import common_prefix, layer_of, owner
-from lightning_nndebug.record import History
 from lightning_nndebug.rules.gradients import exploding_gradient, has_runaway_state
 from lightning_nndebug.rules.progress import (
     INITIALISATION_ADVICE,

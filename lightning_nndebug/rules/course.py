@@ -6,8 +6,8 @@ from statistics import fmean, median
 
 import numpy as np
 
+from lightning_nndebug.core.run import History, last
 from lightning_nndebug.finding import Finding, Severity
-from lightning_nndebug.record import History, last
 from lightning_nndebug.rules.progress import progress, stalled
 from lightning_nndebug.rules.rule import place, rule, some
 from lightning_nndebug.thresholds import Thresholds

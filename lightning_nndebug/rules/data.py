@@ -3,9 +3,9 @@
 from statistics import fmean
 from typing import Any
 
+from lightning_nndebug.core.run import History
 from lightning_nndebug.facts.data import Input
 from lightning_nndebug.finding import Finding
-from lightning_nndebug.record import History
 from lightning_nndebug.rules.progress import Progress, progress, stalled, verdict_step
 from lightning_nndebug.rules.rule import rule
 from lightning_nndebug.thresholds import Thresholds

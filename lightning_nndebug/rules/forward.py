@@ -1,8 +1,8 @@
 """Rules on what the forward pass is allowed to see, and on the mode that it runs in."""
 
+from lightning_nndebug.core.run import History
 from lightning_nndebug.finding import Finding
 from lightning_nndebug.names import common_prefix, is_within, owner
-from lightning_nndebug.record import History
 from lightning_nndebug.rules.progress import INITIALISATION_ADVICE
 from lightning_nndebug.rules.rule import counted, place, rule, some
 from lightning_nndebug.thresholds import Thresholds

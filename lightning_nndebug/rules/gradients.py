@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterator
 from math import inf, isfinite, sqrt
 
+from lightning_nndebug.core.run import History
 from lightning_nndebug.facts.model import Gradients
 from lightning_nndebug.finding import Finding
 from lightning_nndebug.names import common_prefix, layer_of, owner
-from lightning_nndebug.record import History
 from lightning_nndebug.rules.progress import (
     INITIALISATION_ADVICE,
     progress,

@@ -2,10 +2,10 @@
 
 from math import isfinite
 
+from lightning_nndebug.core.run import APPLIED, EMPTY, NON_FINITE, OVERFLOW, SPIKE, History, Track
 from lightning_nndebug.facts.run import BadStep
 from lightning_nndebug.finding import Finding, Severity
 from lightning_nndebug.names import owner
-from lightning_nndebug.record import APPLIED, EMPTY, NON_FINITE, OVERFLOW, SPIKE, History, Track
 from lightning_nndebug.rules.rule import rule, some
 from lightning_nndebug.thresholds import Thresholds
 

@@ -1,7 +1,7 @@
 """Rules on what only a hand-written loop can get wrong."""
 
+from lightning_nndebug.core.run import History
 from lightning_nndebug.finding import Finding
-from lightning_nndebug.record import History
 from lightning_nndebug.rules.rule import Rule, rule
 from lightning_nndebug.thresholds import Thresholds
 

@@ -6,7 +6,7 @@ from statistics import fmean, median
 
 import numpy as np
 
-from lightning_nndebug.record import History, Track, last
+from lightning_nndebug.core.run import History, Track, last
 
 _PATIENCE = 30
 # The loss of fewer samples is so noisy that several steps count as one.

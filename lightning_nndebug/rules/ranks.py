@@ -1,8 +1,8 @@
 """Rules on whether the ranks agree."""
 
+from lightning_nndebug.core.run import History
 from lightning_nndebug.facts.ranks import Difference, Ranks
 from lightning_nndebug.finding import Finding
-from lightning_nndebug.record import History
 from lightning_nndebug.rules.ranks_data import (
     batch_config,
     effective_batch,

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
+from lightning_nndebug.core.run import History
 from lightning_nndebug.facts.ranks import Feeding
 from lightning_nndebug.finding import Finding
-from lightning_nndebug.record import History
 from lightning_nndebug.rules.rule import counted, rule, some
 from lightning_nndebug.thresholds import Thresholds
 

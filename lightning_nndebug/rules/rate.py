@@ -5,9 +5,9 @@ from math import inf
 
 import numpy as np
 
+from lightning_nndebug.core.run import History, last
 from lightning_nndebug.facts.run import Overfit
 from lightning_nndebug.finding import Finding
-from lightning_nndebug.record import History, last
 from lightning_nndebug.rules.activations import dead_rectifiers
 from lightning_nndebug.rules.course import collapsed_matrices
 from lightning_nndebug.rules.gradients import fading

@@ -3,9 +3,9 @@
 from dataclasses import replace
 from math import isnan
 
+from lightning_nndebug.core.run import EMPTY, History, last
 from lightning_nndebug.finding import Finding
 from lightning_nndebug.names import owner
-from lightning_nndebug.record import EMPTY, History, last
 from lightning_nndebug.rules.rule import counted, place, rule, some
 from lightning_nndebug.thresholds import Thresholds
 

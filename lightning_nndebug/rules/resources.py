@@ -1,7 +1,7 @@
 """Rules on wasted time and memory."""
 
+from lightning_nndebug.core.run import History
 from lightning_nndebug.finding import Finding
-from lightning_nndebug.record import History
 from lightning_nndebug.rules.rule import rule
 from lightning_nndebug.thresholds import Thresholds
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from inspect import cleandoc
 from typing import Any
 
+from lightning_nndebug.core.run import History
 from lightning_nndebug.finding import Finding
 from lightning_nndebug.names import common_prefix, owner
-from lightning_nndebug.record import History
 from lightning_nndebug.thresholds import Thresholds
 
 Judge = Callable[[History, Thresholds], Finding | None]

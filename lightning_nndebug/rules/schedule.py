@@ -3,9 +3,9 @@
 import re
 from itertools import pairwise
 
+from lightning_nndebug.core.run import History
 from lightning_nndebug.facts.run import Schedule
 from lightning_nndebug.finding import Finding
-from lightning_nndebug.record import History
 from lightning_nndebug.rules.progress import progress, trend
 from lightning_nndebug.rules.rule import rule
 from lightning_nndebug.thresholds import Thresholds

@@ -4,8 +4,7 @@ from collections.abc import Iterator, Sequence
 from math import inf
 from statistics import median
 
-from lightning_nndebug.finding import Finding
-from lightning_nndebug.record import (
+from lightning_nndebug.core.run import (
     APPLIED,
     FIRST_STEPS,
     NON_FINITE,
@@ -16,6 +15,7 @@ from lightning_nndebug.record import (
     Track,
     last,
 )
+from lightning_nndebug.finding import Finding
 from lightning_nndebug.rules.rule import rule
 from lightning_nndebug.thresholds import Thresholds
 

@@ -4,9 +4,9 @@ from math import inf
 
 import numpy as np
 
+from lightning_nndebug.core.run import SPIKE, History, last
 from lightning_nndebug.facts.model import Weights
 from lightning_nndebug.finding import Finding
-from lightning_nndebug.record import SPIKE, History, last
 from lightning_nndebug.rules.progress import stalled
 from lightning_nndebug.rules.rule import counted, place, rule, some
 from lightning_nndebug.thresholds import Thresholds

@@ -1,7 +1,7 @@
 """Rules on how parameters and gradients are connected to the optimizer."""
 
+from lightning_nndebug.core.run import History
 from lightning_nndebug.finding import Finding
-from lightning_nndebug.record import History
 from lightning_nndebug.rules.rule import counted, place, rule, some
 from lightning_nndebug.thresholds import Thresholds
 

@@ -10,8 +10,8 @@ from lightning_nndebug.errors import NNDebugError, Unavailable, describe
 _PACKAGE = __name__.partition(".")[0]
 # These call the user's code, or do on its behalf what a fit would: backward and the update.
 _RUNNERS = {
-    *("backends.sandbox", "loops.trainer_sandbox", "loops.first_batch"),
-    *("preflight.gradient_check.repeat", "preflight.differences.differentiate"),
+    *("sandbox.run", "integrations.lightning.sandbox", "integrations.lightning.first_batch"),
+    *("tools.gradcheck.repeat", "tools.gradcheck.differences.differentiate"),
 }
 # These hand on a call that someone else made.
 _RELAYS = {

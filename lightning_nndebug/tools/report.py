@@ -5,10 +5,10 @@ import os
 from lightning_nndebug.errors import InputError, describe
 from lightning_nndebug.finding import SEVERITIES, Severity
 from lightning_nndebug.output.record_reader import read_run
+from lightning_nndebug.output.report.page import write_html
+from lightning_nndebug.output.report.plain import to_json, to_markdown
+from lightning_nndebug.output.report.verdict import judge
 from lightning_nndebug.output.text import printable
-from lightning_nndebug.report.page import write_html
-from lightning_nndebug.report.plain import to_json, to_markdown
-from lightning_nndebug.report.verdict import judge
 
 
 def report(

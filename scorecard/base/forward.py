@@ -6,21 +6,9 @@ import torch.nn.functional as F
 from torch import nn
 from torch.optim import SGD
 
-from scorecard.data import (
-    VOCAB,
-    chain,
-    diabetes,
-    digits,
-    loaders,
-    topics,
-)
+from scorecard.data import VOCAB, chain, diabetes, digits, loaders, topics
 from scorecard.modules import Classifier, FineTuner, LanguageModel, Regressor
-from scorecard.networks import (
-    CausalTransformer,
-    encoder_layer,
-    mlp,
-    tiny_bert,
-)
+from scorecard.networks import CausalTransformer, encoder_layer, mlp, tiny_bert
 from scorecard.registry import case, make_run
 
 

@@ -8,17 +8,9 @@ from torch import nn
 from torch.optim import SGD, Adam
 from torch.utils.checkpoint import checkpoint
 
-from scorecard.data import (
-    VOCAB,
-    digits,
-    loaders,
-    surface,
-    topics,
-)
+from scorecard.data import VOCAB, digits, loaders, surface, topics
 from scorecard.modules import Classifier, Regressor
-from scorecard.networks import (
-    mlp,
-)
+from scorecard.networks import mlp
 from scorecard.registry import case, make_run
 
 

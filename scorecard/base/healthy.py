@@ -10,21 +10,9 @@ from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 from torch.optim import SGD, Adam, lr_scheduler
 
-from scorecard.data import (
-    VOCAB,
-    chain,
-    digits,
-    loaders,
-    surface,
-    topics,
-)
+from scorecard.data import VOCAB, chain, digits, loaders, surface, topics
 from scorecard.modules import Classifier, FineTuner, LanguageModel, Regressor
-from scorecard.networks import (
-    CausalTransformer,
-    convnet,
-    mlp,
-    pretrained_features,
-)
+from scorecard.networks import CausalTransformer, convnet, mlp, pretrained_features
 from scorecard.registry import case, make_run
 
 

@@ -4,18 +4,9 @@ from sklearn.datasets import load_breast_cancer
 from torch.optim import SGD
 from torch.utils.data import DataLoader
 
-from scorecard.data import (
-    SampleStream,
-    digits,
-    loaders,
-    shuffled,
-    standardise,
-)
+from scorecard.data import SampleStream, digits, loaders, shuffled, standardise
 from scorecard.modules import Classifier
-from scorecard.networks import (
-    convnet,
-    mlp,
-)
+from scorecard.networks import convnet, mlp
 from scorecard.registry import case, make_run
 
 

@@ -7,20 +7,9 @@ import torch.nn.functional as F
 from torch import nn
 from torch.optim import SGD, Adadelta, Adam, lr_scheduler
 
-from scorecard.data import (
-    chain,
-    digits,
-    loaders,
-    topics,
-)
+from scorecard.data import chain, digits, loaders, topics
 from scorecard.modules import Classifier, FineTuner, LanguageModel
-from scorecard.networks import (
-    CausalTransformer,
-    conv_features,
-    convnet,
-    mlp,
-    tiny_bert,
-)
+from scorecard.networks import CausalTransformer, conv_features, convnet, mlp, tiny_bert
 from scorecard.registry import case, make_run
 
 

@@ -16,27 +16,10 @@ from scorecard.architectures import (
     UNet,
     layers_of,
 )
-from scorecard.data import (
-    VOCAB,
-    chain,
-    digits,
-    loaders,
-    strokes,
-    surface,
-    time_major,
-    topics,
-)
+from scorecard.data import VOCAB, chain, digits, loaders, strokes, surface, time_major, topics
 from scorecard.losses import classify, regress, segment
-from scorecard.modules import (
-    Classifier,
-    LanguageModel,
-    Regressor,
-    Task,
-)
-from scorecard.networks import (
-    convnet,
-    mlp,
-)
+from scorecard.modules import Classifier, LanguageModel, Regressor, Task
+from scorecard.networks import convnet, mlp
 from scorecard.registry import case, make_run
 
 

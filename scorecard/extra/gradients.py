@@ -8,27 +8,11 @@ import torch.nn.functional as F
 from torch import nn
 from torch.optim import SGD
 
-from scorecard.architectures import (
-    Residual,
-    Seq2Seq,
-    layers_of,
-    wave_convnet,
-)
-from scorecard.data import (
-    bandit,
-    digits,
-    loaders,
-    surface,
-    waves,
-)
+from scorecard.architectures import Residual, Seq2Seq, layers_of, wave_convnet
+from scorecard.data import bandit, digits, loaders, surface, waves
 from scorecard.losses import classify, regress
-from scorecard.modules import (
-    Classifier,
-    Task,
-)
-from scorecard.networks import (
-    mlp,
-)
+from scorecard.modules import Classifier, Task
+from scorecard.networks import mlp
 from scorecard.registry import case, make_run
 
 

@@ -6,9 +6,7 @@ import torch
 import torch.nn.functional as F
 from sklearn.datasets import load_breast_cancer
 from torch import nn
-from torch.utils.data import (
-    DataLoader,
-)
+from torch.utils.data import DataLoader
 
 from scorecard.architectures import (
     GraphNet,
@@ -33,16 +31,8 @@ from scorecard.data import (
     waves,
 )
 from scorecard.losses import classify, regress
-from scorecard.modules import (
-    Classifier,
-    FineTuner,
-    Task,
-)
-from scorecard.networks import (
-    convnet,
-    mlp,
-    tiny_bert,
-)
+from scorecard.modules import Classifier, FineTuner, Task
+from scorecard.networks import convnet, mlp, tiny_bert
 from scorecard.registry import case, make_run
 
 

@@ -5,29 +5,11 @@ import torch.nn.functional as F
 from torch import nn
 from torch.optim import SGD, Adam, AdamW
 
-from scorecard.architectures import (
-    Denoiser,
-    Residual,
-    UNet,
-    pretrained,
-)
-from scorecard.data import (
-    VOCAB,
-    chain,
-    digits,
-    loaders,
-    ring,
-    topics,
-)
+from scorecard.architectures import Denoiser, Residual, UNet, pretrained
+from scorecard.data import VOCAB, chain, digits, loaders, ring, topics
 from scorecard.losses import classify, denoise, regress
-from scorecard.modules import (
-    Classifier,
-    FineTuner,
-    Task,
-)
-from scorecard.networks import (
-    mlp,
-)
+from scorecard.modules import Classifier, FineTuner, Task
+from scorecard.networks import mlp
 from scorecard.registry import case, make_run
 
 

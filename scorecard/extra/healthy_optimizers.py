@@ -9,28 +9,11 @@ import torch.nn.functional as F
 from torch import nn
 from torch.optim import SGD, Adam, AdamW, lr_scheduler
 
-from scorecard.architectures import (
-    UNet,
-    pretrained,
-    wave_convnet,
-)
-from scorecard.data import (
-    bandit,
-    digits,
-    loaders,
-    strokes,
-    waves,
-)
+from scorecard.architectures import UNet, pretrained, wave_convnet
+from scorecard.data import bandit, digits, loaders, strokes, waves
 from scorecard.losses import action_value, classify, regress, segment
-from scorecard.modules import (
-    Classifier,
-    ManualTask,
-    Task,
-    each_step,
-)
-from scorecard.networks import (
-    mlp,
-)
+from scorecard.modules import Classifier, ManualTask, Task, each_step
+from scorecard.networks import mlp
 from scorecard.registry import case, make_run
 
 

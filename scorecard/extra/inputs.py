@@ -5,16 +5,9 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.data import (
-    DataLoader,
-    Dataset,
-    IterableDataset,
-)
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from scorecard.architectures import (
-    RecurrentClassifier,
-    UNet,
-)
+from scorecard.architectures import RecurrentClassifier, UNet
 from scorecard.data import (
     as_dataclass,
     bandit,
@@ -28,17 +21,8 @@ from scorecard.data import (
     waves,
 )
 from scorecard.losses import action_value, classify, regress, segment
-from scorecard.modules import (
-    Classifier,
-    FineTuner,
-    Regressor,
-    Task,
-)
-from scorecard.networks import (
-    convnet,
-    mlp,
-    tiny_bert,
-)
+from scorecard.modules import Classifier, FineTuner, Regressor, Task
+from scorecard.networks import convnet, mlp, tiny_bert
 from scorecard.registry import case, make_run
 
 

@@ -4,25 +4,11 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from scorecard.architectures import (
-    RecurrentLanguageModel,
-    UNet,
-)
-from scorecard.data import (
-    bandit,
-    chain,
-    digits,
-    loaders,
-    strokes,
-    time_major,
-)
+from scorecard.architectures import RecurrentLanguageModel, UNet
+from scorecard.data import bandit, chain, digits, loaders, strokes, time_major
 from scorecard.losses import action_value, classify, regress, segment
-from scorecard.modules import (
-    Task,
-)
-from scorecard.networks import (
-    mlp,
-)
+from scorecard.modules import Task
+from scorecard.networks import mlp
 from scorecard.registry import case, make_run
 
 

@@ -22,15 +22,8 @@ from scorecard.data import (
     waves,
 )
 from scorecard.losses import classify, denoise, segment
-from scorecard.modules import (
-    Classifier,
-    Regressor,
-    Task,
-    each_step,
-)
-from scorecard.networks import (
-    mlp,
-)
+from scorecard.modules import Classifier, Regressor, Task, each_step
+from scorecard.networks import mlp
 from scorecard.registry import case, make_run
 
 

@@ -15,23 +15,10 @@ from scorecard.architectures import (
     layers_of,
     wave_convnet,
 )
-from scorecard.data import (
-    bandit,
-    digits,
-    loaders,
-    ring,
-    topics,
-    waves,
-)
+from scorecard.data import bandit, digits, loaders, ring, topics, waves
 from scorecard.losses import action_value, classify, denoise, regress
-from scorecard.modules import (
-    Classifier,
-    ManualTask,
-    Task,
-)
-from scorecard.networks import (
-    mlp,
-)
+from scorecard.modules import Classifier, ManualTask, Task
+from scorecard.networks import mlp
 from scorecard.registry import case, make_run
 
 

@@ -1,9 +1,3 @@
 """The first held-out set, since used for development."""
 
-from scorecard.further import (  # noqa: F401  (importing a module registers its cases)
-    forward,
-    gradients,
-    healthy,
-    inputs,
-    optimizer,
-)
+from scorecard.further import forward, gradients, healthy, inputs, optimizer  # noqa: F401  (importing a module registers its cases)

@@ -8,26 +8,10 @@ import torch.nn.functional as F
 from torch import nn
 from torch.optim import SGD
 
-from scorecard.data import (
-    VOCAB,
-    chain,
-    digits,
-    loaders,
-    surface,
-    topics,
-    waves,
-)
+from scorecard.data import VOCAB, chain, digits, loaders, surface, topics, waves
 from scorecard.losses import classify, regress
-from scorecard.modules import (
-    Classifier,
-    LanguageModel,
-    Task,
-)
-from scorecard.networks import (
-    CausalTransformer,
-    conv_features,
-    mlp,
-)
+from scorecard.modules import Classifier, LanguageModel, Task
+from scorecard.networks import CausalTransformer, conv_features, mlp
 from scorecard.registry import case, make_run
 
 

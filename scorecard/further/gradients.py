@@ -8,19 +8,10 @@ from torch import nn
 from torch.optim import SGD
 
 from scorecard.architectures import Residual
-from scorecard.data import (
-    digits,
-    loaders,
-    surface,
-)
+from scorecard.data import digits, loaders, surface
 from scorecard.losses import regress
-from scorecard.modules import (
-    Classifier,
-    Task,
-)
-from scorecard.networks import (
-    mlp,
-)
+from scorecard.modules import Classifier, Task
+from scorecard.networks import mlp
 from scorecard.registry import case, make_run
 
 

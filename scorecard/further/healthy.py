@@ -8,40 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.optim import SGD, lr_scheduler
-from torch.utils.data import (
-    DataLoader,
-    StackDataset,
-    WeightedRandomSampler,
-)
+from torch.utils.data import DataLoader, StackDataset, WeightedRandomSampler
 
-from scorecard.architectures import (
-    Residual,
-    TemporalConvNet,
-    UNet,
-    layers_of,
-)
-from scorecard.data import (
-    VOCAB,
-    bandit,
-    chain,
-    digits,
-    loaders,
-    ring,
-    standardise,
-    surface,
-)
+from scorecard.architectures import Residual, TemporalConvNet, UNet, layers_of
+from scorecard.data import VOCAB, bandit, chain, digits, loaders, ring, standardise, surface
 from scorecard.losses import classify, regress
-from scorecard.modules import (
-    Classifier,
-    FineTuner,
-    ManualTask,
-    Task,
-    each_step,
-)
-from scorecard.networks import (
-    convnet,
-    mlp,
-)
+from scorecard.modules import Classifier, FineTuner, ManualTask, Task, each_step
+from scorecard.networks import convnet, mlp
 from scorecard.registry import case, make_run
 
 Transition = namedtuple("Transition", "state action reward")

@@ -5,34 +5,13 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.data import (
-    DataLoader,
-    IterableDataset,
-    StackDataset,
-)
+from torch.utils.data import DataLoader, IterableDataset, StackDataset
 
-from scorecard.architectures import (
-    RecurrentClassifier,
-)
-from scorecard.data import (
-    as_dataclass,
-    chain,
-    loaders,
-    surface,
-    topics,
-    waves,
-)
+from scorecard.architectures import RecurrentClassifier
+from scorecard.data import as_dataclass, chain, loaders, surface, topics, waves
 from scorecard.losses import classify
-from scorecard.modules import (
-    FineTuner,
-    LanguageModel,
-    Task,
-)
-from scorecard.networks import (
-    CausalTransformer,
-    mlp,
-    tiny_bert,
-)
+from scorecard.modules import FineTuner, LanguageModel, Task
+from scorecard.networks import CausalTransformer, mlp, tiny_bert
 from scorecard.registry import case, make_run
 
 

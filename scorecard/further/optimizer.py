@@ -15,27 +15,10 @@ from scorecard.architectures import (
     VisionTransformer,
     pretrained,
 )
-from scorecard.data import (
-    chain,
-    digits,
-    loaders,
-    ring,
-    strokes,
-    time_major,
-    topics,
-    waves,
-)
+from scorecard.data import chain, digits, loaders, ring, strokes, time_major, topics, waves
 from scorecard.losses import classify, denoise, segment
-from scorecard.modules import (
-    Classifier,
-    FineTuner,
-    ManualTask,
-    Task,
-)
-from scorecard.networks import (
-    mlp,
-    tiny_bert,
-)
+from scorecard.modules import Classifier, FineTuner, ManualTask, Task
+from scorecard.networks import mlp, tiny_bert
 from scorecard.registry import case, make_run
 
 

@@ -1,9 +1,3 @@
 """Further ways to make each mistake, and healthy practices that resemble one."""
 
-from scorecard.varied import (  # noqa: F401  (importing a module registers its cases)
-    forward,
-    gradients,
-    healthy,
-    inputs,
-    optimizer,
-)
+from scorecard.varied import forward, gradients, healthy, inputs, optimizer  # noqa: F401  (importing a module registers its cases)

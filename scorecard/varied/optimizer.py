@@ -7,20 +7,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.optim import Adagrad, AdamW, RMSprop, lr_scheduler
 
-from scorecard.architectures import (
-    RecurrentClassifier,
-    UNet,
-    VisionTransformer,
-    wave_convnet,
-)
-from scorecard.data import (
-    VOCAB,
-    digits,
-    loaders,
-    strokes,
-    topics,
-    waves,
-)
+from scorecard.architectures import RecurrentClassifier, UNet, VisionTransformer, wave_convnet
+from scorecard.data import VOCAB, digits, loaders, strokes, topics, waves
 from scorecard.losses import classify, segment
 from scorecard.modules import Classifier, Task, each_step
 from scorecard.registry import case, make_run

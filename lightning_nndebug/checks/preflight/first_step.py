@@ -3,16 +3,16 @@
 from contextlib import suppress
 from typing import Any
 
+from lightning_nndebug.backends.batch import map_tensors
 from lightning_nndebug.backends.optimizers import groups_with_a_rate
-from lightning_nndebug.backends.sandbox import Sandbox, StopStep
-from lightning_nndebug.check import Check
+from lightning_nndebug.core.check import Check
+from lightning_nndebug.core.fit import Fit
+from lightning_nndebug.core.probe import Interest, Probe
+from lightning_nndebug.core.sampler import Sampler
 from lightning_nndebug.errors import Unavailable, why_not
-from lightning_nndebug.fit import Fit
-from lightning_nndebug.measure.batch import map_tensors
-from lightning_nndebug.measure.probe import Interest, Probe
 from lightning_nndebug.measure.schedule import base_rate
 from lightning_nndebug.recording.tape import Recording
-from lightning_nndebug.sampler import Sampler
+from lightning_nndebug.sandbox.run import Sandbox, StopStep
 
 
 class FirstStepProbe(Probe):

@@ -11,11 +11,11 @@ from math import prod
 import torch
 from torch import Tensor
 
+from lightning_nndebug.backends.batch import tensors
 from lightning_nndebug.checks.preflight.perturb import UNSEEN_PART, Experiment, changed
+from lightning_nndebug.core.criteria import Criterion
 from lightning_nndebug.errors import Unavailable
 from lightning_nndebug.facts.run import Leak
-from lightning_nndebug.measure.batch import tensors
-from lightning_nndebug.measure.criteria import Criterion
 from lightning_nndebug.measure.objective import supervised
 
 _MOST_MATCHED = 2**22

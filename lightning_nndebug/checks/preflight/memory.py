@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
+from lightning_nndebug.backends.batch import map_tensors, tensors
 from lightning_nndebug.checks.preflight.perturb import Experiment
-from lightning_nndebug.measure.batch import map_tensors, tensors
 
 _SHORTEST = 16
 _ROUNDING = 3e-7

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from lightning_nndebug.backends.batch import map_tensors, row_count, tensors
 from lightning_nndebug.checks.preflight.future import is_time_major
 from lightning_nndebug.checks.preflight.outputs import Output
 from lightning_nndebug.checks.preflight.perturb import Experiment, changed
+from lightning_nndebug.core.forward import ForwardPass
 from lightning_nndebug.errors import Unavailable
 from lightning_nndebug.facts.run import Leak
-from lightning_nndebug.measure.batch import map_tensors, row_count, tensors
-from lightning_nndebug.measure.forward import ForwardPass
 from lightning_nndebug.measure.objective import supervised
 
 

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from lightning_nndebug.backends.batch import first_float, first_rows, row_count
+from lightning_nndebug.core.fit import Fit
+from lightning_nndebug.core.forward import ForwardPass, Names, is_layer
+from lightning_nndebug.core.probe import Interest, Probe
 from lightning_nndebug.errors import Unavailable
-from lightning_nndebug.fit import Fit
-from lightning_nndebug.measure.batch import first_float, first_rows, row_count
-from lightning_nndebug.measure.forward import ForwardPass, Names, is_layer
-from lightning_nndebug.measure.probe import Interest, Probe
 from lightning_nndebug.recording.edits import FewerRows
 from lightning_nndebug.recording.memory import memory_of
 from lightning_nndebug.recording.player import Edit

@@ -10,6 +10,7 @@ from time import monotonic
 import torch
 from torchmetrics.functional.classification import multiclass_accuracy
 
+from lightning_nndebug.backends.batch import row_count
 from lightning_nndebug.backends.optimizers import parameters_of
 from lightning_nndebug.checks.preflight.outputs import ReplayedPass, Rows, fewer_rows, trace
 from lightning_nndebug.checks.preflight.rehearsal import Rehearsal
@@ -20,12 +21,11 @@ from lightning_nndebug.checks.preflight.training import (
     own_rates,
     uses_own_optimizers,
 )
+from lightning_nndebug.core.criteria import Criterion, guessing_loss
+from lightning_nndebug.core.fit import Fit
 from lightning_nndebug.errors import Unavailable
 from lightning_nndebug.facts.run import Overfit
 from lightning_nndebug.finding import Finding
-from lightning_nndebug.fit import Fit
-from lightning_nndebug.measure.batch import row_count
-from lightning_nndebug.measure.criteria import Criterion, guessing_loss
 from lightning_nndebug.measure.objective import main_criterion
 from lightning_nndebug.recording.edits import without_dropout
 from lightning_nndebug.recording.replay import Replay, require_current

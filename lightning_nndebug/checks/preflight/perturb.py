@@ -5,16 +5,16 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from lightning_nndebug.backends.batch import row_count
 from lightning_nndebug.checks.preflight.outputs import Output, Rows, fewer_rows, trace
+from lightning_nndebug.core.fit import Fit
+from lightning_nndebug.core.forward import ForwardPass
 from lightning_nndebug.errors import Unavailable
-from lightning_nndebug.fit import Fit
-from lightning_nndebug.measure.batch import row_count
-from lightning_nndebug.measure.forward import ForwardPass
 from lightning_nndebug.measure.objective import supervised
-from lightning_nndebug.preflight.differences import MASK_MAGNITUDE
 from lightning_nndebug.recording.edits import FixedStatistics
 from lightning_nndebug.recording.replay import Replay
 from lightning_nndebug.recording.tape import Leave, flattened
+from lightning_nndebug.tools.gradcheck.differences import MASK_MAGNITUDE
 
 # Few enough to be cheap, and unlikely to equal any other dimension.
 _ROWS = 7

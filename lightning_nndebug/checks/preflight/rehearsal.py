@@ -4,18 +4,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from lightning_nndebug.cadence import OPENING_STEPS
-from lightning_nndebug.check import Check
+from lightning_nndebug.core.cadence import OPENING_STEPS
+from lightning_nndebug.core.check import Check
+from lightning_nndebug.core.fit import Fit
+from lightning_nndebug.core.monitor import Monitor
+from lightning_nndebug.core.probe import Probe
 from lightning_nndebug.finding import Finding
-from lightning_nndebug.fit import Fit
 from lightning_nndebug.measure.arrivals import ArrivalProbe
 from lightning_nndebug.measure.gradients import GradientProbe
 from lightning_nndebug.measure.graph import GraphProbe
 from lightning_nndebug.measure.initial import InitialWeightsProbe
 from lightning_nndebug.measure.objective import ObjectiveProbe
-from lightning_nndebug.measure.probe import Probe
 from lightning_nndebug.measure.wiring import WiringProbe
-from lightning_nndebug.monitor import Monitor
 from lightning_nndebug.rules import forward, loss, reach, wiring
 from lightning_nndebug.thresholds import Thresholds
 

@@ -9,7 +9,6 @@ from typing import TypeVar
 
 import torch
 
-from lightning_nndebug.backends.sandbox import give_back_memory
 from lightning_nndebug.checks.preflight.first_step import FirstStepProbe
 from lightning_nndebug.checks.preflight.future import find_future_leak
 from lightning_nndebug.checks.preflight.memory import find_forgotten_start
@@ -17,15 +16,16 @@ from lightning_nndebug.checks.preflight.mixing import find_batch_mixing
 from lightning_nndebug.checks.preflight.overfit import OverfitTest
 from lightning_nndebug.checks.preflight.perturb import Experiment
 from lightning_nndebug.checks.preflight.rehearsal import UNTRAINED_PART
-from lightning_nndebug.diagnosis import fold
+from lightning_nndebug.core.diagnosis import fold
+from lightning_nndebug.core.fit import Fit
+from lightning_nndebug.core.reporter import Reporter
+from lightning_nndebug.core.run import History
 from lightning_nndebug.errors import Unavailable, describe
 from lightning_nndebug.facts.run import Overfit, Verdict
 from lightning_nndebug.finding import Finding, Findings
-from lightning_nndebug.fit import Fit
-from lightning_nndebug.record import History
 from lightning_nndebug.recording.replay import Replay, replaying
 from lightning_nndebug.recording.tape import Recording
-from lightning_nndebug.reporter import Reporter
+from lightning_nndebug.sandbox.run import give_back_memory
 from lightning_nndebug.thresholds import Thresholds
 
 T = TypeVar("T")

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from lightning_nndebug.backends.copying import require_room
 from lightning_nndebug.backends.norms import norms_of
 from lightning_nndebug.backends.optimizers import (
     SIDE_RUN_SCALE,
@@ -18,13 +17,14 @@ from lightning_nndebug.backends.optimizers import (
     torch_class_of,
 )
 from lightning_nndebug.checks.preflight.outputs import Rows
+from lightning_nndebug.core.fit import Fit
+from lightning_nndebug.core.monitor import Monitor
 from lightning_nndebug.errors import Unavailable
-from lightning_nndebug.fit import Fit
 from lightning_nndebug.measure.schedule import base_rate
-from lightning_nndebug.monitor import Monitor
 from lightning_nndebug.recording.memory import copy_size
 from lightning_nndebug.recording.player import as_unavailable
 from lightning_nndebug.recording.replay import Replay, stand_in
+from lightning_nndebug.sandbox.copying import require_room
 
 _ADAM_RATE = 3e-4
 # A weight, its gradient and two moments.

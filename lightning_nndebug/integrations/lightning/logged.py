@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 from torchmetrics import Metric
 
-from lightning_nndebug.fit import Fit
+from lightning_nndebug.core.fit import Fit
 
 # A larger state, such as FID's covariance, is not worth a copy at every step.
 _MOST_VALUES = 2**16

@@ -9,13 +9,13 @@ from torch.optim import Optimizer
 
 from lightning_nndebug.backends import private
 from lightning_nndebug.backends.select import is_named
-from lightning_nndebug.cadence import OPENING_STEPS
 from lightning_nndebug.core.boundary import Boundary, contained
-from lightning_nndebug.core.gate import Gate
-from lightning_nndebug.core.patch import Patch
-from lightning_nndebug.loops.trainer_fit import ends_window
-from lightning_nndebug.measure.steps import Reading
-from lightning_nndebug.monitor import Monitor
+from lightning_nndebug.core.cadence import OPENING_STEPS
+from lightning_nndebug.core.meter import Reading
+from lightning_nndebug.core.monitor import Monitor
+from lightning_nndebug.integrations.gate import Gate
+from lightning_nndebug.integrations.lightning.fit import ends_window
+from lightning_nndebug.integrations.patch import Patch
 
 # A loss scale is a power of two, and no scaler starts lower.
 _LEAST_SCALE = 128

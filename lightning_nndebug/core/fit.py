@@ -1,0 +1,129 @@
+"""What the checks may know of the fit that they watch, whichever loop runs it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from lightning_nndebug.backends.base import Backend
+from lightning_nndebug.backends.generators import has_hidden_generator
+from lightning_nndebug.backends.private import own_children, own_parameters
+from lightning_nndebug.core.run import History, Plan, Track
+from lightning_nndebug.errors import Unavailable
+from lightning_nndebug.names import clean_name
+from lightning_nndebug.sandbox.run import Sandbox
+from lightning_nndebug.storage.location import Location
+
+
+class Fit:
+    """A model, its optimizers and their history. Each kind of loop adds what it can offer.
+
+    Attributes:
+        modules: Every module by the user's own name. The root's is empty.
+        parameters: Every parameter by the user's own name; a tied one once.
+        optimized: Per optimizer, the parameters that it updates.
+        layout: Goes up whenever one of those three changes.
+        first_rates: The learning rate of each parameter group before the first step, by its ``id``.
+        walked_at: The age of the fit at which they were last compared with the model.
+        accumulation: The batches in a full window, or None if only the user knows.
+        loss_factor: What the loss was divided by before it was handed to backward.
+        several_passes: Whether one batch may run forward again after a backward.
+        log_every_n_steps: Spacing of the writes to the loggers; 0 for never.
+        folder: Where this fit's record, captures and report go. None when nothing is written.
+    """
+
+    accumulation: int | None = None
+    loss_factor = 1.0
+    several_passes = False
+    log_every_n_steps = 0
+    folder: Location | None = None
+
+    def __init__(
+        self, model: nn.Module, optimizers: Sequence[Optimizer], backend: Backend | None = None
+    ) -> None:
+        self.model = model
+        self.optimizers = list(optimizers)
+        self.backend = backend or Backend()
+        self.history = History()
+        self.modules: dict[str, nn.Module] = {}
+        self.module_names: dict[int, str] = {}
+        self.parameters: dict[str, nn.Parameter] = {}
+        self.parameter_names: dict[int, str] = {}
+        self.optimized: list[list[nn.Parameter]] = []
+        self.layout = 0
+        self.first_rates: dict[int, float] = {}
+        self._identities: list[Any] = []
+        self.refresh()
+
+    @property
+    def device(self) -> torch.device:
+        return next((p.device for p in self.parameters.values()), torch.device("cpu"))
+
+    def refresh(self) -> None:
+        """Notice replaced layers and new parameter groups."""
+        self.walked_at = self.history.age
+        optimized = [self.backend.optimized(optimizer) for optimizer in self.optimizers]
+        if self._identify(optimized) == self._identities:
+            return
+        self.optimized = optimized
+        self.layout += 1
+        self.module_names = {id(m): clean_name(name) for name, m in self.model.named_modules()}
+        self.modules = {self.module_names[id(m)]: m for m in self.model.modules()}
+        # After a validation run, FSDP2 leaves gathered stand-ins in the modules.
+        shards = {name: p for name, p in self.parameters.items() if self.backend.is_sharded(p)}
+        current = {clean_name(name): p for name, p in self.named_parameters()}
+        self.parameters = {name: shards.get(name, p) for name, p in current.items()}
+        self.parameter_names = {id(p): name for name, p in self.parameters.items()}
+        self._identities = self._identify(optimized)
+        for optimizer in map(self.backend.inner, self.optimizers[len(self.history.tracks) :]):
+            adaptive = not isinstance(optimizer, torch.optim.SGD)
+            rate = float(getattr(optimizer, "defaults", {}).get("lr") or 0.0)
+            maximizes = all(group.get("maximize") for group in optimizer.param_groups)
+            self.history.tracks.append(Track(type(optimizer).__name__, adaptive, rate, maximizes))
+
+    def _identify(self, optimized: list[list[nn.Parameter]]) -> list[Any]:
+        modules = self.modules.values()
+        return [
+            [id(parameter) for module in modules for parameter in own_parameters(module).values()],
+            [id(child) for module in modules for child in own_children(module).values()],
+            [list(map(id, parameters)) for parameters in optimized],
+        ]
+
+    def named_parameters(self) -> list[tuple[str, nn.Parameter]]:
+        return list(self.model.named_parameters())
+
+    def plan(self) -> Plan:
+        return Plan()
+
+    def schedulers(self) -> list[tuple[Any, str, int, str | None]]:
+        """Each scheduler with its interval, its frequency and the metric that it monitors."""
+        return []
+
+    def loader(self) -> Any:
+        """The source of the training batches, if the loop knows it."""
+        return None
+
+    def batches_per_epoch(self) -> int | None:
+        return None
+
+    def metric(self, name: str) -> float | None:
+        """The latest value that the user logged under this name."""
+        return None
+
+    def cannot_replay(self) -> str | None:
+        """Why a recording of this fit's step would be of no use, if so."""
+        if any(map(self.backend.is_sharded, self.parameters.values())):
+            return "the step of a sharded model cannot be replayed"
+        if any(map(has_hidden_generator, self.modules.values())):
+            return "a replay would change the dropout of a cuDNN recurrence"
+        return None
+
+    def sandbox(self, share_weights: bool = False) -> Sandbox:
+        """A copy of the model and its optimizers that can run a training step on the side.
+
+        Raises:
+            Unavailable: With the reason, if there can be none.
+        """
+        raise Unavailable("this loop does not say how to run a training step")

@@ -1,0 +1,292 @@
+"""Shows one forward pass to the probes, through one set of hooks."""
+
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.overrides import TorchFunctionMode
+
+from lightning_nndebug.backends import private
+from lightning_nndebug.backends.batch import tensors
+from lightning_nndebug.backends.source import as_caller
+from lightning_nndebug.core.lineage import Lineage
+from lightning_nndebug.core.probe import Interest, Probe
+from lightning_nndebug.names import clean_name
+from lightning_nndebug.recording.compiled import stepping_aside, unannounced_hooks
+from lightning_nndebug.recording.custom_functions import CustomFunctions
+from lightning_nndebug.recording.effects import name_of
+from lightning_nndebug.recording.recorder import Recorder
+from lightning_nndebug.recording.tape import Recording
+
+# In eval mode these take a fused path with other rounding, unless a function mode or a hook of
+# their own is present.
+_FUSED_IN_EVAL = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
+
+
+def has_matrix(module: nn.Module) -> bool:
+    return any(p is not None and p.ndim > 1 for p in private.own_parameters(module).values())
+
+
+def is_layer(module: nn.Module) -> bool:
+    """Whether the module computes something itself, as opposed to holding others."""
+    children = private.own_children(module)
+    is_opaque = isinstance(module, nn.MultiheadAttention) or "_orig_mod" in children
+    return not children or is_opaque or "parametrizations" in children
+
+
+def _may_fuse(module: nn.Module, args: Any) -> bool:
+    if not isinstance(module, _FUSED_IN_EVAL) or module.training:
+        return False
+    with private.unobserved():
+        # An encoder asks only its first layer whether it needs gradients.
+        asked = module.layers[0] if isinstance(module, nn.TransformerEncoder) else module
+        given = [*asked.parameters(), *(value for value in args[:1] if isinstance(value, Tensor))]
+        return not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in given))
+
+
+def _is_matrix_layer(modules: dict[str, nn.Module], name: str) -> bool | None:
+    """None unless it is a layer with parameters. Ask after its forward, in case it is lazy."""
+    module = modules[name]
+    with private.unobserved():
+        return has_matrix(module) if private.own_parameters(module) and is_layer(module) else None
+
+
+class Names:
+    """The user's own names for the modules and parameters of a model or of its copy."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.of_module = {id(module): clean_name(name) for name, module in model.named_modules()}
+        self.of_parameter = {id(p): clean_name(name) for name, p in model.named_parameters()}
+        self.root = model
+        self.modules = {self.of_module[id(module)]: module for module in model.modules()}
+        self.is_matrix_layer = cache(partial(_is_matrix_layer, self.modules))
+
+
+class _Functions(TorchFunctionMode):
+    def __init__(self, forward: "ForwardPass") -> None:
+        super().__init__()
+        self.forward = forward
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.compiler.is_compiling():
+            return func(*args, **kwargs)
+        forward, call = self.forward, as_caller()
+        if forward.recorder is not None and forward.is_live():
+            result = forward.recorder.run(func, args, kwargs, call)
+        else:
+            result = call(func, args, kwargs)
+        if getattr(func, "__name__", "") != "__get__" or isinstance(result, Tensor):
+            forward.show_function(name_of(func), args, kwargs, result)
+        return result
+
+
+class ForwardPass:
+    """While entered, hands module outputs and function calls to the probes that asked.
+
+    Attributes:
+        stack: The names of the modules that are running, outermost first.
+        layer: The layer with parameters that ran last, and its name.
+        matrix_calls: How many calls to layers with a weight matrix have ended.
+        losses: What was handed to backward, detached.
+        recorder: Set while the pass is being recorded.
+        ran_compiled: Whether compiled code ran, which no hook sees into.
+        depends_on_mode: In a replay, set by each call from code that branches on ``training``.
+    """
+
+    def __init__(
+        self,
+        names: Names,
+        batch: Any,
+        interests: Sequence[tuple[Probe, Interest]],
+        on_error: Callable[[Probe, Exception], None] | None = None,
+    ) -> None:
+        self.names = names
+        self.probes = [probe for probe, _ in interests]
+        self.stack: list[str] = []
+        self.layer: tuple[str, nn.Module] | None = None
+        self.matrix_calls = 0
+        self.losses: list[Tensor] = []
+        self.loss_factor = 1.0
+        self.paused = False
+        self._interests = list(interests)
+        self._on_error = on_error
+        self._thread = threading.get_ident()
+        self._exit = ExitStack()
+        self._hooks = ExitStack()
+        self._fused: nn.Module | None = None
+        self._seen: set[int] = set()
+        self._chosen: set[int] = set()
+        self.ran_compiled = self.depends_on_mode = False
+        self._traces = any(interest.lineage for _, interest in interests)
+        self.lineage = Lineage(batch if self._traces else None)
+        self._listeners = [(p, i) for p, i in interests if i.functions or i.every_function]
+        self.recorder: Recorder | None = None
+        self.custom_functions: CustomFunctions | None = None
+        if any(interest.recording for _, interest in interests):
+            self.recorder = Recorder(names.root, tensors(batch), self._drop_recording)
+            self.custom_functions = CustomFunctions(self.recorder, self._sees_calls)
+        needs_mode = self._listeners or self._traces or self.recorder
+        self._mode = _Functions(self) if needs_mode else None
+        self._mode_position: int | None = None
+
+    @property
+    def where(self) -> str | None:
+        """The innermost running module, unless that is the root."""
+        return (self.stack[-1] or None) if self.stack else None
+
+    @property
+    def hides_layers(self) -> bool:
+        """Whether compiled code ran, and some layers were not seen."""
+        return self.ran_compiled and any(
+            id(module) not in self._seen
+            for module in self.names.root.modules()
+            if private.own_parameters(module) and is_layer(module)
+        )
+
+    def __enter__(self) -> "ForwardPass":
+        with ExitStack() as stack:
+            stack.enter_context(
+                stepping_aside(self._leave_for_compiled, self._return_from_compiled)
+            )
+            stack.callback(self._hooks.close)
+            self._add_hooks()
+            if self._mode is not None:
+                private.insert_mode(self._mode)
+                stack.callback(private.remove_mode, self._mode)
+            self._exit = stack.pop_all()
+        return self
+
+    def _add_hooks(self) -> None:
+        """Global ones, since a module's own would go into a copy that the step makes or saves."""
+        hooks = self._hooks
+        hooks.enter_context(unannounced_hooks())
+        wanted = [interest.modules for _, interest in self._interests]
+        if self._mode is not None or None in wanted:
+            hooks.enter_context(register_module_forward_pre_hook(self.enter_module))
+            hooks.enter_context(register_module_forward_hook(self.leave_module, always_call=True))
+        else:
+            modules = self.names.modules
+            self._chosen = {id(modules[n]) for names in wanted for n in names or () if n in modules}
+            hooks.enter_context(register_module_forward_hook(self._after_chosen_module))
+        if self.custom_functions is not None:
+            hooks.enter_context(self.custom_functions.intercepted())
+
+    def _leave_for_compiled(self) -> None:
+        self.ran_compiled |= not self.paused
+        self._hooks.close()
+        if self._fused is None:
+            self._take_mode_out()
+
+    def _return_from_compiled(self) -> None:
+        self._add_hooks()
+        if self._fused is None:
+            self._put_mode_back()
+
+    def _take_mode_out(self) -> None:
+        self._mode_position = None if self._mode is None else private.remove_mode(self._mode)
+
+    def _put_mode_back(self) -> None:
+        if self._mode is not None and self._mode_position is not None:
+            private.insert_mode(self._mode, self._mode_position)
+
+    def __exit__(self, *exception: object) -> None:
+        self.paused = True
+        self._exit.close()
+        # These point back here, and a cycle would keep the logits until a garbage collection.
+        self._mode = self.recorder = self.custom_functions = None
+
+    def end_recording(self) -> Recording | None:
+        """The recording so far, if one is being made. Later calls are left out of it."""
+        recorder, self.recorder = self.recorder, None
+        return None if recorder is None else recorder.finish(self.ran_compiled)
+
+    def is_live(self) -> bool:
+        if self.paused or torch.compiler.is_compiling() or private.is_replaying():
+            return False
+        return threading.get_ident() == self._thread
+
+    def _sees_calls(self) -> bool:
+        return self.recorder is not None and private.has_mode(self._mode) and self.is_live()
+
+    def enter_module(self, module: nn.Module, args: Any) -> None:
+        if not self.is_live():
+            return
+        self.stack.append(self.names.of_module.get(id(module), self.where or ""))
+        if self.recorder is not None:
+            self.recorder.enter_module(module)
+        if self._mode is not None and self._fused is None and _may_fuse(module, args):
+            self._fused = module
+            self._take_mode_out()
+
+    def leave_module(self, module: nn.Module, args: Any, output: Any) -> None:
+        if self._fused is module:
+            self._fused = None
+            self._put_mode_back()
+        if not self.stack or not self.is_live():
+            return
+        self.stack.pop()
+        if self.recorder is not None:
+            self.recorder.leave_module(module, args, output)
+        if self._traces:
+            with private.unobserved():
+                self._follow(self.lineage.pass_through, args, output)
+        self._after_module(module, args, output)
+
+    def _follow(self, step: Callable[..., None], *args: Any) -> None:
+        try:
+            step(*args)
+        except Exception as error:
+            self._traces = False
+            for probe in [probe for probe, interest in self._interests if interest.lineage]:
+                self._drop(probe, error)
+
+    def _drop_recording(self, error: Exception) -> None:
+        for probe in [probe for probe, interest in self._interests if interest.recording]:
+            self._drop(probe, error)
+
+    def _after_chosen_module(self, module: nn.Module, args: Any, output: Any) -> None:
+        if id(module) not in self._chosen:
+            self._seen.add(id(module))
+        elif self.is_live():
+            self._after_module(module, args, output)
+
+    def _after_module(self, module: nn.Module, args: Any, output: Any) -> None:
+        name = self.names.of_module.get(id(module))
+        self._seen.add(id(module))
+        for probe, interest in self._interests:
+            if interest.modules is None or name in interest.modules:
+                try:
+                    with private.unobserved():
+                        probe.on_module(self, "" if name is None else name, module, output)
+                except Exception as error:
+                    self._drop(probe, error)
+        if name and (is_matrix := self.names.is_matrix_layer(name)) is not None:
+            self.layer = name, module
+            self.matrix_calls += is_matrix
+
+    def show_function(self, name: str, args: Any, kwargs: Any, result: Any) -> None:
+        listeners = [p for p, i in self._listeners if i.every_function or name in i.functions]
+        if not (listeners or self._traces) or not self.is_live():
+            return
+        with private.unobserved():
+            for probe in listeners:
+                try:
+                    probe.on_function(self, name, args, kwargs, result)
+                except Exception as error:
+                    self._drop(probe, error)
+            if self._traces:
+                self._follow(self.lineage.follow, name, args, kwargs, result, self.where)
+
+    def _drop(self, probe: Probe, error: Exception) -> None:
+        if self._on_error is None:
+            raise error
+        self.probes = [other for other in self.probes if other is not probe]
+        self._interests = [pair for pair in self._interests if pair[0] is not probe]
+        self._listeners = [pair for pair in self._listeners if pair[0] is not probe]
+        self._on_error(probe, error)

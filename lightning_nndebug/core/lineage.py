@@ -1,0 +1,280 @@
+"""Follows the batch through a forward pass: what enters the model, and what meets in the loss."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+from weakref import ref
+
+from torch import Size, Tensor, broadcast_shapes, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from lightning_nndebug.backends.batch import all_tensors
+from lightning_nndebug.backends.source import calling_line
+from lightning_nndebug.backends.values import dense_values, is_dense, is_sparse, whole_values
+from lightning_nndebug.core.criteria import (
+    CRITERIA,
+    DIFFERENCE,
+    Criterion,
+    first_predictions,
+    plain_operands,
+    read_criterion,
+    read_gather,
+)
+from lightning_nndebug.facts.data import Broadcast, SquashedInput
+
+_NORMALISING = {"batch_norm", "layer_norm", "group_norm", "instance_norm", "rms_norm"}
+_CHANNELS_FIRST = {f"conv{kind}{n}d" for kind in ("", "_transpose") for n in (1, 2, 3)}
+_WEIGHING = {
+    *_CHANNELS_FIRST,
+    *("linear", "matmul", "__matmul__", "mm", "addmm", "einsum", "multi_head_attention_forward"),
+    *(cell + end for cell in ("lstm", "gru", "rnn_tanh", "rnn_relu") for end in ("", "_cell")),
+}
+_REARRANGING = {
+    *("view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze"),
+    *("transpose", "permute", "movedim", "t", "T", "mT", "contiguous", "clone", "__getitem__"),
+    *("to", "float", "double", "half", "bfloat16", "type", "type_as", "cat", "stack", "mean"),
+    *("clamp", "clip", "interpolate", "dropout"),
+}
+_SUBTRACTING = {"sub", "subtract", "__sub__", "__rsub__"}
+_ARITHMETIC = {*_SUBTRACTING, "mul", "__mul__", "__rmul__", "div", "true_divide", "__truediv__"}
+_EXPECTS_NO_PROBABILITIES = {
+    "cross_entropy",
+    "log_softmax",
+    "logsumexp",
+    "nll_loss",
+    "kl_div",
+    "binary_cross_entropy_with_logits",
+    *("ctc_loss", "log_sigmoid", "soft_margin_loss", "multilabel_soft_margin_loss"),
+}
+_GAUSSIAN = {"randn", "randn_like", "normal", "normal_"}
+_JOINING = {"cat", "stack"}
+_SHAPE_ONLY = {"to", "type_as", "view_as", "reshape_as", "expand_as"}
+
+
+class Origin(NamedTuple):
+    """Where a tensor's values come from.
+
+    Attributes:
+        leaves: Positions of the batch's tensors that went into it.
+        weighted: Whether a parameter went into it.
+        squash: The softmax, log_softmax, sigmoid or ReLU that made it, and where that ran.
+        widened: Whether it was just given a further axis, as for a pairwise difference.
+    """
+
+    leaves: frozenset[int] = frozenset()
+    weighted: bool = False
+    squash: tuple[str, str | None] | None = None
+    widened: bool = False
+
+    @property
+    def is_data(self) -> bool:
+        return bool(self.leaves) and not self.weighted
+
+
+_CONSTANT, _WEIGHT = Origin(), Origin(weighted=True)
+_UNTRACED = Origin(frozenset({-1}), weighted=True)
+
+
+@dataclass
+class Entry:
+    """Data as a first layer received it, and the module that normalises that layer's output."""
+
+    where: str
+    values: Tensor
+    leaves: frozenset[int]
+    channels_first: bool
+    normalises: bool
+    normalised_by: str | None = None
+
+
+def operands(args: Any, kwargs: Any) -> list[Tensor]:
+    found = []
+    for value in (*args, *kwargs.values()):
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, list | tuple):
+            found.extend(item for item in value if isinstance(item, Tensor))
+    return found
+
+
+def copies_only_shape(name: str) -> bool:
+    return name.endswith("_like") or name.startswith("new_")
+
+
+def _first_scores(given: Tensor) -> Tensor | None:
+    """None unless there are several samples and classes, and all classes are on this rank."""
+    values = whole_values(given) if is_dense(given) else None
+    if values is None or values.ndim < 2 or min(values.shape[:2]) < 2 or not values.numel():
+        return None
+    return first_predictions(values)
+
+
+class Lineage:
+    """The origins of the tensors in one forward pass.
+
+    Attributes:
+        entries: The floating-point data that met a weight.
+        criteria: The loss functions that were called.
+        difference: The last subtraction of data from a prediction, as in a hand-written loss.
+        lookups: The origin and shape of each tensor of tokens that was embedded.
+        draws_latent: Whether Gaussian noise was drawn after the batch had met a weight.
+        counts_choices: Whether the model's own hard choices were counted, as for an expert's queue.
+        uses_batch: Whether anything from the batch met anything weighted.
+    """
+
+    def __init__(self, batch: Any) -> None:
+        self.leaves = all_tensors(batch)
+        self.entries: list[Entry] = []
+        self.criteria: list[Criterion] = []
+        self.difference: Criterion | None = None
+        self.squashed: SquashedInput | None = None
+        self.broadcast: Broadcast | None = None
+        self.lookups: set[tuple[frozenset[int], Size]] = set()
+        self.uses_batch = self.draws_latent = self.counts_choices = False
+        self._first_output: ref[Tensor] | None = None
+        self._origins = WeakIdKeyDictionary()
+        for position, leaf in enumerate(self.leaves):
+            self._origins[leaf] = Origin(frozenset({position}))
+
+    def origin(self, tensor: Tensor) -> Origin:
+        if isinstance(tensor, nn.Parameter):
+            return _WEIGHT
+        known: Origin | None = self._origins.get(tensor)
+        if known is not None:
+            return known
+        # Custom autograd functions and TorchScript hide their work from a function mode.
+        return _UNTRACED if tensor.requires_grad else _CONSTANT
+
+    def pass_through(self, args: Any, output: Any) -> None:
+        """Bridge a module whose inside could not be seen."""
+        # torch refuses to move a quantized or sharded parameter that has a weak reference.
+        is_result = isinstance(output, Tensor) and not isinstance(output, nn.Parameter)
+        if is_result and output not in self._origins:
+            leaves = [self.origin(tensor).leaves for tensor in operands(args, {})]
+            self._origins[output] = Origin(frozenset().union(*leaves), weighted=True)
+
+    def follow(self, name: str, args: Any, kwargs: Any, result: Any, where: str | None) -> None:
+        results = [args[0]] if name == "__setitem__" else operands([result], {})
+        self.draws_latent |= self.uses_batch and name in _GAUSSIAN
+        if not results or copies_only_shape(name):
+            return
+        inputs = operands(args, kwargs)[: 1 if name in _SHAPE_ONLY else None]
+        origins = [self.origin(tensor) for tensor in inputs]
+        if not origins:
+            return
+        leaves = frozenset().union(*(origin.leaves for origin in origins))
+        weighted = any(origin.weighted for origin in origins)
+        if weighted and leaves:
+            self.uses_batch |= leaves != _UNTRACED.leaves
+            self._inspect(name, args, kwargs, inputs, origins, results[0], where)
+        squash = None
+        if name in ("softmax", "log_softmax", "sigmoid", "sigmoid_", "relu", "relu_"):
+            squash = name.rstrip("_"), where
+        elif name in _REARRANGING and (name not in _JOINING or all(o.squash for o in origins)):
+            squash = origins[0].squash
+        widened = name in ("unsqueeze", "__getitem__") and results[0].ndim > inputs[0].ndim
+        for tensor in results:
+            if not isinstance(tensor, nn.Parameter):
+                self._origins[tensor] = Origin(leaves, weighted, squash, widened)
+
+    def _inspect(
+        self,
+        name: str,
+        args: Any,
+        kwargs: Any,
+        inputs: list[Tensor],
+        origins: list[Origin],
+        result: Tensor,
+        where: str | None,
+    ) -> None:
+        if (name in _WEIGHING or name in _NORMALISING) and _WEIGHT in origins:
+            for tensor, origin in zip(inputs, origins, strict=True):
+                is_input = origin.is_data and tensor.is_floating_point()
+                if is_input and (values := dense_values(tensor)) is not None and values.numel():
+                    flags = name in _CHANNELS_FIRST, name in _NORMALISING
+                    self.entries.append(Entry(where or "", values, origin.leaves, *flags))
+                    self._first_output = ref(result)
+                    break
+        if name in _NORMALISING and self._first_output and self._first_output() is inputs[0]:
+            self.entries[-1].normalised_by = where
+        if name == "embedding" and origins[0].is_data and is_dense(inputs[0]):
+            self.lookups.add((origins[0].leaves, inputs[0].shape))
+        if not result.requires_grad:
+            self.counts_choices |= name == "cumsum"
+            return
+        # Unreduced, nll_loss also serves to pick out the probability of the label.
+        is_lookup = name == "nll_loss" and result.ndim > 0
+        if self.squashed is None and not is_lookup:
+            self._note_squash(name, inputs[0], origins[0], where)
+        squash = origins[0].squash
+        if name == "gather" and squash and squash[0] == "log_softmax" and origins[-1].is_data:
+            picked = read_gather(args, kwargs, result)
+            if picked is not None:
+                picked.input_leaves, picked.target_leaves = origins[0].leaves, origins[-1].leaves
+                self.criteria.append(picked)
+        if name in CRITERIA and len(inputs) > 1:
+            if not inputs[0].requires_grad:  # The arguments were swapped, which MSE allows.
+                inputs, origins = inputs[1::-1], origins[1::-1]
+            criterion = read_criterion(name, inputs[0], inputs[1], kwargs, result)
+            if criterion.target.is_meta or inputs[0].is_complex():
+                return
+            criterion.is_rectified = (origins[0].squash or [None])[0] == "relu"
+            criterion.input_leaves = origins[0].leaves
+            criterion.target_leaves = origins[1].leaves if origins[1].is_data else frozenset()
+            self.criteria.append(criterion)
+            if criterion.is_elementwise:
+                self._note_broadcast(criterion.prediction, criterion.target, name)
+        elif name in _ARITHMETIC and len(inputs) == 2:
+            self._note_arithmetic(name, inputs, origins)
+
+    def _note_squash(self, name: str, given: Tensor, origin: Origin, where: str | None) -> None:
+        kind, place = origin.squash or (None, where)
+        kind = None if kind == "relu" else kind
+        if name not in _EXPECTS_NO_PROBABILITIES:
+            kind = kind if kind == name == "sigmoid" else None
+        elif kind == "log_softmax":  # Applying it twice changes nothing.
+            kind = None
+        elif kind is None and (rows := _first_scores(given)) is not None:
+            # What was written by hand shows in the values.
+            if name == "cross_entropy" and rows.min() >= 0 and (rows.sum(1) - 1).abs().max() < 1e-3:
+                kind = None if rows.round().equal(rows) else "softmax"  # One-hot is a decision.
+            elif name in ("nll_loss", "ctc_loss") and rows.max() > 1e-2:
+                kind = "layer"
+        if kind is not None:
+            self.squashed = SquashedInput(place, kind, name, calling_line())
+
+    def _note_arithmetic(self, name: str, inputs: list[Tensor], origins: list[Origin]) -> None:
+        if not inputs[0].requires_grad:
+            inputs, origins = inputs[::-1], origins[::-1]
+        prediction, target = inputs
+        if target.requires_grad or not (origins[0].leaves and origins[1].leaves):
+            return
+        if prediction.is_nested != target.is_nested or any(map(is_sparse, inputs)):
+            return
+        inputs = [*plain_operands(prediction, target)]
+        prediction, target = inputs
+        if target.is_meta:
+            return
+        wider = max((0, 1), key=lambda side: inputs[side].ndim)
+        # Equal ranks, or a new inner axis, are how people ask for all pairs on purpose.
+        pairwise = origins[wider].widened and inputs[wider].shape[-1] > 1
+        if prediction.ndim != target.ndim and not pairwise:
+            self._note_broadcast(prediction, target)
+        is_real = not (prediction.is_complex() or target.is_complex())
+        is_error = name in _SUBTRACTING and origins[1].is_data and is_real
+        if is_error and prediction.shape == target.shape:
+            self.difference = Criterion(DIFFERENCE, prediction, target)
+            self.difference.input_leaves = origins[0].leaves
+            self.difference.target_leaves = origins[1].leaves
+
+    def _note_broadcast(
+        self, prediction: Tensor, target: Tensor, criterion: str | None = None
+    ) -> None:
+        shapes = tuple(prediction.shape), tuple(target.shape)
+        if prediction.is_meta or shapes[0] == shapes[1]:
+            return
+        result = broadcast_shapes(*shapes)
+        # A target that was itself broadcast, as in reward + value, is square already.
+        is_square = shapes[1] == (prediction.numel(),) * 2 and criterion is not None
+        counts_agree = prediction.numel() == target.numel() or is_square
+        if self.broadcast is None and counts_agree and prediction.numel() < result.numel():
+            self.broadcast = Broadcast(*shapes, tuple(result), calling_line(), criterion)

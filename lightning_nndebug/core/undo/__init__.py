@@ -1,0 +1,1 @@
+"""What a guard keeps of a step, to take it back."""

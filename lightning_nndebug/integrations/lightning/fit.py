@@ -1,0 +1,166 @@
+"""What a Lightning Trainer can tell about its fit."""
+
+from collections.abc import Sequence, Sized
+from math import ceil, isfinite
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_nndebug.backends.select import backend_for, is_named
+from lightning_nndebug.core.fit import Fit
+from lightning_nndebug.core.run import Plan
+from lightning_nndebug.integrations.lightning.sandbox import TrainerSandbox
+from lightning_nndebug.integrations.outputs import loggers_and_writers, run_folder
+from lightning_nndebug.sandbox.run import Sandbox
+from lightning_nndebug.storage.location import locate
+
+# What Lightning puts in when the user names no end.
+_DEFAULT_MAX_EPOCHS = 1000
+
+
+def logger_step(trainer: Any) -> int:
+    """The x axis of ``self.log``. ``global_step`` runs ahead of it with several optimizers."""
+    return trainer.fit_loop.epoch_loop._batches_that_stepped
+
+
+def ends_window(trainer: Any) -> bool:
+    """Whether Lightning asked for a step in this batch. The module may not have taken it."""
+    is_engines = trainer.strategy.handles_gradient_accumulation
+    return not (is_engines or trainer.fit_loop._should_accumulate())
+
+
+def validation_metrics(trainer: Any) -> dict[str, float]:
+    """The scalars that were logged during validation."""
+    results = trainer.fit_loop.epoch_loop.val_loop._results
+    values = trainer.callback_metrics
+    names = [
+        meta.name + results.DATALOADER_SUFFIX.format(meta.dataloader_idx)
+        if meta.add_dataloader_idx and meta.dataloader_idx is not None
+        else meta.name
+        for meta in (metric.meta for metric in results.result_metrics)
+    ]
+    return {
+        n: float(values[n])
+        for n in names
+        if isinstance(values.get(n), Tensor) and values[n].numel() == 1
+    }
+
+
+def _overrides(module: object, method: str) -> bool:
+    return not getattr(type(module), method).__qualname__.startswith("LightningModule.")
+
+
+def _last_batch_size(loader: Any, batches: int | None) -> int | None:
+    size, sampler = getattr(loader, "batch_size", None), getattr(loader, "sampler", None)
+    if not (size and batches and isinstance(sampler, Sized)):
+        return None
+    rest = len(sampler) - (batches - 1) * size
+    return rest if 0 < rest < size else None
+
+
+class TrainerFit(Fit):
+    def __init__(self, trainer: Any) -> None:
+        self.trainer = trainer
+        module = trainer.lightning_module
+        scaler = getattr(trainer.precision_plugin, "scaler", None)
+        backend = backend_for(trainer.model, trainer.optimizers, scaler, trainer.world_size > 1)
+        super().__init__(module, trainer.optimizers, backend)
+        self.several_passes = not module.automatic_optimization
+        self.log_every_n_steps = trainer.log_every_n_steps if trainer.loggers else 0
+        self.read_accumulation()
+        if not trainer.barebones:
+            folder = None
+            try:
+                if trainer.is_global_zero:
+                    folder = str(run_folder(trainer.loggers, trainer.default_root_dir))
+            finally:  # The other ranks are waiting for it.
+                folder = trainer.strategy.broadcast(folder)
+            if folder is None:
+                raise OSError("rank 0 found no folder for this run's files")
+            self.folder = locate(folder)
+
+    def read_accumulation(self) -> None:
+        """A GradientAccumulationScheduler changes the factor between epochs."""
+        if not self.several_passes:
+            self.accumulation = self.loss_factor = self.trainer.accumulate_grad_batches
+
+    def settings(self) -> dict[str, Any]:
+        trainer = self.trainer
+        return {
+            "model": type(self.model).__name__,
+            "optimizers": [track.kind for track in self.history.tracks],
+            "strategy": type(trainer.strategy).__name__,
+            "device": trainer.strategy.root_device.type,
+            **{
+                name: getattr(trainer, name)
+                for name in (
+                    *("world_size", "precision", "accumulate_grad_batches", "gradient_clip_val"),
+                    *("max_steps", "max_epochs"),
+                )
+            },
+        }
+
+    def outputs(self) -> tuple[list[Any], list[tuple[Any, str]]]:
+        return loggers_and_writers(self.trainer.loggers)
+
+    def plan(self) -> Plan:
+        trainer, loader = self.trainer, self.trainer.train_dataloader
+        batches = self.batches_per_epoch()
+        per_epoch = None if batches is None else ceil(batches / (self.accumulation or 1))
+        ends = [trainer.max_steps] if trainer.max_steps > 0 else []
+        if self.several_passes:  # There, max_steps counts the steps of every optimizer.
+            ends = [end // len(self.optimizers) for end in ends if self.optimizers]
+        if per_epoch and trainer.max_epochs not in (None, -1, _DEFAULT_MAX_EPOCHS):
+            ends.append(trainer.max_epochs * per_epoch)
+        may_stop = any(
+            is_named(callback, "EarlyStopping", "Timer") for callback in trainer.callbacks
+        )
+        batch_size = getattr(loader, "batch_size", None)
+        clips = bool(trainer.gradient_clip_val)
+        by_hand = self.several_passes or _overrides(self.model, "configure_gradient_clipping")
+        by_norm = clips and not by_hand and trainer.gradient_clip_algorithm != "value"
+        return Plan(
+            steps=min(ends) if ends and not may_stop else None,
+            steps_per_epoch=per_epoch,
+            batch_size=batch_size,
+            last_batch_size=_last_batch_size(loader, batches),
+            dataset_size=batches * batch_size if batch_size and batches else None,
+            clip_norm=float(trainer.gradient_clip_val) if by_norm else None,
+            clips_otherwise=not by_norm and not self.several_passes and (clips or by_hand),
+            repeats_on_purpose=bool(trainer.overfit_batches),
+        )
+
+    def schedulers(self) -> list[tuple[Any, str, int, str | None]]:
+        by_hand = self.several_passes or _overrides(self.model, "lr_scheduler_step")
+        return [
+            (
+                config.scheduler,
+                "manual" if by_hand else config.interval,
+                config.frequency,
+                config.monitor,
+            )
+            for config in self.trainer.lr_scheduler_configs
+        ]
+
+    def loader(self) -> Any:
+        return self.trainer.train_dataloader
+
+    @property
+    def validation_loader(self) -> int | None:
+        """The index of the one that is being read, if there are several."""
+        return self.trainer.fit_loop.epoch_loop.val_loop._results.dataloader_idx
+
+    def batches_per_epoch(self) -> int | None:
+        batches = self.trainer.num_training_batches
+        return int(batches) if isfinite(batches) else None
+
+    def metric(self, name: str) -> float | None:
+        value = self.trainer.callback_metrics.get(name)
+        return None if value is None else float(value)
+
+    def sandbox(self, share_weights: bool = False) -> Sandbox:
+        def build(optimizers: Sequence[Optimizer]) -> Sandbox:
+            return TrainerSandbox(self.trainer, optimizers, self.backend.scaler, share_weights)
+
+        return self.backend.sandbox(build, self.optimizers, share_weights)

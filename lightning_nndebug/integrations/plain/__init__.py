@@ -1,0 +1,1 @@
+"""A hand-written loop, also under Fabric or Accelerate. It does not import Lightning."""

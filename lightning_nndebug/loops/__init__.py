@@ -1,1 +1,0 @@
-"""Connects a training loop to the monitor."""

@@ -1,0 +1,146 @@
+"""The plots of a run, and which of them shows a finding."""
+
+from base64 import b64encode
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from lightning_nndebug.finding import Finding
+from lightning_nndebug.names import is_within, layer_of
+from lightning_nndebug.output.record_reader import Run
+from lightning_nndebug.output.report.heat_map import HeatMap, heat_map, png
+from lightning_nndebug.output.report.plots import Line, lines_svg
+from lightning_nndebug.output.report.timeline import IDLE, PICTURED, Grid, Timeline
+from lightning_nndebug.rules import RULES
+from lightning_nndebug.rules.rule import some
+
+_MEASURES = {**PICTURED, "dead": "share of dead units", "weight_scale": "weight RMS"}
+_OVERVIEW = ("loss", "norm", "rate", "grad_norm", "activation_std", "preflight")
+_BY_RUNG = {
+    "forward": "activation_std",
+    "gradients": "grad_norm",
+    "optimizer": "update_ratio",
+    "overfit test": "preflight",
+}
+_BY_RULE = {
+    "input-scale": "activation_std",
+    "dead-units": "dead",
+    "weight-scale": "weight_scale",
+    "lr-schedule": "rate",
+    **dict.fromkeys(("gradient-spike", "non-finite", "constant-clipping"), "norm"),
+    "gradients-not-zeroed": "norm",
+    **dict.fromkeys(("lr-too-high", "lr-too-low", "future-leak", "eval-mode"), "loss"),
+}
+
+
+@dataclass(frozen=True)
+class Figure:
+    title: str
+    svg: str
+    caption: str = ""
+
+
+@dataclass(frozen=True)
+class HeatFigure:
+    """``source`` is the picture of the cells as a data URL."""
+
+    title: str
+    heat: HeatMap
+    source: str
+
+
+class Figures:
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        timelines: dict[str, Timeline] = defaultdict(Timeline)
+        for sample in run.samples:
+            for topic in _MEASURES.keys() & sample.layers.keys():
+                timelines[topic].add(sample.step, *sample.layers[topic])
+        self._timelines = timelines
+        self._grids: dict[str, Grid | None] = {}
+        self._plots: dict[str, Callable[[Finding | None], Figure | None]] = {
+            "loss": partial(self._course, "loss", "loss"),
+            "norm": partial(self._course, "norm", "gradient norm"),
+            "rate": partial(self._course, "rate", "learning rate"),
+            "preflight": self._preflight,
+            **{topic: partial(self._depth, topic) for topic in _MEASURES},
+        }
+
+    def overview(self) -> list[Figure]:
+        return [figure for name in _OVERVIEW if (figure := self._plots[name](None))]
+
+    def showing(self, finding: Finding) -> Figure | None:
+        """The plot of what the rule judged, marked at the finding's step or layer."""
+        rung = RULES[finding.rule].rung if finding.rule in RULES else ""
+        name = _BY_RULE.get(finding.rule) or _BY_RUNG.get(rung, "loss")
+        return self._plots[name](finding) or self._plots["loss"](finding)
+
+    def heat_maps(self) -> list[HeatFigure]:
+        figures = []
+        for topic, measure in PICTURED.items():
+            if grid := self._grid(topic):
+                heat = heat_map(grid)
+                source = "data:image/png;base64," + b64encode(png(heat.cells)).decode()
+                figures.append(HeatFigure(f"{measure} by layer and step", heat, source))
+        return figures
+
+    def _grid(self, topic: str) -> Grid | None:
+        if topic not in self._grids:
+            # No optimizer measures a tensor that it lacks, and that is the one to show.
+            parameters = self._run.parameters if topic == "update_ratio" else {}
+            trainable = [name for name, (_, is_trainable, _) in parameters.items() if is_trainable]
+            self._grids[topic] = self._timelines[topic].grid(self._run.order, trainable)
+        return self._grids[topic]
+
+    def _course(self, column: str, measure: str, finding: Finding | None) -> Figure | None:
+        run = self._run
+        lines = [
+            Line(
+                f"optimizer {index}" if len(run.steps) > 1 else "training",
+                list(steps),
+                [getattr(step, column) for step in steps.values()],
+            )
+            for index, steps in run.steps.items()
+        ]
+        values = np.array([getattr(s, column) for ss in run.steps.values() for s in ss.values()])
+        if not np.isfinite(values).any():
+            return None
+        if column == "loss" and run.validation:
+            lines.append(Line("validation", list(run.validation), list(run.validation.values())))
+        mark = finding.step if finding else None
+        gaps = int(np.isnan(values).sum())
+        caption = f"Not finite or not measured at {gaps} of {len(values)} steps." if gaps else ""
+        if mark is not None:
+            caption = f"The upright line is at step {mark}, where it was found. {caption}"
+        return Figure(measure, lines_svg(lines, "step", measure, mark=mark), caption)
+
+    def _preflight(self, finding: Finding | None) -> Figure | None:
+        result = self._run.preflight
+        if result is None or not result.curve:
+            return None
+        svg = lines_svg([Line("loss", range(len(result.curve)), result.curve)], "step", "loss")
+        return Figure("pre-flight on one batch", svg, f"{result.verdict}: {result.reason}")
+
+    def _depth(self, topic: str, finding: Finding | None) -> Figure | None:
+        grid = self._grid(topic)
+        if grid is None:
+            return None
+        names, measure = grid.names, _MEASURES[topic]
+        places = range(1, len(names) + 1)
+        lines = [Line(label, places, values) for label, values in grid.profiles().items()]
+        caption, mark = f"From {names[0]} to {names[-1]}.", None
+        if finding and finding.where:
+            where = finding.where
+            inside = [i for i, name in enumerate(names) if is_within(layer_of(name), where)]
+            if 0 < len(inside) < len(names):
+                mark = inside[0] + 1
+                caption += f" The upright line is at {names[inside[0]]}."
+        idle = np.flatnonzero(grid.idle).tolist() if topic != "dead" else []
+        if idle:
+            lines.append(Line(IDLE, [index + 1 for index in idle], None))
+            caption += f" On the floor: {some([names[i] for i in idle])}."
+        svg = lines_svg(lines, "layer, in order of execution", measure, mark=mark)
+        return Figure(f"{measure} by depth", svg, caption)

@@ -1,1 +1,0 @@
-"""Experiments on a copy of the model and one batch."""

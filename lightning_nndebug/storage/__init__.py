@@ -1,0 +1,1 @@
+"""Folders and files, on a disk or in an object store."""

@@ -1,0 +1,154 @@
+"""``nndebug compare``: at which step did two runs part, and what parted first?"""
+
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from lightning_nndebug.errors import InputError
+from lightning_nndebug.output.record_reader import Run, read_run
+from lightning_nndebug.rules.rule import some
+from lightning_nndebug.tools.compare.layers import LayerPair, gaps
+from lightning_nndebug.tools.compare.result import Comparison, Parting, What
+
+_COLUMNS: dict[What, str] = {"loss": "loss", "gradient norm": "norm", "learning rate": "rate"}
+
+
+def compare(
+    run_a: str | os.PathLike[str], run_b: str | os.PathLike[str], tolerance: float = 1e-6
+) -> Comparison:
+    """Compare two runs on the steps that both recorded.
+
+    Args:
+        run_a, run_b: A log folder, its ``nndebug`` folder or a record file. A folder means its
+            latest fit.
+        tolerance: The largest relative difference that still counts as equal.
+
+    Raises:
+        InputError: If a record cannot be read, or the two have no step in common.
+    """
+    if not 0 <= tolerance < 1:
+        raise InputError(f"tolerance must be at least 0 and under 1, got {tolerance}")
+    a, b = read_run(run_a), read_run(run_b)
+    steps_a, steps_b = _recorded_steps(a), _recorded_steps(b)
+    common = sorted(steps_a & steps_b)
+    if not common:
+        spans = f"{a.path} has {_span(steps_a)} and {b.path} has {_span(steps_b)}"
+        raise InputError(f"the runs have no recorded step in common: {spans}")
+    others = {sample.step: sample for sample in b.samples}
+    pairs = [LayerPair(s, others[s.step], tolerance) for s in a.samples if s.step in others]
+    partings: dict[What, Parting] = {}
+    found = [*_data(pairs), *_columns(a, b, tolerance), *_layers(pairs)]
+    for parting in sorted(found, key=lambda parting: parting.step):
+        partings.setdefault(parting.what, parting)
+    step = min((parting.step for parting in found), default=None)
+    agreed_until = max((s for s in common if step is None or s < step), default=None)
+    cause = None
+    if step is not None:
+        other_model = _model(a, b, step) if agreed_until is None else None
+        cause = other_model or _cause(step, agreed_until, partings, pairs)
+    return Comparison(
+        records=(str(a.path), str(b.path)),
+        last_steps=(max(steps_a), max(steps_b)),
+        step=step,
+        agreed_until=agreed_until,
+        cause=cause,
+        others=[p for p in partings.values() if cause and p.what not in (cause.what, "layer")],
+        settings=_settings(a, b),
+        not_compared=_lacking(pairs),
+    )
+
+
+def _cause(
+    step: int, agreed_until: int | None, partings: dict[What, Parting], pairs: list[LayerPair]
+) -> Parting:
+    """A step runs data, loss, gradient, rate: what parts late in it cannot explain what is early.
+
+    Batches and layers are only sampled, so the first sample from ``step`` on speaks for them.
+    """
+    now = {what: parting for what, parting in partings.items() if parting.step == step}
+    pair = next((pair for pair in pairs if pair.a.step >= step), None)
+    data = partings.get("data")
+    if data and pair and data.step == pair.a.step and now.keys() & {"data", "loss"}:
+        return data
+    early = now.get("loss") or now.get("gradient norm")
+    # In steps that were not recorded, the rate has had time to move everything else.
+    follows_gap = agreed_until is not None and agreed_until < step - 1
+    if "learning rate" in now and (follows_gap or not early):
+        return now["learning rate"]
+    if "update" in now and not early:
+        return now["update"]
+    layer = pair and (pair.switched_off() or pair.odd_one_out())
+    if not layer and pair and pair.a.step == step and not follows_gap:
+        layer = pair.first_output()
+    return layer or early or now["layer"]
+
+
+def _model(a: Run, b: Run, step: int) -> Parting | None:
+    left, right = ({(name, size) for name, (size, _, _) in r.parameters.items()} for r in (a, b))
+    names = sorted({name for name, _ in left ^ right})
+    if not (left and right and names):
+        return None
+    return Parting("model", step, f"not in both, or of another size: {some(names)}")
+
+
+def _recorded_steps(run: Run) -> set[int]:
+    return {sample.step for sample in run.samples}.union(*run.steps.values())
+
+
+def _span(steps: set[int]) -> str:
+    return f"steps {min(steps)} to {max(steps)}" if steps else "no steps"
+
+
+def _data(pairs: list[LayerPair]) -> Iterator[Parting]:
+    for pair in pairs:
+        if pair.a.batch and pair.b.batch and pair.a.batch != pair.b.batch:
+            yield Parting("data", pair.a.step, "the batches differ in content or in order")
+            return
+
+
+def _layers(pairs: list[LayerPair]) -> Iterator[Parting]:
+    for pair in pairs:
+        if switched := pair.switched_off():
+            yield switched
+            return
+        if names := pair.differing():
+            yield Parting("layer", pair.a.step, f"several differ: {some(names)}")
+            return
+
+
+def _columns(a: Run, b: Run, tolerance: float) -> Iterator[Parting]:
+    for index in sorted(a.steps.keys() & b.steps.keys()):
+        theirs = b.steps[index]
+        rows = [(row, theirs[step]) for step, row in a.steps[index].items() if step in theirs]
+        which = f" for optimizer {index}" if len(a.steps) > 1 else ""
+        for what, column in _COLUMNS.items():
+            left, right = (np.array([getattr(r[side], column) for r in rows]) for side in (0, 1))
+            for at in np.flatnonzero(gaps(left, right) > tolerance)[:1]:
+                detail = f"{left[at]:.7g} against {right[at]:.7g}{which}"
+                yield Parting(what, rows[at][0].step, detail)
+        for ours, other in rows:
+            if ours.outcome != other.outcome:
+                yield Parting("update", ours.step, f"{ours.outcome} against {other.outcome}{which}")
+                break
+
+
+def _settings(a: Run, b: Run) -> dict[str, tuple[object, object]]:
+    left, right = _flat(a), _flat(b)
+    pairs = {name: (left.get(name), right.get(name)) for name in {**left, **right}}
+    return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
+
+
+def _flat(run: Run) -> dict[str, Any]:
+    """Thresholds and ignored names change what is reported, and not the training."""
+    settings = {**run.versions, **run.settings}
+    return {name: value for name, value in settings.items() if name not in ("thresholds", "ignore")}
+
+
+def _lacking(pairs: list[LayerPair]) -> list[str]:
+    has = {
+        "data": any(pair.a.batch and pair.b.batch for pair in pairs),
+        "layers": any(pair.a.layers.keys() & pair.b.layers.keys() for pair in pairs),
+    }
+    return [what for what, present in has.items() if not present]

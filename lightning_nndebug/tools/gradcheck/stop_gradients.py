@@ -1,0 +1,70 @@
+"""Holds detached values still, so that finite differences see what autograd is meant to see."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from lightning_nndebug.backends.private import in_custom_function
+from lightning_nndebug.backends.source import calling_line
+from lightning_nndebug.backends.values import is_dense
+from lightning_nndebug.core.lineage import copies_only_shape, operands
+from lightning_nndebug.errors import Unavailable
+from lightning_nndebug.tools.gradcheck.differences import UNREPEATABLE
+
+
+def _is_constant(value: object) -> bool:
+    if isinstance(value, Tensor):
+        return value.is_floating_point() and not value.requires_grad and is_dense(value)
+    return isinstance(value, float)
+
+
+class StopGradients(TorchFunctionMode):
+    """Records each value that leaves autograd in a first pass, and gives it to later passes.
+
+    Attributes:
+        lines: Where values left autograd.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.lines: list[str] = []
+        self._values: list[Any] = []
+        self._passes = self._position = 0
+
+    def __enter__(self) -> "StopGradients":
+        self._passes, self._position = self._passes + 1, 0
+        return super().__enter__()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        given = operands(args, kwargs)
+        # `constant.to(weight)` may hand the constant back, and takes no value from the weight.
+        is_passed_on = torch.is_grad_enabled() and any(tensor is result for tensor in given)
+        if is_passed_on or not any(tensor.requires_grad for tensor in given):
+            return result
+        parts = list(result) if isinstance(result, tuple) else [result]
+        if (
+            not any(map(_is_constant, parts))
+            or copies_only_shape(getattr(func, "__name__", ""))
+            or in_custom_function()
+        ):
+            return result
+        if self._passes == 1:
+            self.lines.append(calling_line())
+        held = [self._hold(part, given) if _is_constant(part) else part for part in parts]
+        return type(result)(held) if isinstance(result, tuple) else held[0]
+
+    def _hold(self, value: Any, given: list[Tensor]) -> Any:
+        if self._passes == 1:
+            self._values.append(value.clone() if isinstance(value, Tensor) else value)
+        first = self._values[self._position] if self._position < len(self._values) else None
+        if first is None or getattr(first, "shape", None) != getattr(value, "shape", None):
+            raise Unavailable(UNREPEATABLE)
+        self._position += 1
+        if not isinstance(value, Tensor):
+            return first
+        is_in_place = any(tensor is value for tensor in given)
+        return value.copy_(first) if is_in_place else first.clone()
