@@ -1,12 +1,13 @@
-from .callbacks.activation_stats import ActivationStats as ActivationStats
-from .callbacks.data_check import DataCheck as DataCheck
-from .callbacks.dead_relu import DeadReLU as DeadReLU
+from .callbacks.base import findings as findings
+from .callbacks.diagnostics import ActivationStats as ActivationStats
+from .callbacks.diagnostics import DataCheck as DataCheck
+from .callbacks.diagnostics import DeadReLU as DeadReLU
+from .callbacks.diagnostics import LossCheck as LossCheck
+from .callbacks.diagnostics import ModelCheck as ModelCheck
+from .callbacks.diagnostics import OptimizerCheck as OptimizerCheck
 from .callbacks.grad_norm import GradNormAggregator as GradNormAggregator
 from .callbacks.grad_spike_guard import GradSpikeGuard as GradSpikeGuard
-from .callbacks.loss_check import LossCheck as LossCheck
-from .callbacks.model_check import ModelCheck as ModelCheck
 from .callbacks.non_finite_guard import NonFiniteGuard as NonFiniteGuard
-from .callbacks.optimizer_check import OptimizerCheck as OptimizerCheck
 from .callbacks.overfit_batch import OverfitBatchSanity as OverfitBatchSanity
 from .callbacks.suite import default_callbacks as default_callbacks
 from .callbacks.weight_delta import WeightDeltaCheck as WeightDeltaCheck
@@ -15,14 +16,13 @@ from .errors import NNDebugError as NNDebugError
 from .errors import NonFiniteError as NonFiniteError
 from .errors import PreflightError as PreflightError
 from .finding import Finding as Finding
-from .integrations.lightning.driver import findings as findings
 from .thresholds import Thresholds as Thresholds
 from .tools.diff import diff as diff
 
 __version__: str
-from .callbacks.debug_suite import DebugSuite as DebugSuite
-from .callbacks.rank_consistency import RankConsistency as RankConsistency
+from .callbacks.diagnostics import RankConsistency as RankConsistency
 from .callbacks.stop_on_finding import StopOnFinding as StopOnFinding
+from .callbacks.suite import DebugSuite as DebugSuite
 from .callbacks.watch import watch as watch
 from .tools.compare import compare as compare
 from .tools.examine import examine as examine

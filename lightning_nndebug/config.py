@@ -10,9 +10,9 @@ import yaml
 
 import lightning_nndebug
 from lightning_nndebug.callbacks.base import Bundle, DebugCallback, one_of_each
-from lightning_nndebug.callbacks.debug_suite import DebugSuite
-from lightning_nndebug.config_keys import known_keys, thresholds_from
+from lightning_nndebug.callbacks.suite import DebugSuite
 from lightning_nndebug.errors import InputError
+from lightning_nndebug.thresholds import known_keys, thresholds_from
 
 _PACKAGE = lightning_nndebug.__name__
 

@@ -5,6 +5,7 @@ from html import escape
 from typing import Any, Literal
 
 Severity = Literal["info", "warning", "error"]
+Verdict = Literal["pass", "fail", "inconclusive"]
 SEVERITIES: tuple[Severity, ...] = ("info", "warning", "error")
 _COLOURS = {"info": "#1f6feb", "warning": "#d97706", "error": "#dc2626"}
 

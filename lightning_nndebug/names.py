@@ -1,6 +1,6 @@
-"""Dotted module and parameter names, as the user wrote them."""
+"""Dotted module and parameter names as the user wrote them, and as a message lists them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import takewhile
 
 # Added by torch.compile, FSDP, activation checkpointing and Lightning's own wrappers.
@@ -46,3 +46,20 @@ def spread_evenly(names: list[str], most: int) -> list[str]:
 def optimizer_prefix(index: int) -> str:
     """The group under which an optimizer's headline scalars are logged."""
     return f"nndebug_optimizer{index}" if index else "nndebug"
+
+
+def place(parameters: Sequence[str]) -> str | None:
+    """The smallest module that holds all these parameters, or else the first one's."""
+    if len(parameters) == 1:
+        return parameters[0]
+    return common_prefix(map(owner, parameters)) or owner(parameters[0]) or parameters[0]
+
+
+def some(names: Sequence[str], most: int = 3) -> str:
+    """``a, b, c and 37 more``."""
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"

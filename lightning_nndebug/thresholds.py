@@ -1,8 +1,11 @@
-"""The limits that rules judge by."""
+"""The limits that rules judge by, and the validation of what users pass as settings."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass, fields
+from difflib import get_close_matches
 from numbers import Integral, Real
+from typing import Any
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,3 +77,27 @@ def require_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
     """Raise, naming the argument and the choices, unless it is one of them."""
     if value not in choices:
         raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}, got {value!r}.")
+
+
+def known_keys(value: object, place: str, known: Collection[str]) -> dict[str, Any]:
+    """``value`` as a mapping with no other keys than these. YAML's empty section counts as one."""
+    if value is None:
+        return {}
+    if not isinstance(value, dict):
+        raise TypeError(f"{place} must hold 'key: value' entries, got {value!r:.60}.")
+    for key in value:
+        if key not in known:
+            raise ValueError(f"unknown key {key!r} in {place}. {_hint(str(key), known)}")
+    return value
+
+
+def thresholds_from(value: object) -> Thresholds:
+    return Thresholds(**known_keys(value, "thresholds", Thresholds.__dataclass_fields__))
+
+
+def _hint(key: str, known: Collection[str]) -> str:
+    if key in Thresholds.__dataclass_fields__ and "thresholds" in known:
+        return "It belongs under 'thresholds'."
+    if close := get_close_matches(key, known, n=1):
+        return f"Did you mean {close[0]!r}?"
+    return f"It takes {', '.join(known)}."

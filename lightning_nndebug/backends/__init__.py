@@ -1,1 +1,1 @@
-"""The only code that knows Lightning's loop, sharding, loss scaling and private names."""
+"""How to reach the tensors of a model: whole or sharded, scaled or not, and of any kind."""

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_nndebug.backends import private
+from lightning_nndebug.backends.capability import Capability
 from lightning_nndebug.backends.norms import (
     exact_norm,
     gather,
@@ -21,7 +22,6 @@ from lightning_nndebug.backends.norms import (
 )
 from lightning_nndebug.backends.optimizers import parameters_of
 from lightning_nndebug.errors import Unavailable
-from lightning_nndebug.sandbox.run import Sandbox
 
 T = TypeVar("T")
 
@@ -63,7 +63,7 @@ class GradientReader:
             scalars = self._norms() + extras
         return self._present, gather(scalars) if scalars else None
 
-    def glance(self, extras: list[Tensor]) -> tuple[list[int], list[float]] | None:
+    def total_norm(self, extras: list[Tensor]) -> tuple[list[int], list[float]] | None:
         """Like ``read``, but with the joint norm alone, which a CPU takes faster.
 
         None if it would not be faster, or if the numbers call for a look at each tensor.
@@ -93,7 +93,7 @@ class Backend:
     Attributes:
         scaler: The ``GradScaler`` in use, if any.
         cannot_copy: Why the model cannot be copied and run on the side, if so.
-        cannot_check: The rules that this engine leaves blind, each with the reason.
+        lacks: What this engine cannot show, each with the reason.
         engine: What updates the weights in the optimizer's stead, if anything does.
         may_average_by_hand: Whether there are other processes, and no wrapper that averages.
         reduces_norms: Whether each step's norms come from a collective.
@@ -103,7 +103,7 @@ class Backend:
     rank = 0
     world_size = 1
     cannot_copy: str | None = None
-    cannot_check: Mapping[str, str] = {}
+    lacks: Mapping[Capability, str] = {}
     engine: Any = None
     may_average_by_hand = reduces_norms = broadcasts_buffers = False
 
@@ -205,16 +205,16 @@ class Backend:
         """Put together what each rank found in its shard. A collective when sharded."""
         return value
 
-    def sandbox(
-        self,
-        build: Callable[[Sequence[Optimizer]], Sandbox],
-        optimizers: Sequence[Optimizer],
-        share_weights: bool,
-    ) -> Sandbox:
-        """Have ``build`` copy the model with these optimizers, if the engine allows it."""
+    def optimizers_for_a_copy(
+        self, optimizers: Sequence[Optimizer], share_weights: bool
+    ) -> Sequence[Optimizer]:
+        """Raises ``Unavailable`` if the engine allows no copy of the model."""
         if self.cannot_copy:
             raise Unavailable(self.cannot_copy)
-        return build(optimizers)
+        return optimizers
+
+    def detach_copy(self, model: nn.Module) -> None:
+        """Take the engine's own hooks off a copy of the model."""
 
     def discard_gradients(self, optimizer: Optimizer) -> None:
         """After a skipped window. Zeros and not None, since code after the step may read them."""

@@ -1,6 +1,6 @@
 """DeepSpeed, which keeps the gradients to itself and decides when to update."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 from unittest.mock import patch
@@ -8,9 +8,8 @@ from unittest.mock import patch
 from torch import Tensor, nn
 from torch.optim import SGD, Optimizer
 
-from lightning_nndebug.backends.distributed import Part
-from lightning_nndebug.backends.sharded import FLAT_SHARDS, Sharded
-from lightning_nndebug.sandbox.run import Sandbox
+from lightning_nndebug.backends.capability import Capability
+from lightning_nndebug.backends.distributed import FLAT_SHARDS, Part, Sharded
 
 # Each of DeepSpeed's optimizers has its own name for the model's parameters.
 _GROUPS = ("bit16_groups", "bf16_groups", "fp16_groups")
@@ -39,8 +38,8 @@ class DeepSpeed(Sharded):
         is_partitioned = engine.zero_optimization_stage() > 0
         self.reduces_norms = is_partitioned or bool(self.engine_scale)
         if self._has_masters:
-            hidden = {"updates-rounded-away": "DeepSpeed updates float32 copies of the weights"}
-            self.cannot_check = FLAT_SHARDS if is_partitioned else hidden
+            hidden = {Capability.WORKING_WEIGHTS: "DeepSpeed updates float32 copies of the weights"}
+            self.lacks = FLAT_SHARDS if is_partitioned else hidden
 
     @property
     def configured_batch(self) -> tuple[int, int]:  # type: ignore[override]
@@ -92,20 +91,17 @@ class DeepSpeed(Sharded):
     def working_copy(self, parameter: Tensor) -> tuple[Part, Tensor]:
         return self.everything, parameter.detach()
 
-    def sandbox(
-        self,
-        build: Callable[[Sequence[Optimizer]], Sandbox],
-        optimizers: Sequence[Optimizer],
-        share_weights: bool,
-    ) -> Sandbox:
+    def optimizers_for_a_copy(
+        self, optimizers: Sequence[Optimizer], share_weights: bool
+    ) -> Sequence[Optimizer]:
         """A copy that only reads whole weights needs nothing of the engine."""
-        engine = self.engine
-        if not share_weights or engine.zero_optimization_stage() == 3:
-            return super().sandbox(build, optimizers, share_weights)
-        sandbox = build([SGD(self.optimized(optimizer)) for optimizer in optimizers])
-        sandbox.model._forward_pre_hooks.pop(engine.module_forward_pre_hook.id, None)
-        sandbox.model._forward_hooks.pop(engine.module_forward_post_hook.id, None)
-        return sandbox
+        if not share_weights or self.engine.zero_optimization_stage() == 3:
+            return super().optimizers_for_a_copy(optimizers, share_weights)
+        return [SGD(self.optimized(optimizer)) for optimizer in optimizers]
+
+    def detach_copy(self, model: nn.Module) -> None:
+        model._forward_pre_hooks.pop(self.engine.module_forward_pre_hook.id, None)
+        model._forward_hooks.pop(self.engine.module_forward_post_hook.id, None)
 
     def discard_gradients(self, optimizer: Optimizer) -> None:
         """Only the engine's step clears its buffers, so it runs with the update taken out."""
@@ -128,7 +124,7 @@ class DeepSpeedStage3(DeepSpeed):
 
     def __init__(self, engine: Any) -> None:
         super().__init__(engine)
-        self.cannot_check = FLAT_SHARDS
+        self.lacks = FLAT_SHARDS
         self._optimized = set(map(id, self.optimized(engine.optimizer)))
 
     def is_sharded(self, parameter: Tensor) -> bool:

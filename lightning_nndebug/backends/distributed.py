@@ -1,21 +1,27 @@
 """Several processes that each hold the whole model, and what the sharded engines build on."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from math import inf
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from xxhash import xxh3_64_intdigest
 
 from lightning_nndebug.backends.base import Backend, GradientReader
+from lightning_nndebug.backends.capability import Capability
 from lightning_nndebug.backends.norms import exact_norm, gather, is_plain, make_plain, plain_norms
 from lightning_nndebug.backends.roll_call import RollCall
 from lightning_nndebug.errors import OnAnotherRank
 
 T = TypeVar("T")
+FLAT_SHARDS = {Capability.MATRIX_ROWS: "the shards of a weight matrix do not keep its rows"}
+HIDDEN_BACKWARD = {
+    Capability.GRADIENT_HOOKS: "backward reaches the gathered weights, not the shards"
+}
 
 
 class Part(NamedTuple):
@@ -168,8 +174,8 @@ class _Reader(GradientReader):
         present = holders.nonzero().flatten().tolist()
         return present, torch.cat([norms[present], rest])
 
-    def glance(self, extras: list[Tensor]) -> tuple[list[int], list[float]] | None:
-        return None if self._backend.reduces_norms else super().glance(extras)
+    def total_norm(self, extras: list[Tensor]) -> tuple[list[int], list[float]] | None:
+        return None if self._backend.reduces_norms else super().total_norm(extras)
 
     def _add_up(self, held: list[int], norms: Tensor) -> Tensor:
         """Each parameter's whole norm, followed by how many ranks have a gradient for each."""
@@ -188,3 +194,20 @@ class _Reader(GradientReader):
         local = {i: exact_norm(gradient) for i, gradient in found.items() if gradient is not None}
         again = self._add_up(list(local), self._shares.new_tensor(list(local.values()))).tolist()
         return [again[i] if i in doubtful else norm for i, norm in zip(present, norms, strict=True)]
+
+
+class Sharded(Distributed):
+    """Norms and verdicts on weights are put together from all ranks' parts."""
+
+    reduces_norms = True
+    cannot_copy: str | None = "a sharded model cannot be copied"
+
+    def addresses(self, parameters: list[nn.Parameter]) -> list[int]:
+        return [self.local(parameter).data_ptr() for parameter in parameters]
+
+    def sum_over_shards(self, parameters: list[nn.Parameter], values: np.ndarray) -> np.ndarray:
+        copies = np.array([self.part(parameter).copies for parameter in parameters])
+        return np.sum(self.all_gather(values / copies), axis=0)
+
+    def combine(self, value: T, reduce: Callable[[list[T]], T]) -> T:
+        return reduce(self.all_gather(value))

@@ -9,8 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
-from lightning_nndebug.backends.distributed import Part
-from lightning_nndebug.backends.sharded import HIDDEN_BACKWARD, Sharded
+from lightning_nndebug.backends.distributed import HIDDEN_BACKWARD, Part, Sharded
 
 
 def _data_mesh(model: nn.Module) -> Any:
@@ -39,7 +38,7 @@ class DTensors(Sharded):
         mesh = _data_mesh(model)
         self._averages = mesh is not None and mesh.size() > 1
         if mesh is not None:
-            self.cannot_check = HIDDEN_BACKWARD
+            self.lacks = HIDDEN_BACKWARD
             self.replica = mesh.mesh.flatten().tolist().index(self.rank)
         else:
             meshes = (p.device_mesh for p in model.parameters() if isinstance(p, DTensor))

@@ -6,8 +6,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import FullyShardedDataParallel
 
-from lightning_nndebug.backends.distributed import Part
-from lightning_nndebug.backends.sharded import FLAT_SHARDS, HIDDEN_BACKWARD, Sharded
+from lightning_nndebug.backends.distributed import FLAT_SHARDS, HIDDEN_BACKWARD, Part, Sharded
 
 
 class _Slice(NamedTuple):
@@ -22,7 +21,7 @@ class Fsdp(Sharded):
 
     def __init__(self, model: nn.Module, scaler: Any) -> None:
         super().__init__(scaler)
-        self.cannot_check = {**FLAT_SHARDS, **HIDDEN_BACKWARD}
+        self.lacks = {**FLAT_SHARDS, **HIDDEN_BACKWARD}
         self._slices: dict[int, _Slice] = {}
         for unit in FullyShardedDataParallel.fsdp_modules(model):
             if unit._handle is not None:

@@ -58,3 +58,8 @@ def fresh_optimizer(optimizer: Optimizer, weights: Mapping[int, Tensor]) -> Opti
 def step_unhooked(optimizer: Optimizer) -> None:
     with torch.no_grad():
         _step_of(type(optimizer))(optimizer)
+
+
+def base_rate(group: dict[str, Any]) -> float:
+    """The rate that a parameter group was given, before any scheduler scaled it."""
+    return max(float(group.get(key) or 0.0) for key in ("lr", "initial_lr", "max_lr"))

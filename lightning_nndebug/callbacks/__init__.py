@@ -1,1 +1,1 @@
-"""One file per callback: what it measures, which rules it runs, and what it does about it."""
+"""The public callbacks: which rules each runs, its options, and whether it acts."""

@@ -1,11 +1,18 @@
-"""Makes checks usable in ``Trainer(callbacks=[...])``, and chooses between twins."""
+"""Makes checks usable in ``Trainer(callbacks=[...])``, and keeps one of each kind."""
 
+import re
 from collections.abc import Iterable
+from difflib import get_close_matches
 from typing import Any
 
+from lightning_nndebug.checks.causes import RULES
 from lightning_nndebug.core.check import Check
+from lightning_nndebug.errors import InputError
+from lightning_nndebug.finding import Findings
 from lightning_nndebug.integrations.lightning.any_callback import AnyCallback
 from lightning_nndebug.integrations.lightning.driver import Driver, driver_of
+from lightning_nndebug.integrations.lightning.spawn import handed_over, is_spawned
+from lightning_nndebug.thresholds import Thresholds, require_positive
 
 _PER_BATCH_HOOKS = (
     *("on_train_batch_start", "on_before_zero_grad", "on_before_backward", "on_after_backward"),
@@ -18,8 +25,8 @@ class _Attaching(AnyCallback):
     """Puts the shared driver among the Trainer's callbacks, and then stays out of the way."""
 
     def __getstate__(self) -> dict[str, Any]:
-        """Without what each fit sets anew: its rules, and two methods that hold the module."""
-        return {k: v for k, v in vars(self).items() if k not in ("rules", "log", "log_dict")}
+        """Without what each fit sets anew: two methods that hold the module."""
+        return {k: v for k, v in vars(self).items() if k not in ("log", "log_dict")}
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         for hook in _PER_BATCH_HOOKS:
@@ -44,11 +51,45 @@ class _Attaching(AnyCallback):
 class DebugCallback(Check, _Attaching):
     """A check that is also a Lightning callback.
 
+    Args:
+        thresholds: The limits that its rules judge by.
+        every_n_steps: Optimizer steps between samples. None samples densely at first, then every
+            50. The first ten steps of a fit are always measured.
+        ignore: Rule ids, and module or parameter names or glob patterns, not to report. They
+            apply to the whole fit.
+
     Attributes:
         is_default: Whether it came with a suite, and so gives way to one of the user's own.
     """
 
     is_default = False
+
+    def __init__(
+        self,
+        thresholds: Thresholds | None = None,
+        every_n_steps: int | None = None,
+        ignore: Iterable[str] = (),
+    ) -> None:
+        if not isinstance(thresholds, Thresholds | None):
+            raise TypeError(f"thresholds must be a Thresholds, got {thresholds!r}.")
+        if every_n_steps is not None:
+            require_positive("every_n_steps", every_n_steps, whole=True)
+        super().__init__(thresholds, every_n_steps, validate_ignore(ignore))
+
+
+def validate_ignore(ignore: Iterable[str]) -> tuple[str, ...]:
+    entries = (ignore,) if isinstance(ignore, str) else ignore
+    if not isinstance(entries, Iterable):
+        raise TypeError(f"ignore must be a list of rule ids and names, got {ignore!r}.")
+    entries = tuple(entries)
+    for entry in entries:
+        if not isinstance(entry, str) or not entry:
+            raise TypeError(f"ignore must hold rule ids and names, got {entry!r}.")
+        # Rule ids have hyphens, which attribute names cannot.
+        if re.fullmatch(r"[a-z]+(-[a-z]+)+", entry) and entry not in RULES:
+            nearest = get_close_matches(entry, RULES, n=1, cutoff=0.0)[0]
+            raise ValueError(f"ignore names the unknown rule {entry!r}. Did you mean {nearest!r}?")
+    return entries
 
 
 class Bundle(_Attaching):
@@ -99,3 +140,27 @@ def checks_of(trainer: Any) -> list[DebugCallback]:
         if _kind(callback) not in named and not (callback.is_default and has_suite)
     ]
     return one_of_each([*written, *added])
+
+
+def findings(trainer: Any) -> Findings:
+    """What the latest fit of this Trainer has found, root cause first.
+
+    Works during the fit and after it, also if it raised or ran in spawned processes. Also takes
+    what ``watch`` returned.
+
+    Raises:
+        ValueError: If the Trainer has none of our callbacks, so that nothing was checked.
+    """
+    if not hasattr(trainer, "callbacks"):
+        return trainer.findings
+    driver = driver_of(trainer)
+    if driver is not None:
+        return driver.findings
+    # What `configure_callbacks` adds in a spawned process is unknown to its parent.
+    found = handed_over(trainer) if is_spawned(trainer) else None
+    if found is None and not checks_of(trainer):
+        raise InputError(
+            "This Trainer has no callback of lightning_nndebug, so nothing was checked. Pass "
+            "callbacks=default_callbacks(), or set NNDEBUG=1 before the Trainer is built."
+        )
+    return found or Findings()

@@ -2,26 +2,20 @@
 
 from dataclasses import astuple, dataclass
 from math import isfinite
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lightning_nndebug.callbacks.base import DebugCallback
+from lightning_nndebug.checks.data.repeats import FingerprintProbe
+from lightning_nndebug.checks.gradients.flow import no_gradient
+from lightning_nndebug.checks.gradients.probes import ClippingProbe
+from lightning_nndebug.checks.gradients.rules import exploding_gradient, vanishing_gradient
+from lightning_nndebug.checks.gradients.spikes import gradient_spike
+from lightning_nndebug.core.events import Load, Save
 from lightning_nndebug.core.fit import Fit
+from lightning_nndebug.core.monitor import Monitor
 from lightning_nndebug.core.probe import Probe
 from lightning_nndebug.core.run import APPLIED, EMPTY, Step
-from lightning_nndebug.measure.arrivals import ArrivalProbe
-from lightning_nndebug.measure.gradients import ClippingProbe, GradientProbe
-from lightning_nndebug.measure.graph import GraphProbe
-from lightning_nndebug.measure.initial import InitialWeightsProbe
-from lightning_nndebug.measure.objective import ObjectiveProbe
-from lightning_nndebug.measure.repeats import FingerprintProbe
-from lightning_nndebug.measure.wiring import WiringProbe
 from lightning_nndebug.names import optimizer_prefix
-from lightning_nndebug.rules.gradients import exploding_gradient, vanishing_gradient
-from lightning_nndebug.rules.reach import no_gradient
-from lightning_nndebug.rules.spikes import gradient_spike
-
-if TYPE_CHECKING:
-    from lightning_nndebug.core.monitor import Monitor
 
 
 @dataclass(slots=True)
@@ -74,21 +68,17 @@ class GradNormAggregator(DebugCallback):
     rules = (no_gradient, vanishing_gradient, exploding_gradient, gradient_spike)
 
     def probes(self, fit: Fit) -> list[Probe]:
-        kinds = (
-            *(WiringProbe, GraphProbe, ArrivalProbe, InitialWeightsProbe, ObjectiveProbe),
-            *(GradientProbe, ClippingProbe, FingerprintProbe),
-        )
-        return [kind(fit) for kind in kinds]
+        return [ClippingProbe(fit), FingerprintProbe(fit)]
 
     def reset(self, fit: Fit) -> None:
-        self._history = fit.history
+        self._run = fit.run
         self._windows: dict[int, _Totals] = {}
         self._epochs: dict[int, _Totals] = {}
 
     def record_step(self, index: int, step: Step) -> None:
         if step.outcome == EMPTY:
             return
-        limit = self._history.plan.clip_norm
+        limit = self._run.plan.clip_norm
         clipped = limit is not None and step.outcome == APPLIED and step.norm > limit
         for totals in (self._windows, self._epochs):
             if index not in totals:
@@ -99,8 +89,8 @@ class GradNormAggregator(DebugCallback):
         values: dict[str, float] = {}
         windows, self._windows = self._windows, {}
         for index, totals in windows.items():
-            prefix, latest = optimizer_prefix(index), fit.history.tracks[index].recent[-1]
-            values.update(totals.scalars(prefix, fit.history.plan.clip_norm))
+            prefix, latest = optimizer_prefix(index), fit.run.tracks[index].recent[-1]
+            values.update(totals.scalars(prefix, fit.run.plan.clip_norm))
             if isfinite(latest.rate):
                 values[f"{prefix}/learning_rate"] = latest.rate
             if latest.scale:
@@ -113,20 +103,20 @@ class GradNormAggregator(DebugCallback):
             tag: value
             for index, totals in epochs.items()
             for tag, value in totals.scalars(
-                f"{optimizer_prefix(index)}_epoch", fit.history.plan.clip_norm
+                f"{optimizer_prefix(index)}_epoch", fit.run.plan.clip_norm
             ).items()
         }
 
-    def conclude(self, monitor: "Monitor") -> list[str]:
+    def conclude(self, monitor: Monitor) -> list[str]:
         note = (
             "With several processes and no DDP wrapper, gradient norms were taken at the "
             "optimizer's step, after any averaging and clipping by hand."
         )
         return [note] if monitor.fit.backend.may_average_by_hand else []
 
-    def state(self) -> dict[str, Any]:
+    def on_save(self, save: Save) -> dict[str, Any]:
         # The open window is not stored: the fit that saved it writes it when it ends.
         return {"epochs": [[index, *astuple(totals)] for index, totals in self._epochs.items()]}
 
-    def restore(self, state: dict[str, Any]) -> None:
-        self._epochs = {index: _Totals(*totals) for index, *totals in state["epochs"]}
+    def on_load(self, load: Load) -> None:
+        self._epochs = {index: _Totals(*totals) for index, *totals in load.state.get("epochs", ())}

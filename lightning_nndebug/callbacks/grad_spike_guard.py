@@ -1,20 +1,18 @@
 """GradSpikeGuard."""
 
 from collections.abc import Iterable
-from dataclasses import replace
 from math import inf
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lightning_nndebug.callbacks.base import DebugCallback
 from lightning_nndebug.callbacks.guard import Guard
+from lightning_nndebug.checks.gradients.spikes import SavedSpike, gradient_spike, is_spike
+from lightning_nndebug.core.events import Load, Save
 from lightning_nndebug.core.fit import Fit
 from lightning_nndebug.core.meter import Reading
+from lightning_nndebug.core.monitor import Monitor
 from lightning_nndebug.core.run import APPLIED, SPIKE
-from lightning_nndebug.rules.spikes import gradient_spike, is_spike
 from lightning_nndebug.thresholds import Thresholds, require_positive
-
-if TYPE_CHECKING:
-    from lightning_nndebug.core.monitor import Monitor
 
 _MOST_CAPTURES = 3
 
@@ -56,15 +54,14 @@ class GradSpikeGuard(Guard, DebugCallback):
         super().reset(fit)
         self._most_gradients: dict[int, int] = {}
 
-    def begin(self, monitor: "Monitor", batch: Any) -> None:
+    def begin(self, monitor: Monitor) -> None:
         if monitor.fit.backend.may_average_by_hand:
-            monitor.reporter.emit(
-                "status",
+            monitor.reporter.status(
                 "GradSpikeGuard cannot see a spike that is clipped by hand: with several processes "
                 "and no DDP wrapper, gradients are judged at the optimizer's step",
             )
 
-    def veto(self, monitor: "Monitor", reading: Reading) -> str | None:
+    def veto(self, monitor: Monitor, reading: Reading) -> str | None:
         step, index = reading.step, reading.index
         if step.outcome != APPLIED or not step.norm < inf or reading.ruins_weights:
             return None
@@ -75,30 +72,29 @@ class GradSpikeGuard(Guard, DebugCallback):
             self._most_gradients[index] = len(reading.present)
             return None
         else:
-            skips = is_spike(step.norm, monitor.history.tracks[index], self.thresholds)
+            skips = is_spike(step.norm, monitor.run.tracks[index], self.thresholds)
         return SPIKE if skips else None
 
-    def explain(self, monitor: "Monitor", reading: Reading) -> None:
+    def explain(self, monitor: Monitor, reading: Reading) -> None:
         def save() -> None:
             inquiry = self._inquiry(monitor, reading)
             saved = inquiry.save(SPIKE, inquiry.rank_with_highest_loss())
             self._saved.append(saved)
-            monitor.history.spike_capture = saved.path or monitor.history.spike_capture
+            if saved.path:
+                monitor.facts.put(SavedSpike(saved.path))
 
         if self.capture and len(self._saved) < _MOST_CAPTURES:
             self._attempt(monitor, "Saving a spike", save)
 
-    def react(self, monitor: "Monitor") -> None:
+    def react(self, monitor: Monitor) -> None:
         """A skipped step is news at once, also while the fit is too young for the rule."""
-        history = monitor.history
-        is_young = history.age < gradient_spike.min_steps
-        if is_young and any(track.outcomes[SPIKE] for track in history.tracks):
-            found = gradient_spike.judge(history, self.thresholds)
-            assert found is not None
-            monitor.reporter.adopt([replace(found, rule=gradient_spike.id)])
+        run = monitor.run
+        is_young = run.age < gradient_spike.min_steps
+        if is_young and any(track.outcomes[SPIKE] for track in run.tracks):
+            monitor.reporter.adopt(gradient_spike.judge(monitor.facts, self.thresholds))
 
-    def state(self) -> dict[str, Any]:
+    def on_save(self, save: Save) -> dict[str, Any]:
         return {"most_gradients": dict(self._most_gradients)}
 
-    def restore(self, state: dict[str, Any]) -> None:
-        self._most_gradients = dict(state["most_gradients"])
+    def on_load(self, load: Load) -> None:
+        self._most_gradients = dict(load.state.get("most_gradients", {}))

@@ -1,18 +1,14 @@
 """What the two guards share: the count of skipped steps, and their captures."""
 
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING
 
 from lightning_nndebug.checks.non_finite.inquiry import Inquiry, Saved
 from lightning_nndebug.core.check import Check
 from lightning_nndebug.core.fit import Fit
 from lightning_nndebug.core.meter import Reading
-from lightning_nndebug.core.rank_sync import attempt
+from lightning_nndebug.core.monitor import Monitor
 from lightning_nndebug.core.run import OVERFLOW
 from lightning_nndebug.thresholds import Thresholds
-
-if TYPE_CHECKING:
-    from lightning_nndebug.core.monitor import Monitor
 
 
 class Guard(Check):
@@ -36,19 +32,18 @@ class Guard(Check):
         self._steps_logged = 0
         self._failed: set[str] = set()
 
-    def _attempt(self, monitor: "Monitor", what: str, work: Callable[[], None]) -> bool:
+    def _attempt(self, monitor: Monitor, what: str, work: Callable[[], object]) -> bool:
         """Do work that must not cost the guard its skips. After a failure it is left out."""
-        backend, reporter = monitor.fit.backend, monitor.reporter
-        if what not in self._failed and not attempt(what, work, backend, reporter):
+        if what not in self._failed and not monitor.ranks.attempt(what, work):
             self._failed.add(what)
         return what not in self._failed
 
-    def _inquiry(self, monitor: "Monitor", reading: Reading) -> Inquiry:
+    def _inquiry(self, monitor: Monitor, reading: Reading) -> Inquiry:
         assert monitor.window is not None
         return Inquiry(monitor.fit, monitor.window, reading, self.capture)
 
     def window_scalars(self, fit: Fit) -> dict[str, float]:
-        tracks = fit.history.tracks
+        tracks = fit.run.tracks
         steps = sum(track.count for track in tracks)
         if steps == self._steps_logged:
             return {}
@@ -58,8 +53,8 @@ class Guard(Check):
             values["nndebug/scaler_overflows"] = sum(track.outcomes[OVERFLOW] for track in tracks)
         return values
 
-    def conclude(self, monitor: "Monitor") -> list[str]:
-        tracks = monitor.history.tracks
+    def conclude(self, monitor: Monitor) -> list[str]:
+        tracks = monitor.run.tracks
         counts = {
             "Steps skipped": sum(track.skipped for track in tracks),
             "Overflows that the loss scaler handled": sum(t.outcomes[OVERFLOW] for t in tracks),

@@ -4,17 +4,19 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, Literal
 
 from lightning_nndebug.callbacks.base import DebugCallback
-from lightning_nndebug.checks.preflight.first_step import CopyFit, FirstStepProbe
+from lightning_nndebug.checks.causes import RULES
+from lightning_nndebug.checks.preflight.probes import CopyFit, FirstStepProbe
+from lightning_nndebug.checks.preflight.rules import batch_mixing, cannot_overfit, future_leak
 from lightning_nndebug.core.fit import Fit
+from lightning_nndebug.core.monitor import Monitor
 from lightning_nndebug.core.probe import Probe
 from lightning_nndebug.core.reporter import Reporter
 from lightning_nndebug.errors import NNDebugError, PreflightError, Unavailable
-from lightning_nndebug.rules import course, forward
+from lightning_nndebug.integrations.outputs import console_only
 from lightning_nndebug.thresholds import Thresholds, require_choice
 
 if TYPE_CHECKING:
     from lightning_nndebug.checks.preflight.run import PreflightResult
-    from lightning_nndebug.core.monitor import Monitor
 
 
 class OverfitBatchSanity(DebugCallback):
@@ -41,7 +43,7 @@ class OverfitBatchSanity(DebugCallback):
         >>> result.passed, result.findings
     """
 
-    rules = (course.cannot_overfit, forward.batch_mixing, forward.future_leak)
+    rules = (cannot_overfit, batch_mixing, future_leak)
 
     def __init__(
         self,
@@ -60,18 +62,17 @@ class OverfitBatchSanity(DebugCallback):
     def reset(self, fit: Fit) -> None:
         self.result = None
 
-    def after_first_backward(self, monitor: "Monitor") -> None:
+    def after_first_backward(self, monitor: Monitor) -> None:
         from lightning_nndebug.checks.preflight.run import run_preflight  # Keeps our import quick.
 
         recording = monitor.sampler.probe(FirstStepProbe).take()
-        if monitor.history.resumed:
-            for rule in self.rules:
-                monitor.reporter.diagnosis.switch_off(rule.id, str(recording.failure))
+        if monitor.run.resumed:
+            monitor.diagnosis.switch_off(self.rules, str(recording.failure))
             return
         self.result = run_preflight(monitor.fit, recording, self.thresholds, monitor.reporter)
         self._raise_on_failure(self.result)
 
-    def conclude(self, monitor: "Monitor") -> list[str]:
+    def conclude(self, monitor: Monitor) -> list[str]:
         return [self.result.headline] if self.result and self.result.curve else []
 
     def run(
@@ -86,16 +87,15 @@ class OverfitBatchSanity(DebugCallback):
         """
         from lightning_nndebug.checks.preflight.run import PreflightResult, run_preflight
         from lightning_nndebug.integrations.lightning.first_batch import on_first_batch
-        from lightning_nndebug.output.console import ConsoleSink
 
         def preflight(real: Fit, batch: Any) -> PreflightResult:
             try:
                 fit = CopyFit(real, real.sandbox())
-                recording = fit.record(self, batch)
+                recording = fit.record(batch)
             except Unavailable as error:
                 return PreflightResult.unchecked(str(error))
-            fit.history.ignore = self.ignore
-            reporter = Reporter(fit.history, [ConsoleSink()])
+            fit.run.ignore = self.ignore
+            reporter = Reporter(fit.facts, RULES, console_only())
             reporter.diagnosis.add(self.rules, self.thresholds)
             return run_preflight(fit, recording, self.thresholds, reporter)
 

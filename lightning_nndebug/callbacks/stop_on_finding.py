@@ -1,15 +1,13 @@
 """StopOnFinding."""
 
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from lightning_nndebug.callbacks.base import DebugCallback
+from lightning_nndebug.core.monitor import Monitor
 from lightning_nndebug.core.reporter import INTERNAL_ERROR
 from lightning_nndebug.errors import NNDebugError
 from lightning_nndebug.finding import SEVERITIES, Finding
 from lightning_nndebug.thresholds import require_choice
-
-if TYPE_CHECKING:
-    from lightning_nndebug.core.monitor import Monitor
 
 
 class StopOnFinding(DebugCallback):
@@ -32,13 +30,14 @@ class StopOnFinding(DebugCallback):
         require_choice("severity", severity, ("warning", "error"))
         self.severity = severity
 
-    def begin(self, monitor: "Monitor", batch: object) -> None:
-        if not (monitor.roster.failures or any(check.rules for check in monitor.roster.checks)):
+    def begin(self, monitor: Monitor) -> None:
+        roster = monitor.roster
+        if not (roster.failures or any(check.rules_in(monitor.fit) for check in roster.members)):
             raise NNDebugError(
                 "StopOnFinding checks nothing by itself. Add default_callbacks() or DebugSuite."
             )
 
-    def review(self, monitor: "Monitor") -> None:
+    def review(self, monitor: Monitor) -> None:
         cause = next((str(found) for found in monitor.findings if self._is_grave(found)), None)
         # Activations and losses are local, so only one rank may know. Alone it would hang the rest.
         cause = next(filter(None, monitor.fit.backend.all_gather(cause)), None)

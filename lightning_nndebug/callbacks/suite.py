@@ -1,21 +1,23 @@
-"""The default suite."""
+"""The default suite, as a list and as one callback."""
 
 from collections.abc import Iterable
+from typing import Any
 
-from lightning_nndebug.callbacks.activation_stats import ActivationStats
-from lightning_nndebug.callbacks.base import DebugCallback
-from lightning_nndebug.callbacks.data_check import DataCheck
-from lightning_nndebug.callbacks.dead_relu import DeadReLU
+from lightning_nndebug.callbacks.base import Bundle, DebugCallback, validate_ignore
+from lightning_nndebug.callbacks.diagnostics import (
+    ActivationStats,
+    DataCheck,
+    DeadReLU,
+    LossCheck,
+    ModelCheck,
+    OptimizerCheck,
+    RankConsistency,
+)
 from lightning_nndebug.callbacks.grad_norm import GradNormAggregator
-from lightning_nndebug.callbacks.loss_check import LossCheck
-from lightning_nndebug.callbacks.model_check import ModelCheck
 from lightning_nndebug.callbacks.non_finite_guard import NonFiniteGuard
-from lightning_nndebug.callbacks.optimizer_check import OptimizerCheck
 from lightning_nndebug.callbacks.overfit_batch import OverfitBatchSanity
-from lightning_nndebug.callbacks.rank_consistency import RankConsistency
 from lightning_nndebug.callbacks.weight_delta import WeightDeltaCheck
-from lightning_nndebug.core.check import validate_ignore
-from lightning_nndebug.thresholds import Thresholds
+from lightning_nndebug.thresholds import Thresholds, thresholds_from
 
 _WATCHING: tuple[type[DebugCallback], ...] = (
     GradNormAggregator,
@@ -37,7 +39,7 @@ def default_callbacks(
     preflight: bool = True,
     ignore: Iterable[str] = (),
 ) -> list[DebugCallback]:
-    """Every callback but ``GradSpikeGuard``. One of your own in the same list replaces its twin.
+    """Every callback but ``GradSpikeGuard``. One of your own in the same list replaces the suite's.
 
     Args:
         thresholds: The limits that the rules judge by.
@@ -55,3 +57,32 @@ def default_callbacks(
     for callback in suite:
         callback.is_default = True
     return suite
+
+
+class DebugSuite(Bundle):
+    """``default_callbacks`` as one callback, for LightningCLI and others that take only classes.
+
+    One of your own in the same list replaces the suite's.
+
+    Args:
+        thresholds: The limits that the rules judge by, also as a mapping.
+        every_n_steps: Optimizer steps between samples. None samples densely at first, then every
+            50.
+        preflight: Whether to run the pre-flight. Here it warns and does not raise.
+        ignore: Rule ids, and module or parameter names or glob patterns, not to report.
+
+    Example:
+        >>> trainer = Trainer(callbacks=[DebugSuite(), NonFiniteGuard(action="raise")])
+    """
+
+    def __init__(
+        self,
+        thresholds: Thresholds | dict[str, Any] | None = None,
+        every_n_steps: int | None = None,
+        preflight: bool = True,
+        ignore: Iterable[str] = (),
+    ) -> None:
+        # LightningCLI hands on a mapping that does not fit, so that its misspelt key is named here.
+        if isinstance(thresholds, dict):
+            thresholds = thresholds_from(thresholds)
+        super().__init__(default_callbacks(thresholds, every_n_steps, preflight, ignore))

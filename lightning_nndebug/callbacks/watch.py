@@ -13,10 +13,12 @@ from lightning_nndebug.backends.roll_call import agree_to_begin
 from lightning_nndebug.backends.select import is_named
 from lightning_nndebug.callbacks.base import Bundle, DebugCallback, one_of_each
 from lightning_nndebug.callbacks.suite import default_callbacks
+from lightning_nndebug.checks.causes import RULES
 from lightning_nndebug.core.boundary import Boundary
 from lightning_nndebug.core.check import Check
 from lightning_nndebug.core.monitor import Monitor
 from lightning_nndebug.integrations.arguments import listed
+from lightning_nndebug.integrations.outputs import console_only
 from lightning_nndebug.integrations.plain.audit import LoopCheck, ScalerCheck
 from lightning_nndebug.integrations.plain.fit import LoopFit, StepFunction
 from lightning_nndebug.integrations.plain.outputs import open_outputs
@@ -73,7 +75,7 @@ def watch(
         require_positive("log_every_n_steps", log_every_n_steps, whole=True)
     _require_loggers(listed(logger))
     checks: list[Check] = list(one_of_each(chosen))
-    boundary = Boundary(checks, is_on=True)
+    boundary = Boundary(checks, RULES, console_only)
     try:
         fit = LoopFit(model, listed(optimizer), scaler, listed(scheduler), step)
     except (TypeError, ValueError):  # It checks the other arguments.
@@ -96,7 +98,7 @@ def watch(
         sinks = []
         if backend.rank == 0:
             sinks = standard_sinks(fit.folder, checks, fit.settings(), loggers, writers)
-        boundary.monitor = Monitor(fit, checks, sinks)
+        boundary.monitor = Monitor(fit, checks, RULES, sinks)
         watcher.start(fit, boundary.monitor, audit)
 
     boundary.run(start)

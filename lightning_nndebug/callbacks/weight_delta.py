@@ -4,30 +4,28 @@ from collections.abc import Iterable
 from functools import partial
 from itertools import count
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from lightning_nndebug.callbacks.base import DebugCallback
+from lightning_nndebug.checks.gradients.flow import not_in_optimizer
+from lightning_nndebug.checks.optimizer.updates import updates_rounded_away, weights_frozen
+from lightning_nndebug.checks.parameters.rules import (
+    Weights,
+    Wiring,
+    unregistered_parameter,
+    weight_scale,
+)
+from lightning_nndebug.checks.parameters.weights import WeightProbe
 from lightning_nndebug.core.fit import Fit
+from lightning_nndebug.core.monitor import Monitor
 from lightning_nndebug.core.probe import Probe
 from lightning_nndebug.forensics.tensor_files import write_tensors
-from lightning_nndebug.measure.arrivals import ArrivalProbe
-from lightning_nndebug.measure.gradients import GradientProbe
-from lightning_nndebug.measure.graph import GraphProbe
-from lightning_nndebug.measure.objective import ObjectiveProbe
-from lightning_nndebug.measure.schedule import ScheduleProbe
-from lightning_nndebug.measure.weights import WeightProbe
-from lightning_nndebug.measure.wiring import WiringProbe
-from lightning_nndebug.rules import course, updates, wiring
 from lightning_nndebug.storage.drafts import write_whole
 from lightning_nndebug.storage.folders import new_folder, numbered
 from lightning_nndebug.storage.location import Location
 from lightning_nndebug.thresholds import Thresholds
-
-if TYPE_CHECKING:
-    from lightning_nndebug.core.monitor import Monitor
 
 
 class WeightDeltaCheck(DebugCallback):
@@ -48,11 +46,11 @@ class WeightDeltaCheck(DebugCallback):
     """
 
     rules = (
-        wiring.not_in_optimizer,
-        wiring.unregistered_parameter,
-        updates.weights_frozen,
-        updates.updates_rounded_away,
-        course.weight_scale,
+        not_in_optimizer,
+        unregistered_parameter,
+        weights_frozen,
+        updates_rounded_away,
+        weight_scale,
     )
 
     def __init__(
@@ -69,13 +67,9 @@ class WeightDeltaCheck(DebugCallback):
         self._saved: Location | None = None
 
     def probes(self, fit: Fit) -> list[Probe]:
-        others = WiringProbe, GraphProbe, ArrivalProbe, GradientProbe, ObjectiveProbe, ScheduleProbe
-        return [
-            WeightProbe(fit, self.thresholds.min_weight_change),
-            *(kind(fit) for kind in others),
-        ]
+        return [WeightProbe(fit, self.thresholds.min_weight_change)]
 
-    def begin(self, monitor: "Monitor", batch: Any) -> None:
+    def begin(self, monitor: Monitor) -> None:
         self._saved = None
         folder = monitor.fit.folder
         if self.save_weights and folder is not None:
@@ -85,17 +79,16 @@ class WeightDeltaCheck(DebugCallback):
                 self._saved = _next_folder(folder)
                 _save(tensors, self._saved / "start.safetensors")
 
-    def conclude(self, monitor: "Monitor") -> list[str]:
-        history, lines = monitor.history, []
-        if history.weights is not None and history.wiring is not None:
-            weights = history.weights
-            trainable = {n for n, p in history.wiring.parameters.items() if p.trainable}
+    def conclude(self, monitor: Monitor) -> list[str]:
+        lines = []
+        if (weights := monitor.facts.get(Weights)) is not None:
+            trainable = {n for n, p in monitor.facts[Wiring].parameters.items() if p.trainable}
             total = len(trainable.union(weights.names))
             lines.append(
                 f"{weights.changed.sum()} of {total} tensors changed; the "
                 f"largest sampled change in one step was {weights.largest_change:.2g}."
             )
-        if self._saved is not None and history.finished:
+        if self._saved is not None and monitor.run.finished:
             start, end = (self._saved / f"{name}.safetensors" for name in ("start", "end"))
             tensors = _trainable(monitor.fit)
             if monitor.fit.backend.rank == 0:

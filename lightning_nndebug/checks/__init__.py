@@ -1,1 +1,1 @@
-"""A folder per subject: its facts and rules, and its probes."""
+"""A folder per subject: facts and rules without torch, and the probes that make those facts."""

@@ -1,1 +1,1 @@
-"""What every training loop shares: the error boundary, and how a step is seen and skipped."""
+"""What every loop and every subject shares: events, facts, rules, and the monitor between them."""

@@ -7,9 +7,12 @@ from typing import Any, TypeVar
 
 from lightning_nndebug.backends.base import Backend
 from lightning_nndebug.core.check import Check
+from lightning_nndebug.core.diagnosis import Order
+from lightning_nndebug.core.facts import Facts
 from lightning_nndebug.core.monitor import Monitor
 from lightning_nndebug.core.reporter import Reporter
-from lightning_nndebug.core.run import History
+from lightning_nndebug.core.run import Run
+from lightning_nndebug.core.sink import Sink
 from lightning_nndebug.errors import InputError, NNDebugError, describe, raise_if_asked
 from lightning_nndebug.finding import Findings, Summary
 
@@ -33,7 +36,8 @@ class Boundary:
     """Stands around the monitor of one fit. After an error, the fit goes on as if unwatched.
 
     Args:
-        prints: Whether this process tells of a failure that comes before the monitor exists.
+        order: Of all rules.
+        console: Makes the sinks that tell of a failure which comes before the monitor exists.
 
     Attributes:
         backend: Tells the other ranks when this one gives up, so that they do not wait for it.
@@ -42,13 +46,19 @@ class Boundary:
         summary: Set when the fit is over.
     """
 
-    def __init__(self, checks: Sequence[Check], is_on: bool, prints: bool = True) -> None:
+    def __init__(
+        self,
+        checks: Sequence[Check],
+        order: Order,
+        console: Callable[[], Sequence[Sink]],
+        is_on: bool = True,
+    ) -> None:
         self.is_on = self.has_begun = is_on
         self.backend = Backend()
         self.monitor: Monitor | None = None
         self.undo = ExitStack()
         self.summary: Summary | None = None
-        self._checks, self._prints = checks, prints
+        self._checks, self._order, self._console = checks, order, console
         self._stand_in: Reporter | None = None
 
     @property
@@ -93,9 +103,7 @@ class Boundary:
         if self.monitor is not None:
             return self.monitor.reporter
         if self._stand_in is None:
-            from lightning_nndebug.output.console import ConsoleSink  # Keeps our import quick.
-
-            self._stand_in = Reporter(History(), [ConsoleSink()] if self._prints else [])
+            self._stand_in = Reporter(Facts(Run()), self._order, self._console())
             for check in self._checks:
                 self._stand_in.diagnosis.add(check.rules, check.thresholds)
         return self._stand_in

@@ -1,16 +1,29 @@
-"""Which steps are sampled. ``age`` counts the steps of this fit, ``step`` those of the run."""
+"""When things happen. ``age`` counts the steps of this fit, ``step`` those of the run."""
 
+from functools import partial
 from itertools import count
 
 OPENING_STEPS = 10
 DEFAULT_SPACING = 50
+# Until then, samples come closer together, and each is logged and recorded.
+DENSE_STEPS = 100
+# However rare the samples, the rules must see each step before it leaves its track.
+LONGEST_UNJUDGED = 500
+# Ordinary steps wait to be booked together. After a training step the processor's caches are
+# cold, which makes the same code several times slower than in a loop.
+MOST_UNBOOKED = 50
+# Samples that come further apart than this all get their per-layer series.
+LAYERS_SECONDS = 2.0
+# Pictures go by the clock, so that they cost a fast model the same small share as a slow one. The
+# pause doubles from the first of these to the second.
+PICTURES_SECONDS = 60.0, 3600.0
 
 
 def is_due(age: int, step: int, every_n_steps: int | None) -> bool:
     """Whether this step is on the cadence. Its steps are those on which Lightning logs."""
     if every_n_steps is not None:
         return age == 0 or (step + 1) % every_n_steps == 0
-    if age < 100:
+    if age < DENSE_STEPS:
         return age < OPENING_STEPS or (age + 1) % (5 if age < 30 else 10) == 0
     return (step + 1) % DEFAULT_SPACING == 0
 
@@ -39,6 +52,26 @@ def next_due(age: int, step: int, spacings: tuple[int | None, ...]) -> int:
     """How many steps from now the next sampled one is; 0 for this one."""
     if age < OPENING_STEPS:
         return 0
-    if age < 100:
+    if age < DENSE_STEPS:
         return next(n for n in count() if any(is_due(age + n, step + n, s) for s in spacings))
     return min(-(step + 1) % (spacing or DEFAULT_SPACING) for spacing in spacings)
+
+
+def next_recorded(step: int) -> int:
+    """The default cadence, at twice the spacing each time the run doubles past 5,000 steps."""
+    spacing = DEFAULT_SPACING << (step // (100 * DEFAULT_SPACING)).bit_length()
+    return ((step + 1) // spacing + 1) * spacing - 1
+
+
+def next_fixed_batch(age: int) -> int:
+    """The ranks replay one batch at the start, at the end of the opening, and ever more rarely."""
+    return max(OPENING_STEPS - 1, 8 * age)
+
+
+# Among the sampled steps: when the rules run, when per-layer series and histograms are written,
+# when the ranks hash all of their tensors, and when attributes are searched for retained graphs.
+judging = partial(Thinning, 0.15, most=200)
+layer_series = partial(Thinning, 0.5)
+histograms = partial(Thinning, 1.0, most=2000)
+replica_hashes = partial(Thinning, 0.25, most=500)
+graph_searches = partial(Thinning, 1.0, most=5000)

@@ -1,32 +1,30 @@
-"""What a callback contributes to a fit, apart from any training loop."""
+"""What a callback contributes to a fit, apart from any training loop, and the checks of one fit."""
 
-import re
-from collections.abc import Iterable
-from difflib import get_close_matches
-from typing import TYPE_CHECKING, Any, ClassVar
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, ClassVar, Concatenate, ParamSpec, TypeVar
 
+from lightning_nndebug.backends.base import Backend
+from lightning_nndebug.backends.distributed import OutOfStep
 from lightning_nndebug.core.fit import Fit
+from lightning_nndebug.core.listeners import Listeners
 from lightning_nndebug.core.meter import Reading
-from lightning_nndebug.core.probe import Probe
+from lightning_nndebug.core.probe import Probe, Stateful
+from lightning_nndebug.core.reporter import Reporter
+from lightning_nndebug.core.rule import Rule
 from lightning_nndebug.core.run import Step
-from lightning_nndebug.rules import RULES
-from lightning_nndebug.rules.rule import Rule
-from lightning_nndebug.thresholds import Thresholds, require_positive
+from lightning_nndebug.errors import NNDebugError, RankLeft, describe
+from lightning_nndebug.thresholds import Thresholds
 
 if TYPE_CHECKING:
     from lightning_nndebug.core.monitor import Monitor
 
+R = TypeVar("R")
+P = ParamSpec("P")
 
-class Check:
-    """Names its probes and rules, and may log or act. The monitor calls what is overridden.
 
-    Args:
-        thresholds: The limits that its rules judge by.
-        every_n_steps: Optimizer steps between samples. None samples densely at first, then every
-            50. The first ten steps of a fit are always measured.
-        ignore: Rule ids, and module or parameter names or glob patterns, not to report. They
-            apply to the whole fit.
-    """
+class Check(Stateful):
+    """Names its rules, and may log or act. The monitor calls what is overridden."""
 
     rules: ClassVar[tuple[Rule, ...]] = ()
 
@@ -36,27 +34,27 @@ class Check:
         every_n_steps: int | None = None,
         ignore: Iterable[str] = (),
     ) -> None:
-        if not isinstance(thresholds, Thresholds | None):
-            raise TypeError(f"thresholds must be a Thresholds, got {thresholds!r}.")
-        if every_n_steps is not None:
-            require_positive("every_n_steps", every_n_steps, whole=True)
         self.thresholds = thresholds or Thresholds()
         self.every_n_steps = every_n_steps
-        self.ignore = validate_ignore(ignore)
+        self.ignore = tuple(ignore)
 
     @property
     def may_veto_finite_steps(self) -> bool:
         """For a guard: while false, ``veto`` need not see an ordinary step that is finite."""
         return True
 
+    def rules_in(self, fit: Fit) -> Sequence[Rule]:
+        """Those that are either checked or missed in this loop."""
+        return [rule for rule in self.rules if fit.trains or rule.works == "without training"]
+
     def probes(self, fit: Fit) -> list[Probe]:
-        """The measurements that its rules need."""
+        """Those that it configures, or that only log. What its rules read is built anyway."""
         return []
 
     def reset(self, fit: Fit) -> None:
         """Forget any earlier fit. Stored state is restored after this."""
 
-    def begin(self, monitor: "Monitor", batch: Any) -> None:
+    def begin(self, monitor: "Monitor") -> None:
         """Before the first batch."""
 
     def after_first_backward(self, monitor: "Monitor") -> None:
@@ -93,24 +91,57 @@ class Check:
         """At the end of the fit: its lines for the summary."""
         return []
 
-    def state(self) -> dict[str, Any]:
-        """Plain containers that ``restore`` needs to go on after a resume."""
-        return {}
 
-    def restore(self, state: dict[str, Any]) -> None:
-        """Take back what ``state`` returned."""
+class Roster(Listeners[Check]):
+    """The checks of one fit. One that raises anything but a verdict is turned off.
 
+    Attributes:
+        guards: Those that may skip a step.
+        failures: Why each that is off was turned off, by its name.
+    """
 
-def validate_ignore(ignore: Iterable[str]) -> tuple[str, ...]:
-    entries = (ignore,) if isinstance(ignore, str) else ignore
-    if not isinstance(entries, Iterable):
-        raise TypeError(f"ignore must be a list of rule ids and names, got {ignore!r}.")
-    entries = tuple(entries)
-    for entry in entries:
-        if not isinstance(entry, str) or not entry:
-            raise TypeError(f"ignore must hold rule ids and names, got {entry!r}.")
-        # Rule ids have hyphens, which attribute names cannot.
-        if re.fullmatch(r"[a-z]+(-[a-z]+)+", entry) and entry not in RULES:
-            nearest = get_close_matches(entry, RULES, n=1, cutoff=0.0)[0]
-            raise ValueError(f"ignore names the unknown rule {entry!r}. Did you mean {nearest!r}?")
-    return entries
+    def __init__(self, checks: Sequence[Check], reporter: Reporter, backend: Backend) -> None:
+        super().__init__(checks)
+        self.guards = list(self.listening(Check.veto).values())
+        self.failures: dict[str, str] = {}
+        self._reporter = reporter
+        self._backend = backend
+        self._stages = {id(check): position for position, check in enumerate(checks)}
+
+    def in_turn(
+        self, hook: Callable[Concatenate[Check, P], R], /, *args: P.args, **kwargs: P.kwargs
+    ) -> list[R]:
+        """Like ``each``, for a hook that may use collectives, and fail on one rank in between."""
+        results = []
+        for check in list(self.listening(hook).values()):
+            with self.stage_of(check):
+                results += self.among([check], hook, *args, **kwargs)
+        return results
+
+    def stage_of(self, check: Check) -> AbstractContextManager[None]:
+        return self._backend.at_stage(self._stages[id(check)])
+
+    def veto(self, monitor: "Monitor", reading: Reading) -> tuple[Check, str] | None:
+        """The last guard that wants this step skipped, and its reason."""
+        verdicts = [
+            (guard, reason)
+            for guard in self.guards
+            for reason in self.among([guard], Check.veto, monitor, reading)
+            if reason
+        ]
+        return verdicts[-1] if verdicts else None
+
+    def drop(self, member: Check, error: Exception) -> None:
+        """Turn the check off, or raise the error again if it concerns more than the check."""
+        if isinstance(error, OutOfStep):  # The rank that left will say why, and then all drop it.
+            return
+        # A guard that is off on one rank only would let the ranks' weights part.
+        is_shared_guard = self._backend.world_size > 1 and member in self.guards
+        if is_shared_guard or isinstance(error, NNDebugError | RankLeft):
+            raise error
+        super().drop(member, error)
+        self.guards = list(self.listening(Check.veto).values())
+        name = type(member).__name__
+        self.failures[name] = describe(error)
+        reason = self._reporter.internal_error(name, error)
+        self._reporter.diagnosis.switch_off(member.rules, reason)

@@ -1,34 +1,30 @@
 """Runs the rules, and folds symptoms under their cause."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-from lightning_nndebug.core.run import History
+from lightning_nndebug.backends.capability import Capability
+from lightning_nndebug.core.facts import Facts
+from lightning_nndebug.core.rule import Rule
+from lightning_nndebug.core.run import Run
 from lightning_nndebug.finding import SEVERITIES, Finding, Findings
-from lightning_nndebug.rules import RULES
-from lightning_nndebug.rules.rule import Rule
 from lightning_nndebug.thresholds import Thresholds
 
-_PRECEDENCE = {rule_id: position for position, rule_id in enumerate(RULES)}
-_NOT_MEASURED = {
-    "steps": "no optimizer step was taken",
-    "gradients": "no step had usable gradients",
-    "validation_mode": "no validation batch ran",
-}
+Order = Mapping[str, Rule]
+"""Rules by their ids, causes before their effects."""
 
 
-def _explains(cause: Finding, other: Finding) -> bool:
-    rule = RULES[cause.rule]
-    if other.rule == "no-gradient" and other.evidence.get("gradient") == "none":
-        return False  # Small or dead activations give zeros. Only a cut graph gives None.
-    return cause.is_alarm and (other.rule in rule.explains or (other.derived and rule.harms))
-
-
-def fold(found: Iterable[Finding]) -> Findings:
+def fold(found: Iterable[Finding], order: Order) -> Findings:
     """One finding per cause, root cause first."""
+
+    def explains(cause: Finding, other: Finding) -> bool:
+        rule, stands_alone = order[cause.rule], order[other.rule].stands_alone
+        is_symptom = other.rule in rule.explains or (other.derived and rule.harms)
+        return cause.is_alarm and is_symptom and not (stands_alone and stands_alone(other))
+
     causes: list[Finding] = []
-    for finding in sorted(found, key=lambda f: (not f.is_alarm, f.derived, _PRECEDENCE[f.rule])):
-        position = next((i for i, cause in enumerate(causes) if _explains(cause, finding)), None)
+    for finding in sorted(found, key=lambda f: (not f.is_alarm, f.derived, [*order].index(f.rule))):
+        position = next((i for i, cause in enumerate(causes) if explains(cause, finding)), None)
         if position is None:
             causes.append(finding)
         else:
@@ -38,87 +34,104 @@ def fold(found: Iterable[Finding]) -> Findings:
 
 
 class Diagnosis:
-    """The latest finding of each rule.
+    """The latest findings of each rule.
 
     Attributes:
         rules: The rules in force, each with the thresholds of the check that brought it.
         switched_off: Why a rule is no longer in force.
+        found: By ``Rule.key``.
     """
 
-    def __init__(self, history: History) -> None:
+    def __init__(self, facts: Facts, order: Order) -> None:
+        self.order = dict(order)
         self.rules: dict[str, tuple[Rule, Thresholds]] = {}
         self.switched_off: dict[str, str] = {}
-        self.found: dict[str, Finding] = {}
-        self._history = history
+        self.found: dict[tuple[str, str | None], Finding] = {}
+        self._facts, self._run = facts, facts[Run]
         self._waiting: set[str] = set()
 
+    @property
+    def findings(self) -> Findings:
+        return fold(self.found.values(), self.order)
+
     def add(self, rules: Iterable[Rule], thresholds: Thresholds) -> None:
+        """One that the order lacks comes last."""
         for rule in rules:
-            if self._history.ignores(rule.id):
+            self.order.setdefault(rule.id, rule)
+            if self._run.ignores(rule.id):
                 self.switched_off[rule.id] = "silenced by ignore="
             else:
                 self.rules.setdefault(rule.id, (rule, thresholds))
 
-    def switch_off(self, rule_id: str, reason: str) -> None:
-        if self.rules.pop(rule_id, None) is not None:
-            self.switched_off[rule_id] = reason
+    def in_force(self) -> list[Rule]:
+        return [rule for rule, _ in self.rules.values()]
+
+    def switch_off(self, rules: Iterable[Rule], reason: str) -> None:
+        for rule in rules:
+            if self.rules.pop(rule.id, None) is not None:
+                self.switched_off[rule.id] = reason
+
+    def do_without(self, capability: Capability, reason: str) -> None:
+        self.switch_off([rule for rule in self.in_force() if rule.requires & capability], reason)
 
     def due(self) -> list[Rule]:
-        """The rules that have news on their topics and could still change their verdict."""
-        history = self._history
-        changed, history.changed = history.changed, set()
+        """The rules that have news of their facts and could still change their verdict."""
+        changed, self._facts.changed = self._facts.changed, set()
         due = []
-        for rule, _ in self.rules.values():
-            if not (changed.isdisjoint(rule.needs) and changed.isdisjoint(rule.reads)):
+        for rule in self.in_force():
+            if not changed.isdisjoint(rule.reads):
                 self._waiting.add(rule.id)
-            known = self.found.get(rule.id)
-            settled = (
-                known is not None and known.is_alarm and not (rule.provisional or rule.escalates)
-            )
-            if rule.id in self._waiting and not settled and self._lack(rule) is None:
+            known = self.found.get((rule.id, None))
+            is_open = rule.provisional or rule.escalates or rule.is_per_place
+            is_settled = known is not None and known.is_alarm and not is_open
+            if rule.id in self._waiting and not is_settled and self._lack(rule) is None:
                 self._waiting.discard(rule.id)
                 due.append(rule)
         return due
 
-    def judge(self, rule: Rule) -> Finding | None:
-        """Run one rule. Returns its finding if that is new, graver than before, or withdrawn."""
-        return self.accept(rule, rule.judge(self._history, self.rules[rule.id][1]))
+    def judge(self, rule: Rule) -> list[Finding]:
+        """Run one rule. Returns the findings that are new, graver than before, or withdrawn."""
+        found = rule.judge(self._facts, self.rules[rule.id][1])
+        holding = {rule.key(f): f for f in found if not self._run.ignores(f.where)}
+        gone = [f for key, f in self.found.items() if f.rule == rule.id and key not in holding]
+        news = [*map(self.accept, holding.values()), *map(self._withdraw, gone)]
+        return list(filter(None, news))
 
-    def accept(self, rule: Rule, finding: Finding | None) -> Finding | None:
-        history, known = self._history, self.found.get(rule.id)
-        if finding is None or history.ignores(finding.where) or history.ignores(rule.id):
-            if known is None or not (known.is_alarm and rule.may_withdraw(history, known)):
-                return None
-            message = f"Withdrawn at step {history.step}, since it no longer holds: {known.message}"
-            self.found[rule.id] = replace(
-                known, severity="info", message=message, fix="None needed."
-            )
-            return self.found[rule.id]
-        gravity = SEVERITIES.index
+    def accept(self, finding: Finding) -> Finding | None:
+        """Returns it if it is new, or graver than before."""
+        run, key = self._run, self.order[finding.rule].key(finding)
+        known, gravity = self.found.get(key), SEVERITIES.index
+        if run.ignores(finding.where) or run.ignores(finding.rule):
+            return None
         if known is not None and gravity(finding.severity) < gravity(known.severity):
             return None
         is_news = known is None or finding.severity != known.severity
-        step = known.step if known is not None and (known.is_alarm or not is_news) else history.step
-        self.found[rule.id] = replace(finding, rule=rule.id, step=step)
-        return self.found[rule.id] if is_news else None
+        step = known.step if known is not None and (known.is_alarm or not is_news) else run.step
+        self.found[key] = replace(finding, step=step)
+        return self.found[key] if is_news else None
+
+    def _withdraw(self, known: Finding) -> Finding | None:
+        rule = self.order[known.rule]
+        if not (known.is_alarm and rule.may_withdraw(self._facts, known)):
+            return None
+        message = f"Withdrawn at step {self._run.step}, since it no longer holds: {known.message}"
+        withdrawn = replace(known, severity="info", message=message, fix="None needed.")
+        self.found[rule.key(known)] = withdrawn
+        return withdrawn
 
     def _lack(self, rule: Rule) -> str | None:
-        history = self._history
-        for topic in rule.needs:
-            if topic not in history.measured:
-                default = _NOT_MEASURED.get(topic, f"nothing was measured for '{topic}'")
-                return history.unmeasured.get(topic, default)
-        if history.age < rule.min_steps:
-            return "the fit was too short"
-        return None
+        too_short = "the fit was too short" if self._run.age < rule.min_steps else None
+        return next(filter(None, map(self._facts.lack, rule.needs)), too_short)
 
     def _gap(self, rule: Rule) -> str | None:
-        return next(filter(None, map(self._history.incomplete.get, rule.needs + rule.reads)), None)
+        gaps = map(self._facts.incomplete.get, rule.needs + rule.searches)
+        return next(filter(None, gaps), None)
 
     def coverage(self) -> tuple[list[str], dict[str, str]]:
         """The rules that were checked, and the others with the reason."""
-        reasons = {rule.id: self._gap(rule) or self._lack(rule) for rule, _ in self.rules.values()}
+        reasons = {rule.id: self._gap(rule) or self._lack(rule) for rule in self.in_force()}
         reasons.update(self.switched_off)
-        ordered = [rule_id for rule_id in RULES if rule_id in reasons]
-        unchecked = {r: why for r in ordered if (why := reasons[r]) and r not in self.found}
+        ordered = [rule_id for rule_id in self.order if rule_id in reasons]
+        fired = {rule_id for rule_id, _ in self.found}
+        unchecked = {r: why for r in ordered if (why := reasons[r]) and r not in fired}
         return [rule_id for rule_id in ordered if rule_id not in unchecked], unchecked

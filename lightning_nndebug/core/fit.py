@@ -1,42 +1,67 @@
 """What the checks may know of the fit that they watch, whichever loop runs it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from lightning_nndebug.backends.base import Backend
 from lightning_nndebug.backends.generators import has_hidden_generator
 from lightning_nndebug.backends.private import own_children, own_parameters
-from lightning_nndebug.core.run import History, Plan, Track
+from lightning_nndebug.backends.values import unpacked_shape
+from lightning_nndebug.core.facts import Facts
+from lightning_nndebug.core.model import Names
+from lightning_nndebug.core.run import Plan, Run, Track
 from lightning_nndebug.errors import Unavailable
 from lightning_nndebug.names import clean_name
 from lightning_nndebug.sandbox.run import Sandbox
 from lightning_nndebug.storage.location import Location
 
 
-class Fit:
-    """A model, its optimizers and their history. Each kind of loop adds what it can offer.
+@dataclass
+class LoopState:
+    """Beside the model and the optimizers, what it takes to run a step again.
 
     Attributes:
+        toggled: The parameters that are frozen for now, each with its true flag.
+        hyperparameters: The constructor's arguments. None if the user keeps them out of logs.
+        argument: The one argument under which they were passed, if so, and its type.
+    """
+
+    settings: dict[str, Any] = field(default_factory=dict)
+    toggled: Mapping[Tensor, bool] = field(default_factory=dict)
+    hyperparameters: Mapping[str, Any] | None = field(default_factory=dict)
+    argument: tuple[str, type] | None = None
+
+
+class Fit:
+    """A model, its optimizers and what is known of them. Each kind of loop adds what it can offer.
+
+    Attributes:
+        names: Of its modules and parameters. The two tables below are from there.
         modules: Every module by the user's own name. The root's is empty.
         parameters: Every parameter by the user's own name; a tied one once.
         optimized: Per optimizer, the parameters that it updates.
-        layout: Goes up whenever one of those three changes.
+        layout: Goes up whenever one of those changes.
         first_rates: The learning rate of each parameter group before the first step, by its ``id``.
         walked_at: The age of the fit at which they were last compared with the model.
         accumulation: The batches in a full window, or None if only the user knows.
         loss_factor: What the loss was divided by before it was handed to backward.
+        trains: False in ``validate`` and ``test``.
         several_passes: Whether one batch may run forward again after a backward.
+        sets_modes_late: Whether the loop may call ``.train()`` after the batch has begun.
         log_every_n_steps: Spacing of the writes to the loggers; 0 for never.
         folder: Where this fit's record, captures and report go. None when nothing is written.
     """
 
     accumulation: int | None = None
     loss_factor = 1.0
-    several_passes = False
+    trains = True
+    several_passes = sets_modes_late = False
     log_every_n_steps = 0
     folder: Location | None = None
 
@@ -46,11 +71,10 @@ class Fit:
         self.model = model
         self.optimizers = list(optimizers)
         self.backend = backend or Backend()
-        self.history = History()
+        self.run = Run()
+        self.facts = Facts(self.run)
         self.modules: dict[str, nn.Module] = {}
-        self.module_names: dict[int, str] = {}
         self.parameters: dict[str, nn.Parameter] = {}
-        self.parameter_names: dict[int, str] = {}
         self.optimized: list[list[nn.Parameter]] = []
         self.layout = 0
         self.first_rates: dict[int, float] = {}
@@ -63,25 +87,23 @@ class Fit:
 
     def refresh(self) -> None:
         """Notice replaced layers and new parameter groups."""
-        self.walked_at = self.history.age
+        self.walked_at = self.run.age
         optimized = [self.backend.optimized(optimizer) for optimizer in self.optimizers]
         if self._identify(optimized) == self._identities:
             return
         self.optimized = optimized
         self.layout += 1
-        self.module_names = {id(m): clean_name(name) for name, m in self.model.named_modules()}
-        self.modules = {self.module_names[id(m)]: m for m in self.model.modules()}
         # After a validation run, FSDP2 leaves gathered stand-ins in the modules.
         shards = {name: p for name, p in self.parameters.items() if self.backend.is_sharded(p)}
         current = {clean_name(name): p for name, p in self.named_parameters()}
-        self.parameters = {name: shards.get(name, p) for name, p in current.items()}
-        self.parameter_names = {id(p): name for name, p in self.parameters.items()}
+        self.names = Names(self.model, {name: shards.get(name, p) for name, p in current.items()})
+        self.modules, self.parameters = self.names.modules, self.names.parameters
         self._identities = self._identify(optimized)
-        for optimizer in map(self.backend.inner, self.optimizers[len(self.history.tracks) :]):
+        for optimizer in map(self.backend.inner, self.optimizers[len(self.run.tracks) :]):
             adaptive = not isinstance(optimizer, torch.optim.SGD)
             rate = float(getattr(optimizer, "defaults", {}).get("lr") or 0.0)
             maximizes = all(group.get("maximize") for group in optimizer.param_groups)
-            self.history.tracks.append(Track(type(optimizer).__name__, adaptive, rate, maximizes))
+            self.run.tracks.append(Track(type(optimizer).__name__, adaptive, rate, maximizes))
 
     def _identify(self, optimized: list[list[nn.Parameter]]) -> list[Any]:
         modules = self.modules.values()
@@ -93,6 +115,13 @@ class Fit:
 
     def named_parameters(self) -> list[tuple[str, nn.Parameter]]:
         return list(self.model.named_parameters())
+
+    def shape(self, parameter: Tensor) -> tuple[int, ...]:
+        """The shape that the model's author gave it, before any sharding or packing."""
+        if is_lazy(parameter):
+            return ()
+        is_sharded = self.backend.is_sharded(parameter)
+        return self.backend.shape(parameter) if is_sharded else unpacked_shape(parameter)
 
     def plan(self) -> Plan:
         return Plan()
@@ -111,6 +140,10 @@ class Fit:
     def metric(self, name: str) -> float | None:
         """The latest value that the user logged under this name."""
         return None
+
+    def describe_for_replay(self) -> LoopState:
+        """What a capture needs to know of the loop."""
+        return LoopState()
 
     def cannot_replay(self) -> str | None:
         """Why a recording of this fit's step would be of no use, if so."""

@@ -7,7 +7,7 @@ from weakref import ref
 from torch import Size, Tensor, broadcast_shapes, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from lightning_nndebug.backends.batch import all_tensors
+from lightning_nndebug.backends.batch import of_any_layout
 from lightning_nndebug.backends.source import calling_line
 from lightning_nndebug.backends.values import dense_values, is_dense, is_sparse, whole_values
 from lightning_nndebug.core.criteria import (
@@ -19,7 +19,7 @@ from lightning_nndebug.core.criteria import (
     read_criterion,
     read_gather,
 )
-from lightning_nndebug.facts.data import Broadcast, SquashedInput
+from lightning_nndebug.core.operands import Broadcast, SquashedInput
 
 _NORMALISING = {"batch_norm", "layer_norm", "group_norm", "instance_norm", "rms_norm"}
 _CHANNELS_FIRST = {f"conv{kind}{n}d" for kind in ("", "_transpose") for n in (1, 2, 3)}
@@ -112,6 +112,8 @@ class Lineage:
     """The origins of the tensors in one forward pass.
 
     Attributes:
+        leaves: The batch's tensors, the dense ones first.
+        leaf_names: The expression that leads to each, as in ``Batch.tensors``.
         entries: The floating-point data that met a weight.
         criteria: The loss functions that were called.
         difference: The last subtraction of data from a prediction, as in a hand-written loss.
@@ -122,7 +124,8 @@ class Lineage:
     """
 
     def __init__(self, batch: Any) -> None:
-        self.leaves = all_tensors(batch)
+        named = sorted(of_any_layout(batch), key=lambda pair: not is_dense(pair[1]))
+        self.leaf_names, self.leaves = [name for name, _ in named], [leaf for _, leaf in named]
         self.entries: list[Entry] = []
         self.criteria: list[Criterion] = []
         self.difference: Criterion | None = None

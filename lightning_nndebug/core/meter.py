@@ -8,12 +8,9 @@ import torch
 from torch import Tensor
 
 from lightning_nndebug.backends.base import GradientReader
+from lightning_nndebug.core.cadence import MOST_UNBOOKED
 from lightning_nndebug.core.fit import Fit
 from lightning_nndebug.core.run import APPLIED, EMPTY, OVERFLOW, Step
-
-# Ordinary steps wait to be booked together. After a training step the processor's caches are
-# cold, which makes the same code several times slower than in a loop.
-_MOST_WAITING = 50
 
 
 def _rate(groups: list[dict[str, Any]]) -> float:
@@ -115,16 +112,16 @@ class StepMeter:
         scaled = False
         if backend.scaler is not None and (scale := backend.loss_scale()) is not None:
             extras, scaled = [*losses, scale], backend.gradients_are_scaled(optimizer)
-        raw = len(losses), scaled, backend.engine_scale, _rate(groups), fit.history.step
+        raw = len(losses), scaled, backend.engine_scale, _rate(groups), fit.run.step
         reader = self._readers[index]
-        if is_ordinary and extras is losses and (glance := reader.glance(losses)):
-            return Reading(index, *glance, losses, raw, is_joint=True)
+        if is_ordinary and extras is losses and (total := reader.total_norm(losses)):
+            return Reading(index, *total, losses, raw, is_joint=True)
         return Reading(index, *reader.read(extras), losses, raw)
 
     def redate(self, reading: Reading) -> Reading:
         """Give a reading that was taken before its step that step's rate and number."""
         groups = self._fit.optimizers[reading.index].param_groups
-        reading.raw = *reading.raw[:-2], _rate(groups), self._fit.history.step
+        reading.raw = *reading.raw[:-2], _rate(groups), self._fit.run.step
         return reading
 
     def _plan(self) -> None:
@@ -182,7 +179,7 @@ class StepMeter:
 
     def by_name(self, reading: Reading) -> dict[str, float | None]:
         """The norm of each trainable parameter of the optimizer; None if it has no gradient."""
-        names = self._fit.parameter_names
+        names = self._fit.names.of_parameter
         found = dict(zip(reading.present, reading.values, strict=True))
         return {
             names[id(parameter)]: found.get(position)
@@ -193,7 +190,7 @@ class StepMeter:
     def postpone(self, reading: Reading) -> None:
         """Leave the bookkeeping for later."""
         self._waiting.append(reading)
-        if len(self._waiting) >= _MOST_WAITING:
+        if len(self._waiting) >= MOST_UNBOOKED:
             self.drain()
 
     def drain(self) -> None:

@@ -1,16 +1,18 @@
-"""The names of a model's parts, and which of its modules is running."""
+"""A model's parts: their names, their kinds, and which of its modules is running."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from lightning_nndebug.backends import private
 from lightning_nndebug.names import clean_name
 from lightning_nndebug.recording.compiled import unannounced_hooks
+
+_MODULE_INTERNALS = frozenset(vars(nn.Module()))
 
 
 def has_matrix(module: nn.Module) -> bool:
@@ -32,14 +34,18 @@ def _is_matrix_layer(modules: dict[str, nn.Module], name: str) -> bool | None:
 
 
 class Names:
-    """The user's own names for the modules and parameters of a model or of its copy."""
+    """The user's own names for the modules and parameters of a model or of its copy.
 
-    def __init__(self, model: nn.Module) -> None:
-        self.of_module = {id(module): clean_name(name) for name, module in model.named_modules()}
-        self.of_parameter = {id(p): clean_name(name) for name, p in model.named_parameters()}
+    Args:
+        parameters: By name, if they are not the ones that the modules hold just now.
+    """
+
+    def __init__(self, model: nn.Module, parameters: dict[str, nn.Parameter] | None = None) -> None:
         self.root = model
+        self.of_module = {id(module): clean_name(name) for name, module in model.named_modules()}
         self.modules = {self.of_module[id(module)]: module for module in model.modules()}
-        self.parameters = {self.of_parameter[id(p)]: p for p in model.parameters()}
+        self.parameters = parameters or {clean_name(n): p for n, p in model.named_parameters()}
+        self.of_parameter = {id(p): name for name, p in self.parameters.items()}
         self.is_matrix_layer = cache(partial(_is_matrix_layer, self.modules))
 
 
@@ -82,3 +88,32 @@ class ModuleStack:
             register_module_forward_hook(self.leave, always_call=True),
         ):
             yield
+
+
+def is_matrix(shape: tuple[int, ...]) -> bool:
+    """Whether a parameter mixes features, unlike a gain or a token with extra axes of one."""
+    return len(shape) == 2 or (len(shape) > 2 and (shape[1] > 1 or min(shape[0], shape[-1]) > 1))
+
+
+def acts_in_training_only(module: nn.Module) -> bool:
+    """Whether eval mode changes what the module computes."""
+    if isinstance(module, private.Dropout):
+        return module.p > 0
+    if isinstance(module, nn.MultiheadAttention | nn.RNNBase):
+        return module.dropout > 0
+    return isinstance(module, private.BatchNorm) and module.track_running_stats
+
+
+def user_attributes(modules: dict[str, nn.Module]) -> Iterator[tuple[str, Any]]:
+    """The containers, tensors and modules that the user hung on the modules as plain attributes."""
+    for name, module in modules.items():
+        attributes = vars(module)
+        for key in attributes.keys() - _MODULE_INTERNALS:
+            # Sharding wrappers keep state under dunder names, and views of their flat parameter.
+            value = attributes[key]
+            if isinstance(value, Tensor) and hasattr(value._base, "_is_flat_param"):
+                continue
+            if not key.startswith("__") and isinstance(
+                value, list | tuple | dict | set | Tensor | nn.Module
+            ):
+                yield f"{name}.{key}".lstrip("."), value

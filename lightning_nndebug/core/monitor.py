@@ -1,30 +1,42 @@
-"""One per fit: takes the loop's events and drives the checks, whichever loop it is."""
+"""One per loop: takes its events, keeps track of where it is, and drives the checks."""
 
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from enum import Enum, auto
 from time import perf_counter
-from typing import Any
-
-from torch import Tensor
 
 from lightning_nndebug.backends.distributed import Distributed
-from lightning_nndebug.core.cadence import next_due
-from lightning_nndebug.core.check import Check
+from lightning_nndebug.core import cadence
+from lightning_nndebug.core.check import Check, Roster
+from lightning_nndebug.core.diagnosis import Order
+from lightning_nndebug.core.events import Batch, Evaluation, EvaluationBatch, Loss
 from lightning_nndebug.core.fit import Fit
 from lightning_nndebug.core.meter import Reading, StepMeter
+from lightning_nndebug.core.probe import Probe
 from lightning_nndebug.core.publisher import Publisher
-from lightning_nndebug.core.rank_sync import Conference, LockstepSampler, Together, alone
+from lightning_nndebug.core.rank_sync import RankSync, SyncedSampler
 from lightning_nndebug.core.reporter import Reporter
-from lightning_nndebug.core.roster import Roster
-from lightning_nndebug.core.sampler import Sampler
+from lightning_nndebug.core.run import Run
+from lightning_nndebug.core.sampler import Sampler, probes_for
+from lightning_nndebug.core.sink import Sink
 from lightning_nndebug.core.undo.window import Window
 from lightning_nndebug.core.updates import Updates
 from lightning_nndebug.finding import Findings, Summary
-from lightning_nndebug.output.sink import Sink
 
 _MOST_LOSSES = 1024
-# However rare the samples, the rules must see each step before it leaves the history.
-_LONGEST_UNJUDGED = 500
+
+
+class Phase(Enum):
+    """Where the training loop is."""
+
+    NEW = auto()
+    FIRST_BATCH = auto()  # Until its backward is over.
+    BATCH = auto()
+    BETWEEN_BATCHES = auto()
+
+
+_BEFORE_BACKWARD = Phase.NEW, Phase.FIRST_BATCH
+_IN_BATCH = Phase.FIRST_BATCH, Phase.BATCH
 
 
 class Monitor:
@@ -34,40 +46,41 @@ class Monitor:
     Any of them may raise. A loop's adapter calls them from behind a ``Boundary``.
 
     Attributes:
+        updated: The optimizers whose step in the current batch is over.
+        evaluating: The evaluation batch that is running. A plain loop may have one in mid-batch.
         window: What the guards keep of the current window. None without a guard.
-        summary: Set when the fit is over.
+        summary: Set when the loop is over.
     """
 
     def __init__(
-        self,
-        fit: Fit,
-        checks: Sequence[Check],
-        sinks: Sequence[Sink] = (),
+        self, fit: Fit, checks: Sequence[Check], order: Order, sinks: Sequence[Sink] = ()
     ) -> None:
-        self.fit = fit
-        self.history = fit.history
-        self.history.ignore = tuple(entry for check in checks for entry in check.ignore)
-        self.reporter = Reporter(self.history, sinks)
+        self.fit, self.run, self.facts = fit, fit.run, fit.facts
+        self.run.ignore = tuple(entry for check in checks for entry in check.ignore)
+        self.reporter = Reporter(fit.facts, order, sinks)
+        self.diagnosis = self.reporter.diagnosis
         self.roster = Roster(checks, self.reporter, fit.backend)
         # A rule that a guard shares judges by the guard's limits, in whatever order they come.
         for check in sorted(checks, key=lambda check: check not in self.roster.guards):
             check.reset(fit)
-            self.reporter.diagnosis.add(check.rules, check.thresholds)
-        backend, on_error = fit.backend, self.reporter.probe_failed
-        for rule_id, reason in backend.cannot_check.items():
-            self.reporter.diagnosis.switch_off(rule_id, reason)
-        if isinstance(backend, Distributed):
-            self.sampler: Sampler = LockstepSampler(fit, checks, on_error, backend)
-            self._together: Together = Conference(backend, self.reporter, self.roster).hold
-        else:
-            self.sampler = Sampler(fit, checks, on_error)
-            self._together = alone
+            self.diagnosis.add(check.rules_in(fit), check.thresholds)
+        if fit.trains and not fit.optimizers:
+            idle = [r for r in self.diagnosis.in_force() if r.works == "with an optimizer"]
+            self.diagnosis.switch_off(idle, "the fit has no optimizer")
+        for capability, reason in fit.backend.lacks.items():
+            self.diagnosis.do_without(capability, reason)
+        sampler = SyncedSampler if isinstance(fit.backend, Distributed) else Sampler
+        self.sampler = sampler(fit, probes_for(fit, checks), self.reporter.probe_failed)
+        self.ranks = RankSync(fit.backend, self.reporter, self.roster)
         self.updates = Updates(self)
         self.meter = StepMeter(fit, self.updates.record)
         self.window = Window(fit) if self.roster.guards else None
+        self.phase = Phase.NEW
+        self.updated: set[int] = set()
+        self.evaluating: EvaluationBatch | None = None
         self.summary: Summary | None = None
-        self._begun = self._is_first_batch = self._in_step = self._sampled = False
         self._next_sample = 0
+        self._judging = cadence.judging()
         self._publisher = Publisher(fit, self.sampler, self.reporter)
         self._began_at = self._ended_at = self._waited = 0.0
 
@@ -75,82 +88,66 @@ class Monitor:
     def findings(self) -> Findings:
         return self.reporter.findings
 
-    def begin_batch(self, batch: Any, step: int, batch_index: int = 0) -> None:
+    @property
+    def in_batch(self) -> bool:
+        return self.phase in _IN_BATCH
+
+    def begin_batch(self, batch: Batch, step: int) -> None:
+        """``step`` is on the loggers' x axis."""
         self._began_at = now = perf_counter()
         self._waited = now - self._ended_at if self._ended_at else 0.0
-        history, sampler = self.history, self.sampler
-        history.step = step
-        if not self._begun:
-            self._begin(batch)
+        run, sampler, before = self.run, self.sampler, self.phase
+        run.step, self.evaluating = step, None
+        self.phase = Phase.FIRST_BATCH if before in _BEFORE_BACKWARD else Phase.BATCH
+        if before is Phase.NEW:
+            self._begin()
         if sampler.forward is not None:  # The last batch was cut short.
             sampler.end_forward()
         if sampler.every_batch:
-            sampler.each_batch(batch)
+            sampler.on_batch(batch)
+        is_due = run.age >= self._next_sample
         if self.window is not None:
-            self.window.add(batch, batch_index, history.age >= self._next_sample)
-        if not self._in_step:
-            self._in_step = True
-            if history.age >= self._next_sample:
-                self._sampled = True
-                sampler.begin(batch)
+            self.window.add(batch.data, batch.index, is_due)
+        if is_due and not sampler.is_sampling:
+            sampler.begin(batch)
 
-    def _begin(self, batch: Any) -> None:
-        self._begun = self._is_first_batch = True
+    def _begin(self) -> None:
         self.fit.refresh()
-        self.history.plan = self.fit.plan()
-        self.history.resumed = self.history.step > 0
-        self.reporter.emit("begin", self.history)
+        self.run.plan, self.run.resumed = self.fit.plan(), self.run.step > 0
+        self.reporter.each(Sink.begin)
+        self._call_and_judge(Check.begin)
 
-        def begin_checks() -> None:
-            self.roster.each("begin", self, batch)
+    def _call_and_judge(self, hook: Callable[[Check, "Monitor"], None]) -> None:
+        with self.ranks.together():
+            self.roster.in_turn(hook, self)
             self.reporter.judge()
-
-        self._together(begin_checks)
         self.review()
 
     def review(self) -> None:
         """Where all ranks arrive and the rules have run. May raise a verdict."""
-        if self.roster.reviewers:
-            self._together(lambda: self._call("review", self.roster.reviewers))
+        if self.roster.listening(Check.review):
+            with self.ranks.together():
+                self.roster.in_turn(Check.review, self)
 
-    def _call(self, method: str, checks: Sequence[Check]) -> None:
-        self.roster.each(method, self, among=checks)
-
-    def before_backward(self, loss: Tensor, original: Tensor | None = None) -> None:
-        """Takes the loss as backward gets it: divided by ``fit.loss_factor``, and scaled.
-
-        Args:
-            original: The user's own tensor, from a loop that passes a copy as ``loss``. Such a
-                loop tells the window itself whether backward follows.
-        """
-        if self.window is not None and original is None:
+    def before_backward(self, loss: Loss) -> None:
+        if self.window is not None and loss.original is None:
             self.window.note_backward()
-        value = self.fit.backend.local(loss)
+        value = self.fit.backend.local(loss.value)
         self.meter.losses.append(value.mean() if value.numel() != 1 else value)
-        if self.sampler.forward is not None:
-            self.sampler.note_loss(loss, original)
+        if self.sampler.is_sampling:
+            self.sampler.on_loss(loss)
 
-    def _after_first_backward(self) -> None:
-        self._is_first_batch = False
-        if not self.fit.optimizers:
-            return
-
-        def experiment() -> None:
-            self.roster.each("after_first_backward", self)
-            self.reporter.judge()
-
-        self._together(experiment)
-        self.review()
-
-    def _reach_update(self) -> None:
+    def _after_backward(self) -> None:
         if self.sampler.forward is not None:
             self.sampler.pause()
-        if self._is_first_batch:
-            self._after_first_backward()
+        if self.phase is Phase.FIRST_BATCH:
+            self.phase = Phase.BATCH
+            if self.fit.optimizers:
+                self._call_and_judge(Check.after_first_backward)
 
     def before_clipping(self, index: int, will_be_edited: bool) -> Reading:
         """For a loop that says when the gradients are complete: measure them there."""
-        self._reach_update()
+        self._after_backward()
         return self.updates.measure(index, will_be_edited)
 
     def before_update(
@@ -167,7 +164,7 @@ class Monitor:
             edited: Whether code of the user's may have written to them since.
             by_scaler: False if the step goes past the loss scaler, which then skips no overflow.
         """
-        self._reach_update()
+        self._after_backward()
         if self.window is not None:
             self.window.is_open = False
         return self.updates.decide(index, earlier, edited, by_scaler)
@@ -176,6 +173,7 @@ class Monitor:
         """After the optimizer's step, or after it was skipped."""
         self.meter.losses = []  # LBFGS runs backward again within its step.
         self.updates.conclude(index)
+        self.updated.add(index)
         if self.sampler.forward is not None:
             self.sampler.forward.paused = False
 
@@ -191,78 +189,83 @@ class Monitor:
 
     def end_batch(self, ends_step: bool) -> None:
         """``ends_step`` says whether the loggers' x axis moves on after this batch."""
+        run, updates, window = self.run, self.updates, self.window
         if self.sampler.forward is not None:
             self.sampler.end_forward()
-        if self._is_first_batch:
-            self._after_first_backward()
-        updates, window = self.updates, self.window
+        if self.phase is Phase.FIRST_BATCH:
+            self._after_backward()
+        self.phase = Phase.BETWEEN_BATCHES
+        self.updated.clear()
         if window is not None:
             window.end_batch()
             if window.buffers.mended and window.mends:
                 updates.unusual = True
-        history = self.history
         if ends_step:
-            self._in_step = False
-            if self._sampled or updates.unusual or history.age % _LONGEST_UNJUDGED == 0:
+            is_overdue = run.age % cadence.LONGEST_UNJUDGED == 0
+            if self.sampler.is_sampling or updates.unusual or is_overdue:
                 self._end_notable_step()
             else:
-                history.age += 1
+                run.age += 1
             spacing = self.fit.log_every_n_steps
-            if spacing and (history.step + 1) % spacing == 0:
+            if spacing and (run.step + 1) % spacing == 0:
                 self._log()
         self._ended_at = now = perf_counter()
         if self._waited:
-            history.timings.append((self._waited, now - self._began_at))
+            run.timings.append((self._waited, now - self._began_at))
 
     def _end_notable_step(self) -> None:
-        history, sampler, reporter = self.history, self.sampler, self.reporter
-        updates = self.updates
-        sampled, unusual = self._sampled, updates.unusual
-        self._sampled = updates.unusual = False
+        run, sampler, updates = self.run, self.sampler, self.updates
+        sampled, unusual = sampler.is_sampling, updates.unusual
+        updates.unusual = False
         self.meter.drain()
         if sampled:
             sampler.end()
             self._publisher.note_sample()
             del self.meter.losses[:-_MOST_LOSSES]  # They pile up if no optimizer ever steps.
-        history.age += 1
+        run.age += 1
         updates.postpones = not any(guard.may_veto_finite_steps for guard in self.roster.guards)
-        self._next_sample = history.age + next_due(history.age, history.step + 1, sampler.spacings)
-
-        def judge_and_react() -> None:
-            if unusual or reporter.is_time_to_judge() or history.ruined:
-                self._judge()
-            self._call("react", self.roster.guards)
-
-        if sampled or updates.bad_on_all_ranks:
-            updates.bad_on_all_ranks = False
-            self._together(judge_and_react)
+        self._next_sample = run.age + cadence.next_due(run.age, run.step + 1, sampler.spacings)
+        # A bad loss may be this rank's alone, and then the others do not come here.
+        on_all_ranks, updates.bad_on_all_ranks = sampled or updates.bad_on_all_ranks, False
+        with self.ranks.together() if on_all_ranks else nullcontext():
+            if unusual or run.age <= cadence.OPENING_STEPS or self._judging.admits(run.age):
+                self.judge()
+            self.roster.in_turn(Check.react, self)
+        if on_all_ranks:
             self.review()
-        else:  # A bad loss may be this rank's alone, and then the others do not come here.
-            judge_and_react()
 
-    def _judge(self) -> None:
+    def judge(self) -> None:
+        """Run the rules on all that has been measured."""
         self.meter.drain()
-        self.sampler.call(self.sampler.probes, "settle")
-        if any(track.count for track in self.history.tracks):
-            self.history.touch("steps")
-        self.history.changed.add("steps")
+        self.sampler.each(Probe.settle)
+        if any(track.count for track in self.run.tracks):
+            self.facts.touch(Run)
+        self.facts.changed.add(Run)
         self.reporter.judge()
 
     def _log(self) -> None:
         self.meter.drain()
-        self._emit_scalars("window_scalars")
+        self._log_scalars(self.roster.each(Check.window_scalars, self.fit))
         self._publisher.log()
 
-    def _emit_scalars(self, method: str) -> None:
-        values = {k: v for part in self.roster.each(method, self.fit) for k, v in part.items()}
-        if values:
-            self.reporter.emit("scalars", self.history.step, values)
+    def _log_scalars(self, parts: list[dict[str, float]]) -> None:
+        if values := {tag: value for part in parts for tag, value in part.items()}:
+            self.reporter.each(Sink.scalars, self.run.step, values)
 
-    def begin_validation_batch(self, batch: Any) -> None:
-        self.sampler.call(self.sampler.probes, "begin_validation_batch", batch)
+    def begin_evaluation_batch(self, batch: EvaluationBatch) -> None:
+        self.evaluating = batch
+        self.sampler.each(Probe.begin_evaluation_batch, batch)
 
-    def end_validation_batch(self, loss: Any) -> None:
-        self.sampler.call(self.sampler.probes, "end_validation_batch", loss)
+    def end_evaluation_batch(self, batch: EvaluationBatch) -> None:
+        self.evaluating = None
+        self.sampler.each(Probe.end_evaluation_batch, batch)
+
+    def end_evaluation(self, evaluation: Evaluation) -> None:
+        self._interrupt()
+        self.sampler.each(Probe.end_evaluation, evaluation)
+        if evaluation.stage != "sanity_check":
+            self.reporter.judge()
+            self.review()
 
     def _interrupt(self) -> None:
         self._ended_at = 0.0
@@ -270,51 +273,36 @@ class Monitor:
         if self.window is not None:
             self.window.buffers.interrupt()
 
-    def end_validation(self, logged: dict[str, float]) -> None:
-        self._interrupt()
-        self.sampler.call(self.sampler.probes, "end_validation", logged)
-        self.reporter.judge()
-        self.review()
-
     def end_epoch(self) -> None:
         self.undo()
         self._interrupt()
-        self.history.epochs += 1
-        self.sampler.call(self.sampler.probes, "end_epoch")
+        self.run.epochs += 1
+        self.sampler.each(Probe.end_epoch)
         if self.fit.log_every_n_steps:
-            self._emit_scalars("epoch_scalars")
+            self._log_scalars(self.roster.each(Check.epoch_scalars, self.fit))
 
     def finish(self, error: BaseException | None = None) -> None:
         """Take the last measurements, run the rules once more and remove every hook."""
         # After an error the other ranks may be gone, so nothing is measured any more.
         if error is None:
             self.sampler.end_forward()
-            self.sampler.call(self.sampler.probes, "finish")
-            self.history.finished = True
-            self._together(self._conclude, is_last=True)
-        else:
-            self._conclude()
+            self.sampler.each(Probe.finish)
+            self.run.finished = True
+        with self.ranks.together(is_last=True) if error is None else nullcontext():
+            self.undo()
+            self.roster.in_turn(Check.finish, self)
+            self.judge()
+            if self.fit.log_every_n_steps:
+                self._log()
+            for lines in self.roster.in_turn(Check.conclude, self):
+                self.reporter.notes += lines
         self.close()
-
-    def _conclude(self) -> None:
-        self.undo()
-        self._call("finish", self.roster.checks)
-        self._judge()
-        if self.fit.log_every_n_steps:
-            self._log()
-        for lines in self.roster.each("conclude", self):
-            self.reporter.notes += lines
 
     def close(self) -> None:
         """Remove every hook, whatever state the monitor is in. May be called twice."""
         window, self.window = self.window, None
         try:
             self.sampler.close()
-        except Exception:
-            for probe in self.sampler.probes:
-                with suppress(Exception):
-                    probe.close()
-            raise
         finally:
             if window is not None and window.is_skipped:
                 window.undo()

@@ -1,19 +1,29 @@
-"""The interface of a measurement. The monitor runs each kind once, however many checks want it."""
+"""The interface of a measurement. The monitor runs each kind once, however many rules read it."""
 
+import sys
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from importlib import import_module
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
-import numpy as np
 from torch import nn
 
 from lightning_nndebug.core.cadence import OPENING_STEPS
+from lightning_nndebug.core.events import (
+    Batch,
+    Evaluation,
+    EvaluationBatch,
+    Load,
+    Loss,
+    Save,
+    Update,
+)
+from lightning_nndebug.core.facts import Fact
 from lightning_nndebug.core.fit import Fit
-from lightning_nndebug.core.run import Step
+from lightning_nndebug.core.sink import Sample
+from lightning_nndebug.recording.tape import Recording
 
 if TYPE_CHECKING:
     from lightning_nndebug.core.forward import ForwardPass
-    from lightning_nndebug.recording.tape import Recording
 
 
 class Interest(NamedTuple):
@@ -34,53 +44,49 @@ class Interest(NamedTuple):
     recording: bool = False
 
 
-@dataclass
-class Sample:
-    """What a sampled step has to show.
+class Stateful:
+    """A probe or a check, which may keep something in a checkpoint."""
 
-    Attributes:
-        scalars: Headline values by their whole tag.
-        layers: Per topic, the layers' names in order and their values. NaN is not finite.
-        histograms: Values by their whole tag.
-        fingerprint: A hash of the batch.
-    """
+    def on_save(self, save: Save) -> dict[str, Any]:
+        """Returns plain containers, which come back with ``on_load``."""
+        return {}
 
-    step: int
-    scalars: dict[str, float] = field(default_factory=dict)
-    layers: dict[str, tuple[list[str], np.ndarray]] = field(default_factory=dict)
-    histograms: dict[str, np.ndarray] = field(default_factory=dict)
-    fingerprint: str | None = None
+    def on_load(self, load: Load) -> None:
+        """Before the first batch of a loop that starts from a checkpoint."""
 
 
-class Probe:
-    """Measures one subject and writes what it finds to ``fit.history``.
+class Probe(Stateful):
+    """Measures one subject, and writes what it finds to ``facts``.
 
     Except where a method says otherwise, it is called on sampled steps only.
 
     Attributes:
-        topics: The topics that go unmeasured if this probe fails.
-        wants_every_batch: While true, ``each_batch`` is called. It may only turn false.
-        is_fallback: Whether it gives way to one of its kind that its owner has configured.
+        makes: The facts that it writes, and that go unmeasured if it fails.
+        reads: Other probes' facts that it cannot do without. Those probes run before it.
+        reuses: Facts that only spare it work, if another probe is there to make them.
+        wants_every_batch: While true, ``on_batch`` is called. It may only turn false.
         has_cadence: False if it takes part in the opening steps only.
+        is_shown: Set to whether a callback wants it for its own sake, and so ``show`` is called.
     """
 
-    topics: ClassVar[tuple[str, ...]] = ()
-    wants_every_batch = False
-    is_fallback = False
+    makes: ClassVar[tuple[type[Fact], ...]] = ()
+    reads: ClassVar[tuple[type[Fact], ...]] = ()
+    reuses: ClassVar[tuple[type[Fact], ...]] = ()
+    wants_every_batch = is_shown = False
     has_cadence = True
 
     def __init__(self, fit: Fit) -> None:
         self.fit = fit
-        self.history = fit.history
+        self.run, self.facts = fit.run, fit.facts
 
     @property
     def in_opening(self) -> bool:
-        return self.history.age < OPENING_STEPS
+        return self.run.age < OPENING_STEPS
 
-    def each_batch(self, batch: Any) -> None:
+    def on_batch(self, batch: Batch) -> None:
         """Before every training batch."""
 
-    def begin_sample(self, batch: Any) -> None:
+    def begin_sample(self, batch: Batch) -> None:
         """Before the window's first batch."""
 
     def interest(self) -> Interest | None:
@@ -98,14 +104,17 @@ class Probe:
     def end_forward(self, forward: "ForwardPass") -> None:
         """After the forward pass that it asked to see."""
 
-    def on_recording(self, recording: "Recording") -> None:
+    def on_recording(self, recording: Recording) -> None:
         """Once that pass has come to its last loss before an update. Replay it after backward."""
 
-    def before_update(self, index: int, step: Step, norms: dict[str, float | None]) -> None:
-        """When the gradients of optimizer ``index`` are complete and no guard has acted yet."""
+    def on_loss(self, loss: Loss) -> None:
+        """Before each backward."""
 
-    def after_update(self, index: int) -> None:
-        """After that optimizer's step, unless it was skipped."""
+    def before_update(self, update: Update) -> None:
+        """Before each optimizer's step."""
+
+    def after_update(self, update: Update) -> None:
+        """After that step, unless it was skipped."""
 
     def end_sample(self) -> None:
         """After the window's last batch."""
@@ -116,20 +125,29 @@ class Probe:
     def show(self, sample: Sample) -> None:
         """Add the latest measurements to what is logged and recorded."""
 
-    def begin_validation_batch(self, batch: Any) -> None:
-        """Before every validation batch."""
+    def begin_evaluation_batch(self, batch: EvaluationBatch) -> None:
+        """Before every batch of a sanity check, a validation or a test."""
 
-    def end_validation_batch(self, loss: Any) -> None:
-        """After every validation batch, with what the step returned."""
+    def end_evaluation_batch(self, batch: EvaluationBatch) -> None:
+        """After each of those, with its outputs."""
 
-    def end_validation(self, losses: dict[str, float]) -> None:
-        """After every validation run, with the scalars that the user logged in it."""
+    def end_evaluation(self, evaluation: Evaluation) -> None:
+        """After the last of them."""
 
     def end_epoch(self) -> None:
         """After every epoch."""
 
     def finish(self) -> None:
-        """At the end of a fit that did not raise."""
+        """At the end of a loop that did not raise."""
 
     def close(self) -> None:
         """Remove every hook. May be called twice."""
+
+
+def maker_of(kind: type[Fact]) -> type[Probe]:
+    """The probe in ``probes.py`` beside the fact. Rules cannot name it, as they have no torch."""
+    module = import_module(".probes", sys.modules[kind.__module__].__package__)
+    for value in vars(module).values():
+        if isinstance(value, type) and issubclass(value, Probe) and kind in value.makes:
+            return value
+    raise LookupError(f"no probe in {module.__name__} makes {kind.__name__}")

@@ -1,4 +1,4 @@
-"""The bounded history of one fit: everything that the rules may look at."""
+"""The one fact that the monitor makes itself: the plan of the run, and its steps so far."""
 
 from collections import Counter, deque
 from collections.abc import Iterable
@@ -9,21 +9,7 @@ from math import isfinite
 from statistics import median
 from typing import Any, NamedTuple
 
-from lightning_nndebug.facts.data import Input, Objective, Repeats, Targets
-from lightning_nndebug.facts.model import (
-    Activations,
-    Arrivals,
-    Gradients,
-    Graph,
-    Rectifier,
-    Squashing,
-    Starved,
-    Uniform,
-    Weights,
-    Wiring,
-)
-from lightning_nndebug.facts.ranks import Ranks
-from lightning_nndebug.facts.run import BadStep, Leak, Overfit, Schedule
+from lightning_nndebug.core.facts import Fact
 from lightning_nndebug.names import is_within
 
 RECENT_STEPS = 1000
@@ -157,26 +143,20 @@ class Plan:
 
 
 @dataclass
-class History:
-    """Everything measured so far. A field is empty until a probe has filled it.
+class Run(Fact):
+    """How far the loop has come, and its steps. Measured once an optimizer has stepped.
 
     Attributes:
         step: The current step, on the loggers' x axis.
         age: Steps completed in this fit.
         finished: Whether the fit is over.
-        rehearsal: Whether this is the pre-flight's fit on one batch.
-        update_ratios: Per sampled step, the typical update relative to the first weights.
-        twins: Parameters that started as an exact copy of another.
-        data_layers: The layers whose output has met no weight, and so is the data itself.
-        latest_validation: Each loss of the latest validation run, by its name.
-        retained: Per attribute, its autograd nodes at each sampled step since it last shrank.
+        is_rehearsal: Whether this is the pre-flight's fit on one batch.
+        tracks: One for each optimizer.
         timings: Seconds before and within each recent batch.
-        forgotten_length: The length of sequences whose start did not reach the first output.
-        loop_faults: Per slip of a hand-written loop, the numbers that show it.
-        measured: The topics that have any data.
-        unmeasured: Why a topic has none.
-        incomplete: Why a topic's data may show a fault, and yet cannot rule one out.
     """
+
+    missing = "no optimizer step was taken"
+    is_given = True
 
     plan: Plan = field(default_factory=Plan)
     ignore: tuple[str, ...] = ()
@@ -185,53 +165,9 @@ class History:
     epochs: int = 0
     resumed: bool = False
     finished: bool = False
-    rehearsal: bool = False
-
+    is_rehearsal: bool = False
     tracks: list[Track] = field(default_factory=list)
-    wiring: Wiring | None = None
-    arrivals: Arrivals = field(default_factory=Arrivals)
-    graph: Graph = field(default_factory=Graph)
-    first_gradients: dict[int, Gradients] = field(default_factory=dict)
-    gradients: dict[int, deque[Gradients]] = field(default_factory=dict)
-    starved: dict[str, Starved] = field(default_factory=dict)
-    weights: Weights | None = None
-    update_ratios: deque[tuple[int, float]] = field(default_factory=lambda: deque(maxlen=40))
-    uniform: dict[str, Uniform] = field(default_factory=dict)
-    twins: set[str] = field(default_factory=set)
-    first_activations: Activations | None = None
-    activations: Activations | None = None
-    data_layers: set[str] = field(default_factory=set)
-    squashings: dict[str, Squashing] = field(default_factory=dict)
-    rectifiers: dict[str, Rectifier] = field(default_factory=dict)
-    objective: Objective = field(default_factory=Objective)
-    inputs: dict[str, Input] = field(default_factory=dict)
-    targets: Targets = field(default_factory=Targets)
-    repeats: Repeats = field(default_factory=Repeats)
-    schedules: list[Schedule] = field(default_factory=list)
-    validation_losses: deque[tuple[int, float]] = field(default_factory=lambda: deque(maxlen=500))
-    latest_validation: dict[str, float] = field(default_factory=dict)
-    active_in_validation: list[str] = field(default_factory=list)
-    retained: dict[str, list[tuple[int, int]]] = field(default_factory=dict)
     timings: deque[tuple[float, float]] = field(default_factory=lambda: deque(maxlen=100))
-    overfit: Overfit | None = None
-    batch_mixing: Leak | None = None
-    future_leak: Leak | None = None
-    forgotten_length: int | None = None
-    first_bad_step: BadStep | None = None
-    ruined: BadStep | None = None
-    spike_capture: str | None = None
-    ranks: Ranks = field(default_factory=Ranks)
-    loop_faults: dict[str, dict[str, float]] = field(default_factory=dict)
-
-    measured: set[str] = field(default_factory=set)
-    changed: set[str] = field(default_factory=set)
-    unmeasured: dict[str, str] = field(default_factory=dict)
-    incomplete: dict[str, str] = field(default_factory=dict)
-
-    def touch(self, *topics: str) -> None:
-        """Note new data on these topics, so that the rules which read them run again."""
-        self.measured.update(topics)
-        self.changed.update(topics)
 
     def ignores(self, name: str | None) -> bool:
         """Whether the user silenced this rule id or place."""
@@ -239,5 +175,5 @@ class History:
             is_within(name, pattern) or fnmatchcase(name, pattern) for pattern in self.ignore
         )
 
-    def heeded(self, names: Iterable[str]) -> list[str]:
+    def not_ignored(self, names: Iterable[str]) -> list[str]:
         return [name for name in names if not self.ignores(name)] if self.ignore else list(names)

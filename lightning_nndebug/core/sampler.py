@@ -1,143 +1,150 @@
-"""Runs the probes on the steps that are sampled."""
+"""Builds the probes that the rules read, and runs them on the steps that are sampled."""
 
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
-from typing import Any, TypeVar, cast
-
-from torch import Tensor
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from graphlib import TopologicalSorter
+from typing import TypeVar, cast
 
 from lightning_nndebug.backends import private
 from lightning_nndebug.core.cadence import OPENING_STEPS, is_due
 from lightning_nndebug.core.check import Check
+from lightning_nndebug.core.events import Batch, Loss
+from lightning_nndebug.core.facts import Fact
 from lightning_nndebug.core.fit import Fit
 from lightning_nndebug.core.forward import ForwardPass
-from lightning_nndebug.core.model import Names
-from lightning_nndebug.core.probe import Interest, Probe, Sample
+from lightning_nndebug.core.listeners import Listeners
+from lightning_nndebug.core.probe import Interest, Probe, maker_of
+from lightning_nndebug.core.sink import Sample
 from lightning_nndebug.recording.custom_functions import CustomFunctions
 
 P = TypeVar("P", bound=Probe)
-
+Spacings = dict[Probe, set[int | None]]
 _COMPILED = "compiled code hides layers of the model"
-_SEEN_IN_LAYERS = ("activations", "rectifiers", "squashings", "graph", "inputs")
-_SEEN_IN_THE_LOSS = ("objective", "baseline", "targets")
 
 
-class Sampler:
-    """One probe of each kind that the checks ask for, each on the cadences of those checks.
+def probes_for(fit: Fit, checks: Sequence[Check]) -> Spacings:
+    """One probe of each kind, after those that it reads, with the spacings of its samples.
+
+    A check has those sampled and shown that it brings itself, or without which one of its rules
+    cannot be checked. What a rule only consults is measured too, on the check's cadence unless
+    another has given it one, so that no verdict depends on the other checks.
+    """
+    probes: dict[type[Probe], Probe] = {}
+    spacings: Spacings = {}
+
+    def making(kinds: Sequence[type[Fact]]) -> list[Probe]:
+        return [probe for kind in kinds for probe in probes.values() if kind in probe.makes]
+
+    def build(kinds: Sequence[type[Fact]]) -> list[Probe]:
+        for kind in kinds:
+            if not (kind.is_given or making([kind])):
+                maker = maker_of(kind)
+                probes[maker] = maker(fit)
+        return [each for probe in making(kinds) for each in (*build(probe.reads), probe)]
+
+    own = [[probes.setdefault(type(p), p) for p in check.probes(fit)] for check in checks]
+    for check, brought in zip(checks, own, strict=True):
+        needed = [kind for rule in check.rules_in(fit) for kind in rule.needs]
+        for probe in (*brought, *build([*needed, *(k for p in brought for k in p.reads)])):
+            probe.is_shown = True
+            spacings.setdefault(probe, set()).add(check.every_n_steps)
+    for check in () if fit.run.is_rehearsal else checks:  # That is short, and must be cheap.
+        for probe in build([kind for rule in check.rules_in(fit) for kind in rule.reads]):
+            if not probe.is_shown:
+                spacings.setdefault(probe, set()).add(check.every_n_steps)
+    before = {probe: making(probe.reads + probe.reuses) for probe in spacings}
+    return {probe: spacings[probe] for probe in TopologicalSorter(before).static_order()}
+
+
+class Sampler(Listeners[Probe]):
+    """The probes of one fit.
 
     Attributes:
-        due: The probes that take part in the current step. Empty on an ordinary one.
+        is_sampling: Whether the current step is a sampled one.
+        due: The probes that take part in it.
+        shown: The due probes whose cadence, and not just the opening, asked for it.
+        pending: Per optimizer, the probes that wait for its next step.
         forward: The forward pass that is being watched, if one is.
-        owed: Per optimizer, the probes that wait for its next step.
-        shown: The due probes whose cadence, and not just the opening, asked for this step.
         forward_kind: What watches a real forward pass.
     """
 
     def __init__(
-        self, fit: Fit, checks: Sequence[Check], on_error: Callable[[Probe, Exception], None]
+        self, fit: Fit, probes: Spacings, on_error: Callable[[Probe, Exception], None]
     ) -> None:
+        super().__init__(probes)
         self._fit = fit
         self._on_error = on_error
-        wanted = [(check, probe) for check in checks for probe in check.probes(fit)]
-        by_type: dict[type[Probe], Probe] = {}
-        for _, probe in wanted:
-            if type(probe) not in by_type or by_type[type(probe)].is_fallback:
-                by_type[type(probe)] = probe
+        self._by_kind = {type(probe): probe for probe in probes}
         self._cadences: dict[int | None, set[Probe]] = {}
-        for check, probe in wanted:
-            if probe.has_cadence:
-                self._cadences.setdefault(check.every_n_steps, set()).add(by_type[type(probe)])
-        self._by_type = by_type
-        # The weights are measured first, so that other probes can reuse their norms.
-        self.probes = sorted(by_type.values(), key=lambda probe: "weights" not in probe.topics)
-        self.every_batch = [probe for probe in self.probes if probe.wants_every_batch]
+        for probe, spacings in probes.items():
+            for spacing in spacings if probe.has_cadence else ():
+                self._cadences.setdefault(spacing, set()).add(probe)
+        self.spacings = tuple(self._cadences) or (None,)
+        self.every_batch = [probe for probe in probes if probe.wants_every_batch]
+        self.is_sampling = False
         self.due: list[Probe] = []
         self.shown: list[Probe] = []
+        self.pending: dict[int, list[Probe]] = {}
         self.forward: ForwardPass | None = None
-        self.spacings = tuple(self._cadences) or (None,)
-        self.owed: dict[int, list[Probe]] = {}
-        self._names: tuple[int, Names] | None = None
-        self._listening: dict[str, set[Probe]] = {}
         self.forward_kind = ForwardPass
         self._recorded_functions: CustomFunctions | None = None
 
     def probe(self, kind: type[P]) -> P:
         """The probe of this kind, also if it has been turned off."""
-        return cast(P, self._by_type[kind])
+        return cast(P, self._by_kind[kind])
 
-    def call(self, probes: Iterable[Probe], method: str, *args: Any) -> None:
-        listening = self._listening.get(method)
-        if listening is None:
-            base = getattr(Probe, method)
-            listening = {probe for probe in self.probes if getattr(type(probe), method) is not base}
-            self._listening[method] = listening
-        for probe in probes:
-            if probe in listening:
-                try:
-                    getattr(probe, method)(*args)
-                except Exception as error:
-                    self._drop(probe, error)
-
-    def _drop(self, probe: Probe, error: Exception) -> None:
-        self.probes = [other for other in self.probes if other is not probe]
-        for listening in self._listening.values():
-            listening.discard(probe)
+    def drop(self, member: Probe, error: Exception) -> None:
+        super().drop(member, error)
         with suppress(Exception):  # This may be within the user's forward pass.
-            probe.close()
-        self._on_error(probe, error)
+            member.close()
+        self._on_error(member, error)
 
-    def each_batch(self, batch: Any) -> None:
-        self.call(self.every_batch, "each_batch", batch)
-        self.every_batch = [p for p in self.every_batch if p.wants_every_batch and p in self.probes]
+    def on_batch(self, batch: Batch) -> None:
+        self.among(self.every_batch, Probe.on_batch, batch)
+        self.every_batch = [p for p in self.members if p.wants_every_batch]
 
-    def begin(self, batch: Any) -> None:
+    def begin(self, batch: Batch) -> None:
         """Start a sampled step."""
-        history = self._fit.history
-        asked = [
-            group for n, group in self._cadences.items() if is_due(history.age, history.step, n)
-        ]
+        fit, run = self._fit, self._fit.run
+        asked = (group for n, group in self._cadences.items() if is_due(run.age, run.step, n))
         wanted = set().union(*asked)
-        self.shown = [probe for probe in self.probes if probe in wanted]
-        self.due = self.probes if history.age < OPENING_STEPS else self.shown
+        on_cadence = [probe for probe in self.members if probe in wanted]
+        self.is_sampling, self.shown = True, [probe for probe in on_cadence if probe.is_shown]
+        self.due = self.members if run.age < OPENING_STEPS else on_cadence
         # Walking a deep model costs more than sampling it.
-        if history.age < OPENING_STEPS or history.age >= self._fit.walked_at + OPENING_STEPS:
-            self._fit.refresh()
-        # An optimizer that does not step in this batch owes its sample until it does.
-        self.owed = dict.fromkeys(range(len(self._fit.optimizers)), self.due)
-        self.call(self.due, "begin_sample", batch)
-        interests = [(p, wish) for p in self.due if (wish := p.interest()) and p in self.probes]
+        if run.age < OPENING_STEPS or run.age >= fit.walked_at + OPENING_STEPS:
+            fit.refresh()
+        # An optimizer that does not step in this batch is sampled when it does.
+        self.pending = dict.fromkeys(range(len(fit.optimizers)), self.due)
+        self.among(self.due, Probe.begin_sample, batch)
+        interests = [(p, wish) for p in self.due if (wish := p.interest()) and p in self.members]
         if interests:
             self._watch(batch, interests)
 
-    def _watch(self, batch: Any, interests: list[tuple[Probe, Interest]]) -> None:
-        fit = self._fit
-        if batch is None:
-            self._leave_unmeasured(interests, "the start of a forward pass was not seen")
+    def _watch(self, batch: Batch, interests: list[tuple[Probe, Interest]]) -> None:
+        if batch.data is None:
+            kinds = (kind for probe, _ in interests for kind in probe.makes)
+            unseen = dict.fromkeys(kinds, "the start of a forward pass was not seen")
+            self._fit.facts.unmeasured.update(unseen)
             return
-        if self._names is None or self._names[0] != fit.layout:
-            self._names = fit.layout, Names(fit.model)
-            self._names[1].of_parameter.update(fit.parameter_names)
-        forward = self.forward_kind(self._names[1], batch, interests, self._drop)
+        forward = self.forward_kind(self._fit.names, batch.data, interests, self.drop)
         self._recorded_functions = forward.custom_functions
         self.forward = forward.__enter__()
 
-    def _leave_unmeasured(self, interests: list[tuple[Probe, Interest]], reason: str) -> None:
-        for probe, _ in interests:
-            self._fit.history.unmeasured.update(dict.fromkeys(probe.topics, reason))
-
-    def note_loss(self, loss: Tensor, original: Tensor | None) -> None:
-        """While a forward pass is watched: what backward is about to get."""
+    def on_loss(self, loss: Loss) -> None:
+        """On a sampled step."""
         fit, forward = self._fit, self.forward
-        assert forward is not None
-        scale = fit.backend.loss_scale()
         with private.unobserved():
-            value = fit.backend.local(loss).clone()
+            self.among(self.due, Probe.on_loss, loss)
+            if forward is None:
+                return
+            value, scale = fit.backend.local(loss.value).clone(), fit.backend.loss_scale()
             forward.losses.append(value if scale is None else value / scale)
         forward.loss_factor = fit.loss_factor
-        if forward.recorder is not None and original is not None:
-            forward.recorder.note_loss(original, None, is_divided=False)
+        if forward.recorder is not None and loss.original is not None:
+            forward.recorder.note_loss(loss.original, None, is_divided=False)
         elif forward.recorder is not None:
-            forward.recorder.note_loss(loss, scale, is_divided=not fit.several_passes)
+            forward.recorder.note_loss(loss.value, scale, is_divided=not fit.several_passes)
         if not fit.several_passes:
             self.end_forward()
 
@@ -149,7 +156,7 @@ class Sampler:
 
     def _end_recording(self, forward: ForwardPass) -> None:
         if (recording := forward.end_recording()) is not None:
-            self.call(forward.probes, "on_recording", recording)
+            self.among(forward.probes, Probe.on_recording, recording)
 
     def end_forward(self) -> None:
         forward, self.forward = self.forward, None
@@ -157,15 +164,16 @@ class Sampler:
             return
         self._end_recording(forward)
         forward.__exit__()
-        self.call(forward.probes, "end_forward", forward)
-        if self._fit.history.age < OPENING_STEPS and forward.hides_layers:
+        self.among(forward.probes, Probe.end_forward, forward)
+        if self._fit.run.age < OPENING_STEPS and forward.hides_layers:
             sees_loss = forward.lineage.criteria or forward.lineage.difference
-            topics = _SEEN_IN_LAYERS + (() if sees_loss else _SEEN_IN_THE_LOSS)
-            self._fit.history.incomplete.update(dict.fromkeys(topics, _COMPILED))
+            hidden = ("layers",) if sees_loss else ("layers", "loss")
+            kinds = (k for probe in self.members for k in probe.makes if k.seen_in in hidden)
+            self._fit.facts.incomplete.update(dict.fromkeys(kinds, _COMPILED))
 
     def end(self) -> None:
-        self.call(self.due, "end_sample")
-        self.due = []
+        self.among(self.due, Probe.end_sample)
+        self.is_sampling, self.due = False, []
         self._let_recording_go()
 
     def _let_recording_go(self) -> None:
@@ -175,14 +183,16 @@ class Sampler:
 
     def show(self, step: int, probes: list[Probe]) -> Sample:
         sample = Sample(step)
-        self.call(probes, "settle")
-        self.call(probes, "show", sample)
+        self.among(probes, Probe.settle)
+        self.among(probes, Probe.show, sample)
         return sample
 
     def close(self) -> None:
-        if self.forward is not None:
-            self.forward.__exit__()
-            self.forward = None
-        self._let_recording_go()
-        for probe in self.probes:
-            probe.close()
+        """Remove every hook. A probe that fails to does not keep the others from it."""
+        with ExitStack() as stack:
+            for probe in reversed(self.members):
+                stack.callback(probe.close)
+            stack.callback(self._let_recording_go)
+            forward, self.forward = self.forward, None
+            if forward is not None:
+                forward.__exit__()

@@ -1,36 +1,47 @@
 """What a checkpoint holds of a fit. Findings are left out: the fault may be mended on resuming."""
 
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
+from lightning_nndebug.core.events import Load, Save
+from lightning_nndebug.core.listeners import Listeners
 from lightning_nndebug.core.monitor import Monitor
+from lightning_nndebug.core.probe import Stateful
 from lightning_nndebug.errors import NNDebugError
 
 STATE_VERSION = 1
+EMPTY_STATE: Mapping[str, Any] = {"version": STATE_VERSION, "tracks": [], "checks": {}}
 
 
-def empty_state() -> dict[str, Any]:
-    """Of a fit whose monitor is off."""
-    return {"version": STATE_VERSION, "tracks": [], "checks": {}}
-
-
-def state_of(monitor: Monitor) -> dict[str, Any]:
+def save(monitor: Monitor, event: Save) -> dict[str, Any]:
+    """Under ``checks`` goes what each check and each probe keeps, by the name of its class."""
     monitor.meter.drain()
-    return {
-        "version": STATE_VERSION,
-        "tracks": [track.state() for track in monitor.history.tracks],
-        "checks": {type(check).__name__: check.state() for check in monitor.roster.checks},
+    kept = {
+        type(member).__name__: state
+        for listeners in _keepers(monitor)
+        for member in listeners.members
+        for state in listeners.among([member], Stateful.on_save, event)
     }
+    tracks = [track.state() for track in monitor.run.tracks]
+    return {"version": STATE_VERSION, "tracks": tracks, "checks": kept}
 
 
-def restore(monitor: Monitor, state: dict[str, Any]) -> None:
-    """Take back what ``state_of`` returned, before the first batch."""
+def load(monitor: Monitor, event: Load) -> None:
+    """Before the first batch. The event's state is what ``save`` returned, or empty."""
+    state = event.state or EMPTY_STATE
     if state["version"] > STATE_VERSION:
         raise NNDebugError(
             f"The checkpoint holds callback state of version {state['version']}, and this "
             f"release reads up to {STATE_VERSION}. Upgrade lightning_nndebug."
         )
-    for track, stored in zip(monitor.history.tracks, state["tracks"], strict=False):
+    for track, stored in zip(monitor.run.tracks, state["tracks"], strict=False):
         track.restore(stored)
-    for check in monitor.roster.checks:
-        if stored := state["checks"].get(type(check).__name__):
-            check.restore(stored)
+    for listeners in _keepers(monitor):
+        for member in listeners.members:
+            own = state["checks"].get(type(member).__name__, {})
+            listeners.among([member], Stateful.on_load, replace(event, state=own))
+
+
+def _keepers(monitor: Monitor) -> tuple[Listeners[Any], ...]:
+    return monitor.roster, monitor.sampler

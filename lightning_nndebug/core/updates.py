@@ -5,12 +5,13 @@ from typing import TYPE_CHECKING
 
 from torch.optim import Optimizer
 
+from lightning_nndebug.core.check import Check
+from lightning_nndebug.core.events import Update
 from lightning_nndebug.core.meter import Reading
 from lightning_nndebug.core.probe import Probe
 from lightning_nndebug.core.run import APPLIED, EMPTY, NON_FINITE, OVERFLOW
 
 if TYPE_CHECKING:
-    from lightning_nndebug.core.check import Check
     from lightning_nndebug.core.monitor import Monitor
 
 
@@ -31,13 +32,13 @@ class Updates:
         self.current: dict[int, Reading] = {}
         self.repaired = 0
         self.postpones = self.unusual = self.bad_on_all_ranks = False
-        self._probes: dict[int, list[Probe]] = {}
+        self._sampled: dict[int, tuple[list[Probe], Update]] = {}
         self._vetoes: dict[int, Check] = {}
 
     def measure(self, index: int, will_look_again: bool) -> Reading:
         """Where the loop says that the gradients are complete, and not yet clipped."""
         monitor = self._monitor
-        is_sampled = index in monitor.sampler.owed
+        is_sampled = index in monitor.sampler.pending
         if is_sampled:
             self._backend.compare_norms(monitor.fit.optimized[index])
         reading = monitor.meter.measure(index, not is_sampled)
@@ -50,8 +51,8 @@ class Updates:
         monitor, backend = self._monitor, self._backend
         sampler, meter, guards = monitor.sampler, monitor.meter, monitor.roster.guards
         probes = None
-        if sampler.owed and not (earlier and earlier.is_joint):
-            probes = sampler.owed.pop(index, None)
+        if sampler.pending and not (earlier and earlier.is_joint):
+            probes = sampler.pending.pop(index, None)
         losses = earlier.losses if earlier else None
         compares = probes is not None and (earlier is None or edited)
         if compares and backend.compare_norms(monitor.fit.optimized[index]):
@@ -73,8 +74,9 @@ class Updates:
         self._resolve(reading, by_scaler)
         if probes is not None:
             meter.refine(reading)
-            sampler.call(probes, "before_update", index, reading.step, meter.by_name(reading))
-            self._probes[index] = probes
+            update = Update(index, reading.step, meter.by_name(reading))
+            sampler.among(probes, Probe.before_update, update)
+            self._sampled[index] = probes, update
         return self._ask_guards(reading)
 
     def _look_again(self, first: Reading, by_scaler: bool) -> Reading:
@@ -143,17 +145,19 @@ class Updates:
         if not reading.is_resolved:
             monitor.meter.postpone(reading)
             return
-        probes, guard = self._probes.pop(index, None), self._vetoes.pop(index, None)
+        sampled, guard = self._sampled.pop(index, None), self._vetoes.pop(index, None)
         if monitor.window is not None:
             is_sound = isfinite(reading.step.norm) and not reading.was_repaired
             monitor.window.is_suspect |= reading.loss_is_bad or not is_sound
             monitor.window.is_skipped |= guard is not None
             monitor.window.is_discarded |= reading.loss_is_bad and reading.step.outcome == OVERFLOW
         if guard is not None:
-            monitor.roster.each("explain", monitor, reading, among=[guard])
+            with monitor.roster.stage_of(guard):
+                monitor.roster.among([guard], Check.explain, monitor, reading)
         self.record(reading)
-        if probes is not None and guard is None:
-            monitor.sampler.call(probes, "after_update", index)
+        if sampled is not None and guard is None:
+            probes, update = sampled
+            monitor.sampler.among(probes, Probe.after_update, update)
 
     def pause(self) -> None:
         """Before a validation, and when an epoch or the fit ends. That may be in mid-window."""
@@ -162,8 +166,7 @@ class Updates:
 
     def record(self, reading: Reading) -> None:
         monitor, step = self._monitor, reading.step
-        monitor.history.tracks[reading.index].add(step)
+        monitor.run.tracks[reading.index].add(step)
         if reading.loss_is_bad or step.outcome not in (APPLIED, EMPTY) or not isfinite(step.norm):
             self.unusual = True
-        if monitor.roster.recorders:
-            monitor.roster.record_step(reading.index, step)
+        monitor.roster.each(Check.record_step, reading.index, step)

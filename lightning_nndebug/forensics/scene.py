@@ -15,11 +15,8 @@ from lightning_nndebug.core.undo.window import Window
 from lightning_nndebug.errors import InputError
 from lightning_nndebug.forensics.capture import Capture
 from lightning_nndebug.forensics.encoding import Encoder
-from lightning_nndebug.integrations.lightning.sandbox import toggled_off
-from lightning_nndebug.rules.rule import some
+from lightning_nndebug.names import some
 
-# What a training step may read from its Trainer to tell how far the run has come.
-PROGRESS = ("global_step", "current_epoch", "max_steps", "max_epochs", "num_training_batches")
 _ROOM_FOR_CONSTANTS = 2**25
 _SMALL_BUFFER = 2**20
 _DIGEST_ELEMENTS = 256
@@ -37,15 +34,14 @@ def take(kind: str, fit: Fit, window: Window, index: int, step: Step) -> Capture
         "world_size": fit.backend.world_size,
         "loss_factor": fit.loss_factor,
     }
-    trainer, toggled = getattr(fit, "trainer", None), {}
-    if trainer is not None:
-        names = ("precision", "accumulate_grad_batches", *PROGRESS)
-        capture.settings["trainer"] = {name: getattr(trainer, name) for name in names}
-        toggled = toggled_off(fit.model)
-        if getattr(fit.model, "_log_hyperparams", False):
-            capture.hyperparameters = _hyperparameters(fit.model)
-        elif fit.model.hparams_initial:
-            capture.left_out.append("the hyperparameters (saved with logger=False)")
+    loop = fit.describe_for_replay()
+    capture.settings |= loop.settings
+    if loop.hyperparameters is None:
+        capture.left_out.append("the hyperparameters (saved with logger=False)")
+    else:
+        kept = {name: value for name, value in loop.hyperparameters.items() if _can_store(value)}
+        argument = loop.argument
+        capture.hyperparameters = kept if argument is None else {argument[0]: argument[1](kept)}
     if not window.is_whole:
         capture.left_out.append("the window's first batches (too large)")
     if fit.backend.cannot_copy:
@@ -53,13 +49,13 @@ def take(kind: str, fit: Fit, window: Window, index: int, step: Step) -> Capture
         return capture
     for name, parameter in fit.parameters.items():
         if not is_lazy(parameter):
-            trainable = toggled.get(parameter, parameter.requires_grad)
+            trainable = loop.toggled.get(parameter, parameter.requires_grad)
             (capture.weights if trainable else capture.frozen_weights)[name] = parameter
     capture.buffers = dict(named_buffers(fit.modules))
     earlier = window.buffers.by_name()
     _leave_out_constants(capture, earlier)
     capture.buffers |= {name: value for name, value in earlier.items() if name in capture.buffers}
-    name_of = fit.parameter_names
+    name_of = fit.names.of_parameter
     for optimizer in fit.optimizers:
         capture.optimizer_groups.append(
             [
@@ -112,17 +108,10 @@ def unlike_the_run(capture: Capture, fit: Fit) -> list[str]:
     return [name for name, digest in digests if name in held and _digest(held[name]) != digest]
 
 
-def _hyperparameters(module: Any) -> dict[str, Any]:
-    """The constructor's arguments that ``save_hyperparameters`` kept and that can be stored."""
-    kept = {}
-    for name, value in module.hparams_initial.items():
-        encoder = Encoder("")
-        encoder.encode(value)
-        if not encoder.lost and not str(name).startswith("_"):
-            kept[name] = value
-    # The user passed them as one argument, such as a configuration.
-    argument = getattr(module, "_hparams_name", None)
-    return kept if argument in (None, "kwargs") else {argument: type(module.hparams)(kept)}
+def _can_store(value: Any) -> bool:
+    encoder = Encoder("")
+    encoder.encode(value)
+    return not encoder.lost
 
 
 def restore(capture: Capture, fit: Fit) -> None:

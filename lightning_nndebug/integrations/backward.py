@@ -77,7 +77,7 @@ class BackwardReadings:
                 return
             self._latest.pop(index, None)
             if backend.is_averaged():
-                reading = monitor.meter.measure(index, index not in monitor.sampler.owed, losses)
+                reading = monitor.meter.measure(index, index not in monitor.sampler.pending, losses)
                 if monitor.meter.is_on_host:
                     monitor.meter.settle(reading)
                 self._latest[index] = _Latest(reading, _Stamp(self._fit.optimized[index]))
@@ -86,7 +86,7 @@ class BackwardReadings:
 
     def _prepare_rescue(self, index: int, reading: Reading) -> None:
         monitor, fit = self._monitor, self._fit
-        is_sampled = bool(monitor.sampler.due)
+        is_sampled = monitor.sampler.is_sampling
         if is_sampled and not self._perturbs:
             self._perturbs = index in self._marks and self._marks[index].have_moved()
             self._marks[index] = Marks(fit.optimized[index], fit.backend)

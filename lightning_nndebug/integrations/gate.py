@@ -180,7 +180,9 @@ class Gate:
             optimizer = fit.optimizers[index]
             if index in self._moves_first:
                 call.rollback = Rollback(optimizer, fit.optimized[index])
-            elif self._monitor.sampler.due and not type(optimizer).__module__.startswith("torch."):
+            elif self._monitor.sampler.is_sampling and not type(optimizer).__module__.startswith(
+                "torch."
+            ):
                 call.marks = Marks(fit.optimized[index], fit.backend)
 
     @torch.compiler.disable

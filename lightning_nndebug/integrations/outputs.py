@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning_nndebug.backends.select import is_named
+from lightning_nndebug.core.sink import Sink
 from lightning_nndebug.storage.folders import FOLDER, beside
 from lightning_nndebug.storage.location import Location, locate
 
@@ -66,3 +67,9 @@ def loggers_and_writers(outputs: Iterable[Any]) -> tuple[list[Any], list[tuple[A
 def _only_writes_to_torchs_writer(logger: Any) -> bool:
     is_stock = getattr(logger.log_metrics, "__qualname__", "") == "TensorBoardLogger.log_metrics"
     return is_stock and type(logger.experiment).__module__.startswith("torch.")
+
+
+def console_only(prints: bool = True, summarises: bool = True) -> list[Sink]:
+    from lightning_nndebug.output.console import ConsoleSink  # Keeps our import quick.
+
+    return [ConsoleSink(summarises=summarises)] if prints else []

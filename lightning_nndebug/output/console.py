@@ -11,11 +11,11 @@ from rich.console import Console
 from rich.text import Text
 from tqdm.auto import tqdm
 
+from lightning_nndebug.core.sink import Sink
 from lightning_nndebug.finding import Finding, Summary, not_checked_lines
+from lightning_nndebug.names import counted
 from lightning_nndebug.output.report_file import ReportSink
-from lightning_nndebug.output.sink import Sink
 from lightning_nndebug.output.text import NOTEBOOK_WIDTH, printable, wrapped
-from lightning_nndebug.rules.rule import counted
 
 _STYLES = {"info": "cyan", "warning": "bold yellow", "error": "bold red"}
 
@@ -79,7 +79,8 @@ def summary_lines(summary: Summary) -> list[str]:
 class ConsoleSink(Sink):
     """Shows each cause once, when it is found. Information waits for the summary."""
 
-    def __init__(self, report: ReportSink | None = None) -> None:
+    def __init__(self, report: ReportSink | None = None, summarises: bool = True) -> None:
+        self._summarises = summarises
         self._report = report
         self._shown: set[str] = set()
 
@@ -97,7 +98,7 @@ class ConsoleSink(Sink):
         say(heading, "".join(details).splitlines(), _STYLES["error"])
 
     def finish(self, summary: Summary) -> None:
-        lines = summary_lines(summary)
-        say(summary.verdict, lines, "bold")
+        if self._summarises:
+            say(summary.verdict, summary_lines(summary), "bold")
         if self._report is not None and self._report.path is not None:
             say(f"report in {self._report.path}")

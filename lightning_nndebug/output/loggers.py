@@ -5,17 +5,13 @@ from functools import lru_cache
 from time import monotonic
 from typing import Any
 
-from lightning_nndebug.core.cadence import Thinning
-from lightning_nndebug.core.probe import Sample
-from lightning_nndebug.core.run import History
+from lightning_nndebug.core.cadence import DENSE_STEPS, LAYERS_SECONDS, layer_series
+from lightning_nndebug.core.sink import Sample, Sink
 from lightning_nndebug.finding import Summary
 from lightning_nndebug.names import spread_evenly
 from lightning_nndebug.output.redaction import redacted_sample
-from lightning_nndebug.output.sink import Sink
 
 MOST_SERIES = 32
-_DENSE_STEPS = 100
-_LONGEST_PAUSE_SECONDS = 2.0
 
 
 @lru_cache(maxsize=4096)
@@ -33,14 +29,10 @@ class ScalarSink(Sink):
     """
 
     def __init__(self, thins: bool = False) -> None:
-        self._history = History()
         self._chosen: dict[str, set[str]] = {}
-        self._thinning = Thinning(0.5) if thins else None
+        self._thinning = layer_series() if thins else None
         self._written_at = 0.0
         self._left_out: Sample | None = None
-
-    def begin(self, history: History) -> None:
-        self._history = history
 
     def sample(self, sample: Sample) -> None:
         values = dict(sample.scalars)
@@ -56,15 +48,15 @@ class ScalarSink(Sink):
 
     def _is_time_for_layers(self, step: int) -> bool:
         now = monotonic()
-        is_due = self._thinning is None or self._thinning.admits(step) or step < _DENSE_STEPS
-        if is_due or now - self._written_at >= _LONGEST_PAUSE_SECONDS:
+        is_due = self._thinning is None or self._thinning.admits(step) or step < DENSE_STEPS
+        if is_due or now - self._written_at >= LAYERS_SECONDS:
             self._written_at = now
             return True
         return False
 
     def _layer_scalars(self, sample: Sample) -> dict[str, float]:
         values = {}
-        for topic, (names, numbers) in redacted_sample(sample, self._history).layers.items():
+        for topic, (names, numbers) in redacted_sample(sample).layers.items():
             pairs = list(zip(names, numbers.tolist(), strict=True))
             # The activation probe has chosen already, and the user may have asked for more.
             if not topic.startswith("activation"):

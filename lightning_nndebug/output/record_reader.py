@@ -8,13 +8,13 @@ from typing import Any, BinaryIO
 import numpy as np
 import orjson
 
+from lightning_nndebug.checks.causes import RULES
+from lightning_nndebug.checks.preflight.rules import Overfit
 from lightning_nndebug.core.diagnosis import fold
 from lightning_nndebug.core.run import APPLIED, Step
 from lightning_nndebug.errors import InputError, describe
-from lightning_nndebug.facts.run import Overfit
 from lightning_nndebug.finding import Finding, Summary
 from lightning_nndebug.output.run_record import RECORD_VERSION
-from lightning_nndebug.rules import RULES
 from lightning_nndebug.storage.folders import find_record
 from lightning_nndebug.storage.location import Location, locate
 
@@ -45,7 +45,7 @@ class Run:
         steps: Per optimizer, its recorded steps by their number.
         parameters: Per name, the size, whether it is trainable and whether an optimizer has it.
         order: The modules by the order of their first call.
-        announced: The latest finding of each rule, as it was announced during the fit.
+        announced: The latest findings of each rule, as they were announced during the fit.
         end: None if the record has no last line.
     """
 
@@ -59,7 +59,7 @@ class Run:
     parameters: dict[str, tuple[int, bool, bool]] = field(default_factory=dict)
     order: list[str] = field(default_factory=list)
     preflight: Overfit | None = None
-    announced: dict[str, Finding] = field(default_factory=dict)
+    announced: dict[tuple[str, str | None], Finding] = field(default_factory=dict)
     end: Summary | None = None
 
     @property
@@ -75,7 +75,7 @@ class Run:
         others = [finding for finding in self.announced.values() if finding.rule not in RULES]
         unchecked = dict.fromkeys(RULES, _UNFINISHED)
         count = latest - first + 1 if seen else 0
-        return Summary(count, latest, [*fold(known), *others], [], unchecked, [])
+        return Summary(count, latest, [*fold(known, RULES), *others], [], unchecked, [])
 
 
 def read_run(run: str | os.PathLike[str] | Location) -> Run:
@@ -148,7 +148,8 @@ def _take(run: Run, line: dict[str, Any], names: dict[str, list[str]]) -> None:
             run.preflight = Overfit(line["result"]["verdict"], line["result"]["reason"], curve)
         case "finding":
             finding = replace(Finding.from_dict(line["finding"]), symptoms=())
-            run.announced[finding.rule] = finding
+            rule = RULES.get(finding.rule)
+            run.announced[rule.key(finding) if rule else (finding.rule, None)] = finding
         case "end":
             run.end = Summary.from_dict(line["summary"])
         case kind:

@@ -5,14 +5,10 @@ The console and ``nnd.findings`` get everything.
 
 import re
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
-from lightning_nndebug.core.run import History
+from lightning_nndebug.core.sink import Sample
 from lightning_nndebug.finding import Finding, Summary
 from lightning_nndebug.names import layer_of
-
-if TYPE_CHECKING:
-    from lightning_nndebug.core.probe import Sample
 
 # What ``errors.describe`` makes of an exception. Nothing marks the end of its message.
 _OURS = r"(?!(?:NNDebug|NonFinite|Preflight)Error:)"
@@ -52,9 +48,9 @@ def redacted_summary(summary: Summary) -> Summary:
     )
 
 
-def redacted_sample(sample: "Sample", history: History) -> "Sample":
+def redacted_sample(sample: Sample) -> Sample:
     """A layer that puts out the data keeps its averages, and loses its extremes and histogram."""
-    if not (sample.histograms and (raw := history.data_layers)):
+    if not (sample.histograms and (raw := sample.data_layers)):
         return sample
     layers = dict(sample.layers)
     for topic in layers.keys() & _SINGLE_VALUES:

@@ -1,9 +1,9 @@
 """Leaves ``report.html`` behind every fit."""
 
+from lightning_nndebug.core.sink import Sink
 from lightning_nndebug.finding import Summary
 from lightning_nndebug.output.record_reader import read_run
 from lightning_nndebug.output.run_record import RecordSink
-from lightning_nndebug.output.sink import Sink
 from lightning_nndebug.storage.location import Location
 
 

@@ -6,14 +6,18 @@ from collections import Counter
 from contextlib import closing
 from dataclasses import replace
 from datetime import datetime, timezone
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import orjson
 
 from lightning_nndebug import __version__
-from lightning_nndebug.core.run import APPLIED, History, last
-from lightning_nndebug.facts.run import Overfit
+from lightning_nndebug.checks.evaluation.rules import ValidationLosses
+from lightning_nndebug.checks.parameters.rules import Graph, Wiring
+from lightning_nndebug.checks.preflight.rules import Overfit
+from lightning_nndebug.core.facts import Fact
+from lightning_nndebug.core.run import APPLIED, Run, last
+from lightning_nndebug.core.sink import Sample, Sink
 from lightning_nndebug.finding import Finding, Summary
 from lightning_nndebug.output.redaction import (
     redacted_finding,
@@ -21,14 +25,10 @@ from lightning_nndebug.output.redaction import (
     redacted_summary,
     redacted_text,
 )
-from lightning_nndebug.output.sink import Sink
 from lightning_nndebug.output.text import printable
 from lightning_nndebug.storage.folders import clear_drafts, new_record
 from lightning_nndebug.storage.growing_file import GrowingFile, open_growing
 from lightning_nndebug.storage.location import Location
-
-if TYPE_CHECKING:
-    from lightning_nndebug.core.probe import Sample
 
 RECORD_VERSION = 1
 _LIBRARIES = ("torch", "lightning", "pytorch_lightning", "deepspeed", "accelerate", "transformers")
@@ -53,7 +53,6 @@ class RecordSink(Sink):
         self._settings = settings
         self._folder = folder
         self._file: GrowingFile | None = None
-        self._history = History()
         self._names: dict[str, list[str]] = {}
         self._model: dict[str, Any] = {}
         self._inherited: Counter[int] = Counter()
@@ -86,15 +85,14 @@ class RecordSink(Sink):
         line = orjson.dumps({"kind": kind, **fields}, str, _OPTIONS)
         self._open().append(line, is_urgent=kind == "finding")
 
-    def begin(self, history: History) -> None:
-        self._history = history
+    def begin(self) -> None:
         # A resumed fit starts with the steps of the checkpoint, which the earlier record has.
-        self._inherited = Counter(dict(enumerate(track.count for track in history.tracks)))
+        self._inherited = Counter(dict(enumerate(track.count for track in self.facts[Run].tracks)))
         self._written = self._inherited.copy()
         self._open()
 
-    def record(self, sample: "Sample") -> None:
-        sample = redacted_sample(sample, self._history)
+    def record(self, sample: Sample) -> None:
+        sample = redacted_sample(sample)
         if not self._model:
             self._write_model()
         self._write_steps(self._written, _STEPS_PER_SAMPLE)
@@ -113,18 +111,17 @@ class RecordSink(Sink):
         )
 
     def _write_model(self) -> None:
-        wiring = self._history.wiring
-        parameters = wiring.parameters if wiring else {}
+        parameters = self.facts[Wiring].parameters
         model = {
             "parameters": {n: (p.size, p.trainable, p.in_optimizer) for n, p in parameters.items()},
-            "order": list(self._history.graph.order),
+            "order": list(self.facts[Graph].order),
         }
         if model != self._model:
             self._model = model
             self._write("model", **model)
 
     def _write_steps(self, since: Counter[int], most: int) -> None:
-        for index, track in enumerate(self._history.tracks):
+        for index, track in enumerate(self.facts[Run].tracks):
             new = track.count - since[index]
             self._has_gaps |= new > most
             self._written[index] = track.count
@@ -133,7 +130,7 @@ class RecordSink(Sink):
                 odd = {s: why for s, why in zip(steps, outcomes, strict=True) if why != APPLIED}
                 columns = {"step": steps, "loss": losses, "norm": norms, "rate": rates}
                 self._write("steps", optimizer=index, **columns, not_applied=odd)
-        validations = self._history.validation_losses
+        validations = self.facts[ValidationLosses].losses
         if validations and validations[-1][0] > self._validated_at:
             fresh = [pair for pair in validations if pair[0] > self._validated_at]
             self._validated_at = fresh[-1][0]
@@ -142,8 +139,9 @@ class RecordSink(Sink):
     def _write_run_up(self) -> None:
         self._write_steps(self._inherited if self._has_gaps else self._written, _STEPS_PER_EVENT)
 
-    def preflight(self, result: Overfit) -> None:
-        self._write("preflight", result=replace(result, reason=redacted_text(result.reason)))
+    def result(self, fact: Fact) -> None:
+        if isinstance(fact, Overfit):
+            self._write("preflight", result=replace(fact, reason=redacted_text(fact.reason)))
 
     def finding(self, finding: Finding, is_cause: bool) -> None:
         self._write_run_up()

@@ -5,11 +5,11 @@ from dataclasses import asdict
 from typing import Any
 
 from lightning_nndebug.core.check import Check
+from lightning_nndebug.core.sink import Sink
 from lightning_nndebug.output.console import ConsoleSink
 from lightning_nndebug.output.loggers import LoggerSink
 from lightning_nndebug.output.report_file import ReportSink
 from lightning_nndebug.output.run_record import RecordSink
-from lightning_nndebug.output.sink import Sink
 from lightning_nndebug.storage.location import Location
 
 

@@ -12,7 +12,7 @@ import rich.table
 from rich.console import Console
 from rich.text import Text
 
-from lightning_nndebug.facts.run import Verdict
+from lightning_nndebug.finding import Verdict
 from lightning_nndebug.names import common_prefix, owner
 from lightning_nndebug.output.text import printable
 

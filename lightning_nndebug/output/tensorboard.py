@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 from tensorboard.compat.proto.summary_pb2 import Summary as Event
 
-from lightning_nndebug.core.cadence import Thinning
-from lightning_nndebug.core.probe import Sample
-from lightning_nndebug.facts.run import Overfit
+from lightning_nndebug.checks.parameters.rules import Graph
+from lightning_nndebug.checks.preflight.rules import Overfit
+from lightning_nndebug.core import cadence
+from lightning_nndebug.core.facts import Fact
+from lightning_nndebug.core.sink import Sample
 from lightning_nndebug.finding import Finding, Summary
 from lightning_nndebug.output.console import summary_lines
 from lightning_nndebug.output.loggers import ScalarSink, layer_tag
@@ -17,8 +19,6 @@ from lightning_nndebug.output.redaction import redacted_finding, redacted_sample
 from lightning_nndebug.output.report.timeline import PICTURED, Timeline
 from lightning_nndebug.output.text import markdown_text
 
-FIRST_PICTURES_SECONDS = 60.0
-_LONGEST_PICTURE_PAUSE_SECONDS = 3600.0
 _HISTOGRAM_BINS = 24
 _ANY_OPTIMIZER = r"nndebug(_optimizer\d+)?"
 _CHARTS = {
@@ -44,10 +44,10 @@ class TensorBoardSink(ScalarSink):
         self._writer = writer
         self._prefix = prefix
         # A histogram costs as much to write as a dozen scalars.
-        self._histograms = Thinning(1.0, most=2000)
+        self._histograms = cadence.histograms()
         self._timelines = {topic: Timeline() for topic in PICTURED}
         self._undrawn: int | None = None
-        self._pause = FIRST_PICTURES_SECONDS
+        self._pause, self._longest_pause = cadence.PICTURES_SECONDS
         self._drawn_at = monotonic()
         # TensorBoard shows a run's latest layout. Written this early, ours yields to the user's.
         charts = {
@@ -71,7 +71,7 @@ class TensorBoardSink(ScalarSink):
         super().sample(sample)
         if sample.histograms and self._histograms.admits(sample.step + 1):
             event = Event()
-            for name, elements in redacted_sample(sample, self._history).histograms.items():
+            for name, elements in redacted_sample(sample).histograms.items():
                 if len(elements):
                     tag = self._prefix + layer_tag("activations", name)
                     _fill_histogram(event.value.add(tag=tag).histo, elements.astype(float))
@@ -83,7 +83,7 @@ class TensorBoardSink(ScalarSink):
             self._undrawn = sample.step
         # By the clock, so that the cost is the same small share for a fast model and a slow one.
         if monotonic() - self._drawn_at >= self._pause:
-            self._pause = min(2 * self._pause, _LONGEST_PICTURE_PAUSE_SECONDS)
+            self._pause = min(2 * self._pause, self._longest_pause)
             self._draw()
 
     def _draw(self) -> None:
@@ -95,15 +95,15 @@ class TensorBoardSink(ScalarSink):
 
         event = Event()
         for topic, measure in PICTURED.items():
-            if grid := self._timelines[topic].grid(list(self._history.graph.order)):
+            if grid := self._timelines[topic].grid(list(self.facts[Graph].order)):
                 for kind, draw in (("depth", pictures.depth_png), ("time", pictures.heat_map_png)):
                     image = event.value.add(tag=f"{self._prefix}nndebug/{topic}_by_{kind}").image
                     image.width, image.height, image.colorspace = pictures.WIDTH, pictures.HEIGHT, 3
                     image.encoded_image_string = draw(grid, measure)
         self._write(event, step)
 
-    def preflight(self, result: Overfit) -> None:
-        for step, loss in enumerate(result.curve):
+    def result(self, fact: Fact) -> None:
+        for step, loss in enumerate(fact.curve if isinstance(fact, Overfit) else ()):
             self.scalars(step, {"nndebug_preflight/loss": loss})
 
     def finding(self, finding: Finding, is_cause: bool) -> None:

@@ -6,12 +6,17 @@
 import re
 from difflib import get_close_matches
 
+from lightning_nndebug.checks.causes import RULES
+from lightning_nndebug.core.rule import RUNGS, Rule
 from lightning_nndebug.errors import InputError
 from lightning_nndebug.output.text import wrapped
-from lightning_nndebug.rules import RULES
-from lightning_nndebug.rules.rule import RUNGS, Rule
 
 _TERMINAL_WIDTH, _PAGE_WIDTH = 80, 100
+_BASES = {
+    "fact": "A fact, read off the run.",
+    "experiment": "An experiment on a replay.",
+    "heuristic": "A heuristic, with limits that were chosen.",
+}
 _PAGE_HEAD = """\
 # Rules
 
@@ -25,6 +30,7 @@ Every finding names its rule. `nndebug explain RULE` prints the same text in a t
 def sections(rule: Rule) -> dict[str, str]:
     """A rule's docstring by heading, unwrapped. What precedes the first heading is "Meaning"."""
     parts = ["Meaning", *re.split(r"^(\S[^\n.]*):\n(?= )", rule.doc, flags=re.MULTILINE)]
+    parts[2:2] = "Basis", _BASES[rule.basis]
     return {
         heading: " ".join(text.split()).replace("``", "`")
         for heading, text in zip(parts[::2], parts[1::2], strict=True)

@@ -6,8 +6,8 @@ from torch import nn
 
 from lightning_nndebug.backends import private
 from lightning_nndebug.backends.batch import map_tensors
+from lightning_nndebug.backends.optimizers import base_rate
 from lightning_nndebug.core.fit import Fit
-from lightning_nndebug.measure.schedule import base_rate
 from lightning_nndebug.sandbox.run import Sandbox, reseed
 
 _LONGEST_WINDOW = 64
@@ -16,7 +16,7 @@ _LONGEST_WINDOW = 64
 def plain_copy(fit: Fit) -> Sandbox:
     """A copy that clips as the run does, without dropout, weight decay or schedule."""
     sandbox = fit.sandbox()
-    sandbox.clip_norm = fit.history.plan.clip_norm
+    sandbox.clip_norm = fit.run.plan.clip_norm
     for module in sandbox.model.modules():
         if isinstance(module, private.Dropout):
             module.p = 0.0

@@ -9,10 +9,9 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from lightning_nndebug.backends.optimizers import groups_with_a_rate
+from lightning_nndebug.backends.optimizers import base_rate, groups_with_a_rate
 from lightning_nndebug.core.fit import Fit
 from lightning_nndebug.integrations.lightning.first_batch import on_first_batch
-from lightning_nndebug.measure.schedule import base_rate
 from lightning_nndebug.output.report.plots import curve_svg
 from lightning_nndebug.output.table import Table, Tabulated
 from lightning_nndebug.sandbox.run import Sandbox

@@ -29,7 +29,7 @@ def trace(
 def fewer_rows(fit: Fit, sandbox: Sandbox, batch: Any, count: int) -> Any:
     """The first rows of the batch, or all of it if the step cannot do with fewer."""
     rows = row_count(batch)
-    if rows is None or rows <= count or fit.history.plan.batch_size not in (None, rows):
+    if rows is None or rows <= count or fit.run.plan.batch_size not in (None, rows):
         return batch
     smaller = first_rows(batch, count)
     try:

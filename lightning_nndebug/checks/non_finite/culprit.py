@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from lightning_nndebug.backends.batch import named_tensors
 from lightning_nndebug.backends.values import pieces, values_of
-from lightning_nndebug.facts.run import BadStep
+from lightning_nndebug.checks.non_finite.rules import BadStep
 
 Stage = Literal["input", "weight", "forward", "loss", "backward", "update"]
 

@@ -11,11 +11,11 @@ import torch
 from lightning_nndebug.backends.buffers import set_buffers
 from lightning_nndebug.checks.non_finite.culprit import Culprit, bad_inputs, is_mask
 from lightning_nndebug.checks.non_finite.rerun import EDITED, Rerun, rerun, update_ruins
+from lightning_nndebug.checks.non_finite.rules import BadStep
 from lightning_nndebug.core.fit import Fit
 from lightning_nndebug.core.meter import Reading
 from lightning_nndebug.core.undo.window import Window
 from lightning_nndebug.errors import Unavailable, describe, why_not
-from lightning_nndebug.facts.run import BadStep
 from lightning_nndebug.forensics import scene
 from lightning_nndebug.sandbox.run import isolated
 
@@ -125,7 +125,7 @@ class Inquiry:
                 ruined = update_ruins(fit.optimizers[self._reading.index])
         except Exception:  # Then the weights are checked after the update, as usual.
             ruined = []
-        names = [fit.parameter_names.get(id(parameter), "") for parameter in ruined]
+        names = [fit.names.of_parameter.get(id(parameter), "") for parameter in ruined]
         return max(fit.backend.all_gather(names), key=len)
 
     def rank_with_highest_loss(self) -> int:

@@ -22,7 +22,7 @@ class _StandIn:
         for own, group in zip(self.param_groups, optimizer.param_groups, strict=True):
             for key in group.keys() - {"params"}:
                 with suppress(Unavailable):  # The user may keep anything in a group.
-                    own[key] = _twin(group[key], {})
+                    own[key] = _inert_copy(group[key], {})
 
     def step(self) -> None:
         """Never called. A scheduler warns unless it finds this mark of its own on it."""
@@ -30,7 +30,7 @@ class _StandIn:
     step._wrapped_by_lr_sched = True  # type: ignore[attr-defined]
 
 
-def _twin(value: Any, known: dict[int, Any]) -> Any:
+def _inert_copy(value: Any, known: dict[int, Any]) -> Any:
     """Unlike ``deepcopy``, it runs none of the user's code and shares none of their functions."""
     kind = type(value)
     if id(value) in known:
@@ -38,13 +38,13 @@ def _twin(value: Any, known: dict[int, Any]) -> Any:
     if kind is Tensor and value.numel() == 1:
         return value.item()
     if kind in (list, tuple):
-        return kind(_twin(item, known) for item in value)
+        return kind(_inert_copy(item, known) for item in value)
     if kind in (dict, Counter):
-        return kind({sealed(key): _twin(item, known) for key, item in value.items()})
+        return kind({sealed(key): _inert_copy(item, known) for key, item in value.items()})
     if kind.__module__ == lr_scheduler.__name__:
-        twin = known[id(value)] = object.__new__(kind)
-        vars(twin).update(_twin(vars(value), known))
-        return twin
+        copy = known[id(value)] = object.__new__(kind)
+        vars(copy).update(_inert_copy(vars(value), known))
+        return copy
     return sealed(value)
 
 
@@ -55,11 +55,11 @@ def forecast(scheduler: Any, calls: int) -> list[float]:
         Unavailable: If the scheduler holds code of which a call might be noticed.
     """
     optimizer = _StandIn(scheduler.optimizer)
-    twin = _twin(scheduler, {id(scheduler.optimizer): optimizer})
+    copy = _inert_copy(scheduler, {id(scheduler.optimizer): optimizer})
     rates = []
     with np.errstate(all="ignore"):
         for call in range(calls):
             if call:
-                twin.step()
+                copy.step()
             rates.append(max(float(group["lr"]) for group in optimizer.param_groups))
     return rates

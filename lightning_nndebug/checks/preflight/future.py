@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 from lightning_nndebug.backends.batch import tensors
+from lightning_nndebug.checks.loss.probes import supervised
 from lightning_nndebug.checks.preflight.perturb import UNSEEN_PART, Experiment, changed
+from lightning_nndebug.checks.preflight.rules import Leak
 from lightning_nndebug.core.criteria import Criterion
 from lightning_nndebug.errors import Unavailable
-from lightning_nndebug.facts.run import Leak
-from lightning_nndebug.measure.objective import supervised
 
 _MOST_MATCHED = 2**22
 

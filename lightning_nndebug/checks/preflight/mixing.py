@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from lightning_nndebug.backends.batch import map_tensors, row_count, tensors
+from lightning_nndebug.checks.loss.probes import supervised
 from lightning_nndebug.checks.preflight.future import is_time_major
 from lightning_nndebug.checks.preflight.outputs import Output
 from lightning_nndebug.checks.preflight.perturb import Experiment, changed
+from lightning_nndebug.checks.preflight.rules import Leak
 from lightning_nndebug.core.forward import ForwardPass
 from lightning_nndebug.errors import Unavailable
-from lightning_nndebug.facts.run import Leak
-from lightning_nndebug.measure.objective import supervised
 
 
 def _halves(count: int) -> Tensor:
@@ -130,7 +130,7 @@ def _mixes(experiment: Experiment, variants: list[Any]) -> bool:
 
 
 def find_batch_mixing(experiment: Experiment) -> Leak | None:
-    batch, size = experiment.batch, experiment.fit.history.plan.batch_size
+    batch, size = experiment.batch, experiment.fit.run.plan.batch_size
     if len(experiment.fit.optimizers) > 1:
         raise Unavailable("a discriminator may relate samples on purpose")
     rows = row_count(batch)

@@ -105,7 +105,7 @@ def fewer_rows(fit: Fit, replay: Replay, count: int) -> Rows | None:
     recording = replay.recording
     batch = recording.inputs()
     rows = row_count(batch)
-    if rows is None or rows <= count or fit.history.plan.batch_size not in (None, rows):
+    if rows is None or rows <= count or fit.run.plan.batch_size not in (None, rows):
         return None
     # Labels that the step made from a list or an array would keep all of their rows.
     constants = (replay.leaves[slot].value for slot in recording.constants & replay.leaves.keys())

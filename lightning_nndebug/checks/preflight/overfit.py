@@ -12,8 +12,10 @@ from torchmetrics.functional.classification import multiclass_accuracy
 
 from lightning_nndebug.backends.batch import row_count
 from lightning_nndebug.backends.optimizers import parameters_of
+from lightning_nndebug.checks.loss.probes import main_criterion
 from lightning_nndebug.checks.preflight.outputs import ReplayedPass, Rows, fewer_rows, trace
 from lightning_nndebug.checks.preflight.rehearsal import Rehearsal
+from lightning_nndebug.checks.preflight.rules import Overfit
 from lightning_nndebug.checks.preflight.training import (
     NeedsAllRows,
     ReplayFit,
@@ -24,9 +26,7 @@ from lightning_nndebug.checks.preflight.training import (
 from lightning_nndebug.core.criteria import Criterion, guessing_loss
 from lightning_nndebug.core.fit import Fit
 from lightning_nndebug.errors import Unavailable
-from lightning_nndebug.facts.run import Overfit
 from lightning_nndebug.finding import Finding
-from lightning_nndebug.measure.objective import main_criterion
 from lightning_nndebug.recording.edits import without_dropout
 from lightning_nndebug.recording.replay import Replay, require_current
 from lightning_nndebug.thresholds import Thresholds
@@ -165,7 +165,7 @@ class OverfitTest:
         self._rewrites_weights = training.rewrites_weights
         rehearsal = None
         if rehearses:
-            rehearsal = Rehearsal(ReplayFit(fit, training), self._limits, fit.history.ignore)
+            rehearsal = Rehearsal(ReplayFit(fit, training), self._limits, fit.run.ignore)
             rehearsal.monitor.sampler.forward_kind = ReplayedPass
         losses = attempt.losses
         while len(self._curve) < self._limits.overfit_steps or len(losses) < 2:

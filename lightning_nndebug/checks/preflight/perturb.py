@@ -5,12 +5,12 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from lightning_nndebug.backends.batch import row_count
+from lightning_nndebug.backends.batch import map_tensors, row_count, tensors
+from lightning_nndebug.checks.loss.probes import supervised
 from lightning_nndebug.checks.preflight.outputs import Output, Rows, fewer_rows, trace
 from lightning_nndebug.core.fit import Fit
 from lightning_nndebug.core.forward import ForwardPass
 from lightning_nndebug.errors import Unavailable
-from lightning_nndebug.measure.objective import supervised
 from lightning_nndebug.recording.edits import FixedStatistics
 from lightning_nndebug.recording.replay import Replay
 from lightning_nndebug.recording.tape import Leave, flattened
@@ -20,6 +20,8 @@ from lightning_nndebug.tools.gradcheck.differences import MASK_MAGNITUDE
 _ROWS = 7
 # Logits are compared in pieces, since they may take most of a device's memory.
 _PIECE = 2**22
+_SHORTEST_SEQUENCE = 16
+_FLOAT32_ROUNDING = 3e-7
 UNSEEN_PART = "the batch passes through code that cannot be recorded"
 
 
@@ -75,7 +77,7 @@ class Experiment:
     def samples(self) -> int | None:
         """The number of rows, if the loader or a replay with fewer shows that they are samples."""
         rows = row_count(self.batch)
-        is_batch_size = rows is not None and rows == self.fit.history.plan.batch_size
+        is_batch_size = rows is not None and rows == self.fit.run.plan.batch_size
         return rows if is_batch_size or self._fewer_rows else None
 
     def has_fixed_width(self, prediction: Tensor) -> bool:
@@ -106,3 +108,25 @@ class Experiment:
             for output, *masks in zip(base, *per_batch, strict=False)
             if all(mask is not None for mask in masks)
         ]
+
+
+def find_forgotten_start(experiment: Experiment) -> int | None:
+    """The length of the sequences, if exchanging their first eighth leaves the output as it was."""
+    length = max((t.shape[1] for t in tensors(experiment.batch) if t.ndim > 1), default=0)
+    if length < _SHORTEST_SEQUENCE or experiment.samples is None:
+        return None
+
+    def exchange_start(tensor: Tensor) -> Tensor:
+        if tensor.ndim > 1 and tensor.shape[1] == length:
+            tensor = tensor.clone()
+            tensor[:, : length // 8] = tensor[:, : length // 8].roll(1, 0)
+        return tensor
+
+    variant = map_tensors(experiment.batch, exchange_start)
+    if all(map(Tensor.equal, tensors(variant), tensors(experiment.batch))):
+        return None  # Padding on the left.
+    before, after = experiment.outputs[-1].value, experiment.run(variant)[1][-1].value
+    is_forgotten = before.shape == after.shape and (
+        (after - before).abs().max() < _FLOAT32_ROUNDING * before.abs().max()
+    )
+    return length if is_forgotten else None

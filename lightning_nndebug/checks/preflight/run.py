@@ -1,35 +1,43 @@
 """The whole pre-flight, and its result."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from functools import partial
 from html import escape
 from typing import TypeVar
 
 import torch
 
-from lightning_nndebug.checks.preflight.first_step import FirstStepProbe
+from lightning_nndebug.checks.gradients.rules import ForgottenStart
 from lightning_nndebug.checks.preflight.future import find_future_leak
-from lightning_nndebug.checks.preflight.memory import find_forgotten_start
 from lightning_nndebug.checks.preflight.mixing import find_batch_mixing
 from lightning_nndebug.checks.preflight.overfit import OverfitTest
-from lightning_nndebug.checks.preflight.perturb import Experiment
+from lightning_nndebug.checks.preflight.perturb import Experiment, find_forgotten_start
+from lightning_nndebug.checks.preflight.probes import FirstStepProbe
 from lightning_nndebug.checks.preflight.rehearsal import UNTRAINED_PART
+from lightning_nndebug.checks.preflight.rules import (
+    BatchMixing,
+    FutureLeak,
+    Overfit,
+    batch_mixing,
+    cannot_overfit,
+    future_leak,
+)
 from lightning_nndebug.core.diagnosis import fold
+from lightning_nndebug.core.facts import Fact, Facts
 from lightning_nndebug.core.fit import Fit
 from lightning_nndebug.core.reporter import Reporter
-from lightning_nndebug.core.run import History
+from lightning_nndebug.core.sink import Sink
 from lightning_nndebug.errors import Unavailable, describe
-from lightning_nndebug.facts.run import Overfit, Verdict
-from lightning_nndebug.finding import Finding, Findings
+from lightning_nndebug.finding import Finding, Findings, Verdict
 from lightning_nndebug.recording.replay import Replay, replaying
 from lightning_nndebug.recording.tape import Recording
 from lightning_nndebug.sandbox.run import give_back_memory
 from lightning_nndebug.thresholds import Thresholds
 
 T = TypeVar("T")
-_RULE_IDS = ("cannot-overfit", "batch-mixing", "future-leak")
+PREFLIGHT_RULES = cannot_overfit, batch_mixing, future_leak
+_RULE_IDS = [rule.id for rule in PREFLIGHT_RULES]
 
 
 @dataclass(frozen=True)
@@ -74,7 +82,7 @@ class PreflightResult:
         return f"<p><b>{escape(self.headline)}</b></p>{self.findings._repr_html_()}"
 
 
-def _attempt(history: History, topics: tuple[str, ...], work: Callable[[], T]) -> T | None:
+def _attempt(facts: Facts, kinds: Sequence[type[Fact]], work: Callable[[], T]) -> T | None:
     """Any other error is one of ours, and must not read as the model's."""
     try:
         return work()
@@ -82,34 +90,29 @@ def _attempt(history: History, topics: tuple[str, ...], work: Callable[[], T]) -
         reason = str(error)
     except (torch.OutOfMemoryError, MemoryError) as error:
         reason = f"the memory ran out ({describe(error)})"
-    history.unmeasured.update(dict.fromkeys(topics, reason))
+    facts.unmeasured.update(dict.fromkeys(kinds, reason))
     return None
 
 
 def _experiment(
     fit: Fit, replay: Replay, limits: Thresholds, status: Callable[[str], None]
 ) -> list[Finding]:
-    """Put the facts into the history. Returns the exact faults that showed on the way."""
-    history = fit.history
+    """Supply the facts. Returns the exact faults that showed on the way."""
+    facts = fit.facts
 
-    def measure(topic: str, work: Callable[[], T]) -> T | None:
-        def work_and_note() -> T:
-            result = work()
-            history.touch(topic)
-            return result
+    def look_for_leaks() -> None:
+        trial = Experiment(fit, replay)
+        measure(FutureLeak, lambda: FutureLeak(find_future_leak(trial)))
+        measure(ForgottenStart, lambda: ForgottenStart(find_forgotten_start(trial)))
+        measure(BatchMixing, lambda: BatchMixing(find_batch_mixing(trial)))
 
-        return _attempt(history, (topic,), work_and_note)
+    def measure(kind: type[Fact], work: Callable[[], Fact]) -> None:
+        _attempt(facts, [kind], lambda: facts.put(work()))
 
     status("pre-flight: trying to memorise the first batch on a copy of the weights")
-    leaks = "future_leak", "memory", "batch_mixing"
-    experiment = _attempt(history, leaks, lambda: Experiment(fit, replay))
-    if experiment is not None:
-        history.future_leak = measure("future_leak", partial(find_future_leak, experiment))
-        history.forgotten_length = measure("memory", partial(find_forgotten_start, experiment))
-        history.batch_mixing = measure("batch_mixing", partial(find_batch_mixing, experiment))
-        del experiment
+    _attempt(facts, (FutureLeak, ForgottenStart, BatchMixing), look_for_leaks)
     test = OverfitTest(fit, replay, limits, status)
-    history.overfit = measure("overfit", test.run)
+    measure(Overfit, test.run)
     return test.findings
 
 
@@ -117,26 +120,27 @@ def run_preflight(
     fit: Fit, recording: Recording, limits: Thresholds, reporter: Reporter
 ) -> PreflightResult:
     """Run the experiments, after the recorded step's backward, and have the rules judge them."""
-    history, exact = fit.history, []
+    facts, exact = fit.facts, []
     with ExitStack() as stack:
-        topics = FirstStepProbe.topics
-        replay = _attempt(history, topics, lambda: stack.enter_context(replaying(recording)))
+        kinds = FirstStepProbe.makes
+        replay = _attempt(facts, kinds, lambda: stack.enter_context(replaying(recording)))
         if replay is not None:
-            exact = _experiment(fit, replay, limits, partial(reporter.emit, "status"))
+            exact = _experiment(fit, replay, limits, reporter.status)
             stack.callback(give_back_memory, fit.device)
 
-    overfit = history.overfit
-    if overfit is None:
-        overfit = Overfit("inconclusive", f"not checked, because {history.unmeasured['overfit']}")
-    untrained = [f for f in fold(exact) if f.rule in {rule.id for rule in UNTRAINED_PART}]
+    overfit = facts.get(Overfit) or Overfit(
+        "inconclusive", f"not checked, because {facts.lack(Overfit)}"
+    )
+    ids = {rule.id for rule in UNTRAINED_PART}
+    untrained = [f for f in fold(exact, reporter.diagnosis.order) if f.rule in ids]
     if untrained:
-        rest = f"; {overfit.reason}" if history.overfit else ""
+        rest = f"; {overfit.reason}" if facts.get(Overfit) else ""
         overfit.reason = f"{untrained[0].where or 'a part of the model'} does not train{rest}"
-        overfit.verdict, history.overfit = "fail", overfit
-        history.touch("overfit")
+        overfit.verdict = "fail"
+        facts.put(overfit)
     reporter.adopt(exact)
     reporter.judge()
-    reporter.emit("preflight", overfit)
+    reporter.each(Sink.result, overfit)
     unchecked = reporter.diagnosis.coverage()[1]
     result = PreflightResult(
         overfit.verdict,
@@ -144,10 +148,8 @@ def run_preflight(
         overfit.curve,
         overfit.accuracy,
         overfit.majority_accuracy,
-        Findings(
-            f for cause in fold(reporter.diagnosis.found.values()) for f in (cause, *cause.symptoms)
-        ),
+        Findings(f for cause in reporter.diagnosis.findings for f in (cause, *cause.symptoms)),
         {r: unchecked[r] for r in _RULE_IDS if r in unchecked},
     )
-    reporter.emit("status", result.headline)
+    reporter.status(result.headline)
     return result

@@ -1,6 +1,7 @@
 """Trains copies of the weights on a replay."""
 
 from collections.abc import Iterator
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch.nn.parameter import is_lazy
 from lightning_nndebug.backends.norms import norms_of
 from lightning_nndebug.backends.optimizers import (
     SIDE_RUN_SCALE,
+    base_rate,
     fresh_optimizer,
     groups_with_a_rate,
     parameters_of,
@@ -17,10 +19,10 @@ from lightning_nndebug.backends.optimizers import (
     torch_class_of,
 )
 from lightning_nndebug.checks.preflight.outputs import Rows
+from lightning_nndebug.core.events import Loss
 from lightning_nndebug.core.fit import Fit
 from lightning_nndebug.core.monitor import Monitor
 from lightning_nndebug.errors import Unavailable
-from lightning_nndebug.measure.schedule import base_rate
 from lightning_nndebug.recording.memory import copy_size
 from lightning_nndebug.recording.player import as_unavailable
 from lightning_nndebug.recording.replay import Replay, stand_in
@@ -118,19 +120,19 @@ class Training:
         run = self._replay.run(batch, self.stand_ins, rows.edits, observer, rows.share, True)
         self.stale, (loss,) = self.stale or run.stale, run.losses
         if monitor is not None:
-            monitor.before_backward(loss)
+            monitor.before_backward(Loss(loss))
         with as_unavailable("the backward pass of a replay"):
             (loss if self._scale == 1 else loss * self._scale).backward()
         if not self._is_compared:
             self._require_real_gradients()
         is_finite = self._scale == 1 or self._unscale()
-        indices = range(len(self._fit.optimizers))
-        for index in indices if monitor else ():
-            monitor.before_update(index)  # type: ignore[union-attr]
-        if is_finite:
-            self._update()
-        for index in indices if monitor else ():
-            monitor.after_update(index)  # type: ignore[union-attr]
+        with ExitStack() as after:
+            for index in range(len(self._fit.optimizers)):
+                if monitor is not None:
+                    monitor.before_update(index)
+                    after.callback(monitor.after_update, index)
+            if is_finite:
+                self._update()
         return loss.detach()
 
     def _require_real_gradients(self) -> None:
@@ -158,7 +160,7 @@ class Training:
         return is_finite
 
     def _update(self) -> None:
-        limit = self._fit.history.plan.clip_norm
+        limit = self._fit.run.plan.clip_norm
         with as_unavailable("the optimizer"):
             for weight in self._weights if self._with_adam else ():
                 if weight.grad is not None and weight.grad.is_sparse:

@@ -187,7 +187,7 @@ class BufferSnapshot:
         return [name for name, parameter in frozen if holds_nan(parameter.detach())]
 
     def _name(self, slot: Slot) -> str:
-        return f"{self._fit.module_names.get(id(slot[0]), '')}.{slot[1]}".lstrip(".")
+        return f"{self._fit.names.of_module.get(id(slot[0]), '')}.{slot[1]}".lstrip(".")
 
     def by_name(self) -> dict[str, Tensor]:
         """The buffers as they were, by their names in the model. Others have not changed."""

@@ -1,26 +1,29 @@
-"""A callback class for whichever of Lightning's two import names the user has."""
+"""A callback class for whichever of Lightning's two import names the user has, or for neither."""
 
 import sys
-from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 
-def _bases() -> tuple[type, ...]:
-    # Importing the other name as well takes 0.1 s and redirects Lightning's log messages.
-    names = [name for name in ("lightning.pytorch", "pytorch_lightning") if name in sys.modules]
-    return tuple(import_module(name).Callback for name in names or ["lightning.pytorch"])
+class _Detachable:
+    """Python cannot change the bases of a class that comes straight from ``object``."""
 
 
 if TYPE_CHECKING:
-    from lightning.pytorch import Callback
-
-    AnyCallback = Callback
+    from lightning.pytorch import Callback as AnyCallback
 else:
 
-    class AnyCallback(*_bases()):
+    class AnyCallback(_Detachable):
         def __new__(cls, *args: Any, **kwargs: Any) -> "AnyCallback":
-            """Catch up with a Lightning that was imported after this package."""
-            missing = tuple(base for base in _bases() if not issubclass(AnyCallback, base))
-            if missing:
-                AnyCallback.__bases__ += missing
+            join_lightning()
             return super().__new__(cls)
+
+
+def join_lightning() -> None:
+    """Derive from each ``Callback`` that has been imported, so that a plain loop imports none."""
+    for name in ("lightning.pytorch", "pytorch_lightning"):
+        base = getattr(sys.modules.get(name), "Callback", None)
+        if base is not None and not issubclass(AnyCallback, base):
+            AnyCallback.__bases__ += (base,)
+
+
+join_lightning()

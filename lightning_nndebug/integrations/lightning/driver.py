@@ -1,37 +1,43 @@
 """The one callback that Lightning really calls, on behalf of all of ours."""
 
-from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
 
 from lightning_nndebug.backends.roll_call import agree_to_begin
+from lightning_nndebug.checks.causes import RULES
 from lightning_nndebug.core.boundary import Boundary, contained
 from lightning_nndebug.core.check import Check
+from lightning_nndebug.core.events import (
+    Batch,
+    Evaluation,
+    EvaluationBatch,
+    Load,
+    Loss,
+    Save,
+    Stage,
+)
+from lightning_nndebug.core.fit import Fit
 from lightning_nndebug.core.monitor import Monitor
-from lightning_nndebug.core.stored_state import restore, state_of
-from lightning_nndebug.errors import InputError, describe
-from lightning_nndebug.finding import Findings, Summary
+from lightning_nndebug.core.stored_state import load, save
+from lightning_nndebug.errors import describe
+from lightning_nndebug.finding import Finding, Findings, Summary
+from lightning_nndebug.integrations.lightning import private
 from lightning_nndebug.integrations.lightning.any_callback import AnyCallback
-from lightning_nndebug.integrations.lightning.fit import (
-    TrainerFit,
-    ends_window,
-    logger_step,
-    validation_metrics,
-)
+from lightning_nndebug.integrations.lightning.fit import TrainerFit
 from lightning_nndebug.integrations.lightning.logged import LoggedValues
-from lightning_nndebug.integrations.lightning.spawn import (
-    hand_over,
-    handed_over,
-    ignore_termination,
-    is_spawned,
-)
+from lightning_nndebug.integrations.lightning.spawn import hand_over, ignore_termination, is_spawned
 from lightning_nndebug.integrations.lightning.steps import TrainerSteps, real_optimizers
+from lightning_nndebug.integrations.outputs import console_only
 
-# The other rules are about learning by gradients.
-_NEED_NO_OPTIMIZER = frozenset({"non-finite", "repeated-batch", "data-wait", "graph-retained"})
+
+def _stage(trainer: Any) -> Stage:
+    return (
+        "test" if trainer.testing else "sanity_check" if trainer.sanity_checking else "validation"
+    )
 
 
 class Driver(AnyCallback):
@@ -39,51 +45,68 @@ class Driver(AnyCallback):
 
     Lightning takes microseconds per callback and hook. With one listener, ten callbacks cost no
     more than one, and their order cannot matter.
+
+    Attributes:
+        summary: Of the latest fit.
+        evaluated: What ``validate`` and ``test`` have found since.
     """
 
     on_before_zero_grad = None  # type: ignore[assignment]
+    state_key = "lightning_nndebug"
+    # These three are set by the time that the boundary lets a hook through to them.
+    _monitor: Monitor
+    _fit: TrainerFit
+    _steps: TrainerSteps
 
     def __init__(self) -> None:
         self.checks: list[Check] = []
         self.summary: Summary | None = None
+        self.evaluated: list[Finding] = []
         self._state: dict[str, Any] = {}
         self._let_go()
 
     def _let_go(self) -> None:
-        self.boundary = Boundary([], is_on=False)
-        self._in_batch = False
-        vars(self).pop("on_after_backward", None)
-        # These three are set by the time that the boundary lets a hook through to them.
-        self._monitor: Monitor = None  # type: ignore[assignment]
-        self._fit: TrainerFit = None  # type: ignore[assignment]
-        self._steps: TrainerSteps = None  # type: ignore[assignment]
+        self.boundary = Boundary([], RULES, list, is_on=False)
         self._logged: LoggedValues | None = None
+        self._only_evaluates = False
+        for name in ("on_after_backward", "_monitor", "_fit", "_steps"):
+            vars(self).pop(name, None)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy that is made in mid-fit has no part in that fit."""
-        return {"checks": self.checks, "summary": self.summary, "_state": self._state}
+        return {name: vars(self)[name] for name in ("checks", "summary", "evaluated", "_state")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._let_go()
 
     @property
-    def state_key(self) -> str:
-        return "lightning_nndebug"
-
-    @property
     def findings(self) -> Findings:
-        return self.boundary.findings if self.summary is None else Findings(self.summary.findings)
+        of_fit = self.summary.findings if self.summary else []
+        return Findings([*of_fit, *self.evaluated, *self.boundary.findings])
 
     def state_dict(self) -> dict[str, Any]:
-        return self.boundary.run(state_of, self._monitor) or self._state
+        return self._state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._state = state_dict
 
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        """Lightning has asked for ``state_dict`` by now, when the rest was yet to be seen."""
+        if state := self._save(Save(checkpoint)):
+            checkpoint["callbacks"][self.state_key] = state
+
+    @contained
+    def _save(self, event: Save) -> dict[str, Any] | None:
+        return None if self._only_evaluates else save(self._monitor, event)
+
+    def _open(self, trainer: Any, checks: list[Check]) -> None:
+        console = partial(console_only, trainer.is_global_zero)
+        self.boundary = Boundary(checks, RULES, console, is_on=bool(checks))
+
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
-        self.summary = None
-        self.boundary = Boundary(self.checks, bool(self.checks), trainer.is_global_zero)
+        self.summary, self.evaluated = None, []
+        self._open(trainer, self.checks)
         self._build(trainer)
 
     @contained
@@ -107,10 +130,7 @@ class Driver(AnyCallback):
             from lightning_nndebug.output.sinks import standard_sinks  # Keeps our import quick.
 
             sinks = standard_sinks(fit.folder, self.checks, fit.settings(), *fit.outputs())
-        self._monitor = self.boundary.monitor = Monitor(fit, self.checks, sinks)
-        diagnosis = self._monitor.reporter.diagnosis
-        for rule_id in () if fit.optimizers else diagnosis.rules.keys() - _NEED_NO_OPTIMIZER:
-            diagnosis.switch_off(rule_id, "the fit has no optimizer")
+        self._monitor = self.boundary.monitor = Monitor(fit, self.checks, RULES, sinks)
 
     def _finish_before_exit(self, trainer: Any) -> None:
         """In a spawned process ``on_exception`` never runs, and the callbacks do not return."""
@@ -136,16 +156,19 @@ class Driver(AnyCallback):
         self._steps = TrainerSteps(self.boundary, self._monitor, trainer, self)
         if not self._steps.needs_after_backward:
             vars(self)["on_after_backward"] = None  # Lightning passes over it then.
-        if self._state and logger_step(trainer):
-            restore(self._monitor, self._state)
+        self._load(trainer, self._state if private.logger_step(trainer) else {})
         if self._monitor.window is not None:
             self._logged = LoggedValues(trainer, self._fit)
+
+    def _load(self, trainer: Any, state: dict[str, Any]) -> None:
+        if state or trainer.ckpt_path:
+            load(self._monitor, Load(trainer.ckpt_path and str(trainer.ckpt_path), state))
 
     @contained
     def on_train_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
     ) -> None:
-        self._in_batch, self._steps.stepped = True, False
+        self._steps.stepped = False
         self._steps.follow_optimizers()
         self._fit.read_accumulation()
         window = self._monitor.window
@@ -154,7 +177,7 @@ class Driver(AnyCallback):
             if not (window.is_open and batch_idx):  # A new epoch has reset what was logged.
                 window.is_discarded = False
                 self._logged.take()
-        self._monitor.begin_batch(batch, logger_step(trainer), batch_idx)
+        self._monitor.begin_batch(Batch(batch, batch_idx), private.logger_step(trainer))
 
     def _mend_logged(self) -> None:
         window = self._monitor.window
@@ -163,13 +186,13 @@ class Driver(AnyCallback):
 
     @contained
     def on_before_backward(self, trainer: Any, pl_module: Any, loss: Tensor) -> None:
-        if self._in_batch:
+        if self._monitor.in_batch:
             self._steps.before_backward(loss)
-            self._monitor.before_backward(loss)
+            self._monitor.before_backward(Loss(loss))
 
     @contained
     def on_after_backward(self, trainer: Any, pl_module: Any) -> None:
-        if self._in_batch:
+        if self._monitor.in_batch:
             self._steps.after_backward()
 
     @contained
@@ -178,51 +201,79 @@ class Driver(AnyCallback):
 
     @contained
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *args: Any, **kwargs: Any) -> None:
-        if self._in_batch:
-            self._in_batch = False
+        if self._monitor.in_batch:
             self._steps.end_batch()
-            ends_step = self._steps.stepped or self._fit.several_passes or ends_window(trainer)
-            self._monitor.end_batch(ends_step)
+            has_stepped = self._steps.stepped or self._fit.several_passes
+            self._monitor.end_batch(has_stepped or private.ends_window(trainer))
             if trainer.is_last_batch:  # By our hook for the epoch's end, its means may be cached.
                 self._monitor.updates.pause()
             self._mend_logged()
 
     @contained
-    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
-        self._monitor.updates.pause()
-        self._mend_logged()
-
-    @contained
-    def on_validation_batch_start(
-        self, trainer: Any, pl_module: Any, batch: Any, *args: Any, **kwargs: Any
-    ) -> None:
-        self._monitor.begin_validation_batch(batch)
-
-    @contained
-    def on_validation_batch_end(
-        self, trainer: Any, pl_module: Any, outputs: Any, *args: Any, **kwargs: Any
-    ) -> None:
-        loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
-        self._monitor.end_validation_batch(None if trainer.sanity_checking else loss)
-
-    @contained
-    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
-        if not trainer.sanity_checking:
-            self._monitor.end_validation(validation_metrics(trainer))
-
-    @contained
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        self._monitor.updates.pause()
-        self._mend_logged()
+        self._pause()
         if self._monitor.window is not None:
             self._monitor.window.is_discarded = False
         self._monitor.end_epoch()
 
+    @contained
+    def _pause(self) -> None:
+        self._monitor.updates.pause()
+        self._mend_logged()
+
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        if not self.boundary.has_begun and trainer.state.fn != "fit":
+            rules = ((check, rule) for check in self.checks for rule in check.rules)
+            wanted = {id(c): c for c, rule in rules if rule.works == "without training"}
+            self._open(trainer, list(wanted.values()))
+            self._build_for_evaluation(trainer, list(wanted.values()))
+        self._pause()
+
+    @contained
+    def _build_for_evaluation(self, trainer: Any, checks: list[Check]) -> None:
+        self._only_evaluates, fit = True, Fit(trainer.lightning_module, [])
+        fit.trains, fit.run.step = False, private.logger_step(trainer)
+        sinks = console_only(trainer.is_global_zero, summarises=False)
+        self._monitor = self.boundary.monitor = Monitor(fit, checks, RULES, sinks)
+        self._load(trainer, {})
+
+    @contained
+    def on_validation_batch_start(
+        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: Any = None
+    ) -> None:
+        event = EvaluationBatch(batch, batch_idx, _stage(trainer), dataloader_idx)
+        self._monitor.begin_evaluation_batch(event)
+
+    @contained
+    def on_validation_batch_end(
+        self,
+        trainer: Any,
+        pl_module: Any,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: Any = None,
+    ) -> None:
+        event = EvaluationBatch(batch, batch_idx, _stage(trainer), dataloader_idx, outputs)
+        self._monitor.end_evaluation_batch(event)
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        self._end_evaluation(trainer)
+        if self._only_evaluates:
+            self._finish()
+
+    @contained
+    def _end_evaluation(self, trainer: Any) -> None:
+        logged = {} if trainer.sanity_checking else private.evaluation_metrics(trainer)
+        self._monitor.end_evaluation(Evaluation(_stage(trainer), logged))
+
+    on_test_start, on_test_end = on_validation_start, on_validation_end
+    on_test_batch_start, on_test_batch_end = on_validation_batch_start, on_validation_batch_end
+
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self._finish()
 
-    def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
-        self._finish()
+    on_fit_end = on_train_end
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self._finish(exception)
@@ -232,38 +283,15 @@ class Driver(AnyCallback):
         if not boundary.has_begun:
             return
         try:
-            self._state = self.state_dict()
+            self._state = self._save(Save()) or self._state
             boundary.finish(error)
         finally:
-            self.summary = boundary.summary
+            if self._only_evaluates:
+                self.evaluated += boundary.findings
+            else:
+                self.summary = boundary.summary
             self._let_go()
 
 
 def driver_of(trainer: Any) -> Driver | None:
     return next((callback for callback in trainer.callbacks if isinstance(callback, Driver)), None)
-
-
-def findings(trainer: Any) -> Findings:
-    """What the latest fit of this Trainer has found, root cause first.
-
-    Works during the fit and after it, also if it raised or ran in spawned processes. Also takes
-    what ``watch`` returned.
-
-    Raises:
-        ValueError: If the Trainer has none of our callbacks, so that nothing was checked.
-    """
-    from lightning_nndebug.callbacks.base import checks_of  # That module imports this one.
-
-    if not hasattr(trainer, "callbacks"):
-        return trainer.findings
-    driver = driver_of(trainer)
-    if driver is not None:
-        return driver.findings
-    # What `configure_callbacks` adds in a spawned process is unknown to its parent.
-    found = handed_over(trainer) if is_spawned(trainer) else None
-    if found is None and not checks_of(trainer):
-        raise InputError(
-            "This Trainer has no callback of lightning_nndebug, so nothing was checked. Pass "
-            "callbacks=default_callbacks(), or set NNDEBUG=1 before the Trainer is built."
-        )
-    return found or Findings()

@@ -43,7 +43,7 @@ class _AtFirstBatch(AnyCallback):
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
     ) -> None:
         fit = TrainerFit(trainer)
-        fit.history.plan = fit.plan()
+        fit.run.plan = fit.plan()
         try:
             self.results.append(self.work(fit, batch))
         except KeyboardInterrupt as interrupt:  # Lightning would end the whole process.

@@ -1,15 +1,13 @@
 """What a Lightning Trainer can tell about its fit."""
 
-from collections.abc import Sequence, Sized
+from collections.abc import Sized
 from math import ceil, isfinite
 from typing import Any
 
-from torch import Tensor
-from torch.optim import Optimizer
-
 from lightning_nndebug.backends.select import backend_for, is_named
-from lightning_nndebug.core.fit import Fit
+from lightning_nndebug.core.fit import Fit, LoopState
 from lightning_nndebug.core.run import Plan
+from lightning_nndebug.integrations.lightning.private import toggled_off
 from lightning_nndebug.integrations.lightning.sandbox import TrainerSandbox
 from lightning_nndebug.integrations.outputs import loggers_and_writers, run_folder
 from lightning_nndebug.sandbox.run import Sandbox
@@ -17,34 +15,8 @@ from lightning_nndebug.storage.location import locate
 
 # What Lightning puts in when the user names no end.
 _DEFAULT_MAX_EPOCHS = 1000
-
-
-def logger_step(trainer: Any) -> int:
-    """The x axis of ``self.log``. ``global_step`` runs ahead of it with several optimizers."""
-    return trainer.fit_loop.epoch_loop._batches_that_stepped
-
-
-def ends_window(trainer: Any) -> bool:
-    """Whether Lightning asked for a step in this batch. The module may not have taken it."""
-    is_engines = trainer.strategy.handles_gradient_accumulation
-    return not (is_engines or trainer.fit_loop._should_accumulate())
-
-
-def validation_metrics(trainer: Any) -> dict[str, float]:
-    """The scalars that were logged during validation."""
-    results = trainer.fit_loop.epoch_loop.val_loop._results
-    values = trainer.callback_metrics
-    names = [
-        meta.name + results.DATALOADER_SUFFIX.format(meta.dataloader_idx)
-        if meta.add_dataloader_idx and meta.dataloader_idx is not None
-        else meta.name
-        for meta in (metric.meta for metric in results.result_metrics)
-    ]
-    return {
-        n: float(values[n])
-        for n in names
-        if isinstance(values.get(n), Tensor) and values[n].numel() == 1
-    }
+# What a training step may read from its Trainer to tell how far the run has come.
+PROGRESS = ("global_step", "current_epoch", "max_steps", "max_epochs", "num_training_batches")
 
 
 def _overrides(module: object, method: str) -> bool:
@@ -89,7 +61,7 @@ class TrainerFit(Fit):
         trainer = self.trainer
         return {
             "model": type(self.model).__name__,
-            "optimizers": [track.kind for track in self.history.tracks],
+            "optimizers": [track.kind for track in self.run.tracks],
             "strategy": type(trainer.strategy).__name__,
             "device": trainer.strategy.root_device.type,
             **{
@@ -146,11 +118,6 @@ class TrainerFit(Fit):
     def loader(self) -> Any:
         return self.trainer.train_dataloader
 
-    @property
-    def validation_loader(self) -> int | None:
-        """The index of the one that is being read, if there are several."""
-        return self.trainer.fit_loop.epoch_loop.val_loop._results.dataloader_idx
-
     def batches_per_epoch(self) -> int | None:
         batches = self.trainer.num_training_batches
         return int(batches) if isfinite(batches) else None
@@ -160,7 +127,20 @@ class TrainerFit(Fit):
         return None if value is None else float(value)
 
     def sandbox(self, share_weights: bool = False) -> Sandbox:
-        def build(optimizers: Sequence[Optimizer]) -> Sandbox:
-            return TrainerSandbox(self.trainer, optimizers, self.backend.scaler, share_weights)
+        optimizers = self.backend.optimizers_for_a_copy(self.optimizers, share_weights)
+        sandbox = TrainerSandbox(self.trainer, optimizers, self.backend.scaler, share_weights)
+        self.backend.detach_copy(sandbox.model)
+        return sandbox
 
-        return self.backend.sandbox(build, self.optimizers, share_weights)
+    def describe_for_replay(self) -> LoopState:
+        module: Any = self.model
+        names = ("precision", "accumulate_grad_batches", *PROGRESS)
+        settings = {"trainer": {name: getattr(self.trainer, name) for name in names}}
+        state = LoopState(settings, toggled_off(module), None if module.hparams_initial else {})
+        if getattr(module, "_log_hyperparams", False):
+            given = module.hparams_initial.items()
+            state.hyperparameters = {k: v for k, v in given if not str(k).startswith("_")}
+            # The user passed them as one argument, such as a configuration.
+            if (argument := getattr(module, "_hparams_name", None)) not in (None, "kwargs"):
+                state.argument = argument, type(module.hparams)
+        return state

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from lightning_nndebug.backends.optimizers import side_run_scaler
 from lightning_nndebug.errors import Unavailable
+from lightning_nndebug.integrations.lightning.private import toggled_off
 from lightning_nndebug.sandbox.run import Sandbox
 
 _READABLE = frozenset(
@@ -40,11 +41,6 @@ def lightning_package(instance: object) -> Any:
 def shared_types(package: Any) -> tuple[type, ...]:
     """What a copy of a LightningModule refers to and does not copy."""
     return package.Trainer, package.LightningDataModule, package.loggers.Logger, package.Callback
-
-
-def toggled_off(module: Any) -> dict[Tensor, bool]:
-    """The parameters that ``toggle_optimizer`` has frozen for now, each with its true flag."""
-    return module._param_requires_grad_state
 
 
 def _nothing(*args: Any, **kwargs: Any) -> None:

@@ -14,7 +14,7 @@ from lightning_nndebug.core.cadence import OPENING_STEPS
 from lightning_nndebug.core.meter import Reading
 from lightning_nndebug.core.monitor import Monitor
 from lightning_nndebug.integrations.gate import Gate
-from lightning_nndebug.integrations.lightning.fit import ends_window
+from lightning_nndebug.integrations.lightning.private import ends_window
 from lightning_nndebug.integrations.patch import Patch
 
 # A loss scale is a power of two, and no scaler starts lower.
@@ -73,7 +73,6 @@ class TrainerSteps(Gate):
         self._known: list[Any] = []
         self._unclipped: Reading | None = None
         self._ungated: int | None = None
-        self._done: set[int] = set()
         boundary.undo.callback(self.close)
         if self._is_manual and monitor.window is not None:
             patch = Patch(trainer.strategy, "post_training_step", self._after_training_step)
@@ -100,7 +99,7 @@ class TrainerSteps(Gate):
 
     def before_backward(self, loss: Tensor) -> None:
         """With a loss scaler of the module's own, the gradients are true only at the step."""
-        if self._is_manual and self._scaler is None and self._fit.history.age < OPENING_STEPS:
+        if self._is_manual and self._scaler is None and self._fit.run.age < OPENING_STEPS:
             with private.unobserved():
                 factor = private.constant_factor(loss) or 1.0
             self._scales_by_hand |= factor >= _LEAST_SCALE and log2(factor).is_integer()
@@ -153,9 +152,8 @@ class TrainerSteps(Gate):
         return reading, self._others_may_edit or is_from_backward
 
     def end_step(self, index: int, skipped: bool) -> None:
-        self._done.add(index)
         # Until the last optimizer's step, a backward to come may have saved the buffers.
-        if len(self._done) == len(self._fit.optimizers):
+        if len(self._monitor.updated) == len(self._fit.optimizers):
             self._monitor.undo(ends_batch=not self._is_manual)
 
     def _after_training_step(self, post_training_step: Any) -> None:
@@ -174,4 +172,3 @@ class TrainerSteps(Gate):
         if self._unclipped is not None and self._monitor.window is not None:
             self._monitor.window.is_open = False
         self._ungated = self._unclipped = None
-        self._done.clear()

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from lightning_nndebug.backends import private
 from lightning_nndebug.core.boundary import Boundary, contained
 from lightning_nndebug.core.cadence import OPENING_STEPS
+from lightning_nndebug.core.events import Loss
 from lightning_nndebug.core.monitor import Monitor
 from lightning_nndebug.errors import InputError
 from lightning_nndebug.integrations.backward import BackwardReadings
@@ -56,8 +57,8 @@ class Accumulation:
         # A copy either way, since `loss /= n` may follow.
         value = self._fit.backend.local(loss).float()
         value = value.mean() if value.ndim else value.clone()
-        monitor.before_backward(value if scaler is None else scaler.scale(value), loss)
-        in_opening = self._fit.history.age < OPENING_STEPS
+        monitor.before_backward(Loss(value if scaler is None else scaler.scale(value), loss))
+        in_opening = self._fit.run.age < OPENING_STEPS
         factor = private.constant_factor(loss) if in_opening else None
         loss.register_hook(partial(self._begin_backward, monitor.meter.losses.pop(), factor))
 

@@ -4,11 +4,11 @@ from math import isclose, isfinite
 from statistics import median
 from typing import TYPE_CHECKING
 
+from lightning_nndebug.checks.optimizer.scaler import LOOP_RULES, Unscaling
 from lightning_nndebug.core.check import Check
 from lightning_nndebug.core.fit import Fit
 from lightning_nndebug.core.meter import Reading
-from lightning_nndebug.rules.plain_loop import LOOP_RULES
-from lightning_nndebug.rules.rule import counted
+from lightning_nndebug.names import counted
 
 if TYPE_CHECKING:
     from lightning_nndebug.core.monitor import Monitor
@@ -35,7 +35,7 @@ class LoopCheck(Check):
         return [note] if self._late else []
 
     def before_unscaling(self, monitor: "Monitor", index: int, reading: Reading | None) -> None:
-        seen, history = self._before_unscaling.setdefault(index, []), self._fit.history
+        seen = self._before_unscaling.setdefault(index, [])
         norms = self._compare(monitor, index, reading, len(seen))
         if norms is None or reading is None:
             return
@@ -43,18 +43,11 @@ class LoopCheck(Check):
         if len(seen) < _AUDITED_STEPS:
             return
         before, after, scales = zip(*seen, strict=True)
-        found = {
-            "optimizer": index,
-            "norm_before": median(before),
-            "scaled_norm_after": median(after),
-            "scale": median(scales),
-            "spread_before": max(before) / min(before) - 1,
-            "spread_after": max(after) / min(after) - 1,
-        }
-        known = history.loop_faults.setdefault("clipped-before-unscaling", found)
-        if found["scaled_norm_after"] < known["scaled_norm_after"]:
-            known.update(found)
-        history.touch("unscaling")
+        spreads = max(before) / min(before) - 1, max(after) / min(after) - 1
+        found = Unscaling(index, median(before), median(after), median(scales), *spreads)
+        known = monitor.facts.get(Unscaling)
+        if known is None or found.scaled_norm_after < known.scaled_norm_after:
+            monitor.facts.put(found)
 
     def note_late_step(self, index: int) -> None:
         """A step whose backward we have not seen."""
@@ -66,7 +59,7 @@ class LoopCheck(Check):
             return
         self._at_step.append(norms)
         cut = [after for before, after in self._at_step if after < 0.99 * before]
-        plan = self._fit.history.plan
+        plan = self._fit.run.plan
         if len(cut) == _AUDITED_STEPS and isclose(min(cut), max(cut), rel_tol=1e-4):
             plan.clip_norm, plan.clips_otherwise = float(f"{median(cut):.4g}"), False
 
@@ -74,7 +67,7 @@ class LoopCheck(Check):
         self, monitor: "Monitor", index: int, reading: Reading | None, count: int
     ) -> tuple[float, float] | None:
         """The unscaled norm when backward ended and now, if both are of use."""
-        if reading is None or count >= _AUDITED_STEPS or self._fit.history.age > _LAST_AUDIT:
+        if reading is None or count >= _AUDITED_STEPS or self._fit.run.age > _LAST_AUDIT:
             return None
         now = monitor.meter.measure(index, is_ordinary=True, losses=[])
         for each in (reading, now):
@@ -87,8 +80,3 @@ class ScalerCheck(LoopCheck):
     """With a loss scaler there are two more ways to go wrong."""
 
     rules = LOOP_RULES
-
-    def reset(self, fit: Fit) -> None:
-        super().reset(fit)
-        fit.history.unmeasured["scaler"] = "no optimizer step was taken"
-        fit.history.unmeasured["unscaling"] = "too few finite steps followed watcher.loss()"

@@ -50,6 +50,8 @@ class LoopFit(Fit):
         runs_a_copy: Whether ``step`` is running, which may call the watcher as the loop does.
     """
 
+    sets_modes_late = True
+
     def __init__(
         self,
         model: nn.Module | Mapping[str, nn.Module],
@@ -132,11 +134,9 @@ class LoopFit(Fit):
             finally:
                 self.runs_a_copy = False
 
-        def build(optimizers: Sequence[Optimizer]) -> Sandbox:
-            scaler = side_run_scaler(self.device) if scales else None
-            return _OneLossSandbox(self.model, optimizers, step, autocast, scaler, share_weights)
-
-        return self.backend.sandbox(build, self.optimizers, share_weights)
+        optimizers = self.backend.optimizers_for_a_copy(self.optimizers, share_weights)
+        scaler = side_run_scaler(self.device) if scales else None
+        return _OneLossSandbox(self.model, optimizers, step, autocast, scaler, share_weights)
 
 
 class _OneLossSandbox(Sandbox):

@@ -7,7 +7,7 @@ from typing import Any
 
 from lightning_nndebug.core.fit import Fit
 from lightning_nndebug.integrations.outputs import loggers_and_writers, run_folder
-from lightning_nndebug.storage.folders import FOLDER
+from lightning_nndebug.storage.folders import FOLDER, numbered
 from lightning_nndebug.storage.location import locate
 
 
@@ -15,20 +15,14 @@ def open_outputs(
     fit: Fit, log_dir: str | Path | None, loggers: list[Any]
 ) -> tuple[list[Any], list[tuple[Any, str]], Callable[[], None]]:
     """Set ``fit.folder``. Returns the loggers to call, the writers, and how to close our own."""
-    # Slow to import.
-    from lightning.fabric.loggers import TensorBoardLogger
-    from torch.utils.tensorboard import SummaryWriter
+    from torch.utils.tensorboard import SummaryWriter  # Slow to import.
 
-    for logger in loggers:
-        if not (isinstance(logger, SummaryWriter) or hasattr(logger, "log_metrics")):
-            kind = type(logger).__name__
-            raise TypeError(f"logger must be a SummaryWriter or a Lightning logger, got {kind}.")
     known = (log_dir, *(getattr(logger, "log_dir", None) for logger in loggers))
     log_dir = next(filter(None, known), None)
     if log_dir is None and any(getattr(logger, "save_dir", None) for logger in loggers):
         folder = run_folder(loggers, ".")
     else:
-        folder = locate(log_dir or TensorBoardLogger(".").log_dir) / FOLDER
+        folder = locate(log_dir or _next_version()) / FOLDER
     # Rank 0's choice, since the others may number the version after it has made the folder.
     fit.folder = fit.backend.all_gather(folder)[0]
     if fit.backend.rank:
@@ -39,3 +33,9 @@ def open_outputs(
             own = SummaryWriter(str(folder.parent))
             return [], [(own, "")], own.close
     return *loggers_and_writers(loggers), lambda: None
+
+
+def _next_version() -> Path:
+    """Where Lightning's own logger would write."""
+    root = Path("lightning_logs")
+    return root / f"version_{max(numbered(root, 'version_'), default=-1) + 1}"

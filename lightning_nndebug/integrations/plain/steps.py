@@ -5,6 +5,7 @@ from weakref import WeakSet
 
 from torch.optim import Optimizer
 
+from lightning_nndebug.checks.optimizer.scaler import ScalerUse
 from lightning_nndebug.core.boundary import Boundary
 from lightning_nndebug.core.meter import Reading
 from lightning_nndebug.core.monitor import Monitor
@@ -61,14 +62,13 @@ class Steps(Gate):
     def end_step(self, index: int, skipped: bool) -> None:
         self.accumulation.take(index)  # LBFGS has run backward again since it was measured.
         if self._scaler is not None:
-            self._monitor.history.touch("scaler")
+            self._monitor.facts.touch(ScalerUse)
         self._on_end(index, skipped)
 
     def before_unscaling(self, index: int) -> None:
-        history = self._monitor.history
-        if index in self._skipped and "scaler-not-updated" not in history.loop_faults:
-            history.loop_faults["scaler-not-updated"] = {"scale": self._scaler.get_scale()}
-            history.touch("scaler")
+        facts = self._monitor.facts
+        if index in self._skipped and facts[ScalerUse].stuck_at is None:
+            facts.put(ScalerUse(self._scaler.get_scale()))
             self._monitor.reporter.judge()  # Now, because the scaler is about to raise.
         if self._fit.backend.gradients_are_scaled(self._fit.optimizers[index]):
             self._audit.before_unscaling(self._monitor, index, self.readings.latest(index)[0])

@@ -9,25 +9,19 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.utils.hooks import RemovableHandle
 
+from lightning_nndebug.backends.capability import Capability
 from lightning_nndebug.backends.private import unobserved
 from lightning_nndebug.core.boundary import Boundary, contained
+from lightning_nndebug.core.events import Batch, Evaluation, EvaluationBatch, Load, Save
 from lightning_nndebug.core.monitor import Monitor
-from lightning_nndebug.core.stored_state import empty_state, restore, state_of
+from lightning_nndebug.core.stored_state import EMPTY_STATE, load, save
 from lightning_nndebug.finding import Findings, Summary
 from lightning_nndebug.integrations.plain.audit import LoopCheck
 from lightning_nndebug.integrations.plain.fit import LoopFit
 from lightning_nndebug.integrations.plain.forward import TrainingPass
 from lightning_nndebug.integrations.plain.steps import Steps
-from lightning_nndebug.measure.wiring import WiringProbe
 
 T = TypeVar("T")
-
-_NEED_THE_LOADER = ("data-wait", "repeated-batch")
-_NEED_THE_LOSS = (
-    *("loss-diverges", "loss-oscillates", "lr-too-high", "lr-too-low", "labels-unrelated"),
-    *("constant-clipping", "overfitting"),
-)
-_NO_LOSS = "watcher.loss(loss) was not called before backward"
 
 
 class _Batches(Generic[T]):
@@ -59,10 +53,8 @@ class Watcher:
         self.skipped = False
         self.boundary = boundary
         self.close_outputs: Callable[[], None] = lambda: None
-        self._stepped: set[int] = set()
-        self._in_batch = self._is_given_batches = self._has_loader = self._is_validating = False
+        self._is_given_batches = self._has_loader = False
         self._batches_in_pass = 0
-        self._validation_loss: Tensor | None = None
         self._waiting: RemovableHandle | None = None
         self._closing_state: dict[str, Any] | None = None
         boundary.undo.callback(self._stop_waiting)
@@ -83,6 +75,10 @@ class Watcher:
         return self.boundary.findings
 
     @property
+    def _evaluating(self) -> EvaluationBatch | None:
+        return None if self.boundary.monitor is None else self.boundary.monitor.evaluating
+
+    @property
     def summary(self) -> Summary | None:
         """Once closed: the findings, and what was and was not checked."""
         return self.boundary.summary
@@ -101,7 +97,7 @@ class Watcher:
 
     @contained
     def _take_batch(self, batch: Any) -> None:
-        if torch.is_grad_enabled() and not (self._is_validating or self._fit.runs_a_copy):
+        if torch.is_grad_enabled() and not (self._evaluating or self._fit.runs_a_copy):
             self._expect_batches()
             self._next_batch(batch, is_given=True)
 
@@ -114,8 +110,8 @@ class Watcher:
         """Call this with each loss before backward, and before any scaling. Returns the loss."""
         if not isinstance(loss, Tensor):
             raise TypeError(f"watcher.loss() takes the loss tensor, got {type(loss).__name__}.")
-        if self._is_validating:
-            self._validation_loss = loss
+        if (batch := self._evaluating) is not None:
+            batch.outputs = loss
         elif loss.requires_grad:
             self._require_open()
             self._take_loss(loss)
@@ -125,26 +121,24 @@ class Watcher:
     def _take_loss(self, loss: Tensor) -> None:
         if self._fit.runs_a_copy:
             return
-        if not self._in_batch or len(self._stepped) == len(self._fit.optimizers):
+        if not self._monitor.in_batch or len(self._monitor.updated) == len(self._fit.optimizers):
             self._next_batch(None)
-        sampler = self._monitor.sampler
         with unobserved():
             self._accumulation.expect(loss)
-            if sampler.due:  # The loop may have called .train() since the batch began.
-                wiring = [probe for probe in sampler.due if isinstance(probe, WiringProbe)]
-                sampler.call(wiring, "begin_sample", None)
 
     def state_dict(self) -> dict[str, Any]:
         """The step count and the guards' baselines, for a checkpoint."""
-        state = self._closing_state or self.boundary.run(state_of, self.boundary.monitor)
-        return {**(state or empty_state()), "step": self.step + bool(self._stepped)}
+        monitor = self.boundary.monitor
+        state = self._closing_state or self.boundary.run(save, monitor, Save()) or EMPTY_STATE
+        return {**state, "step": self.step + bool(monitor and monitor.updated)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go on from a checkpoint. Call it before the first batch."""
-        if self._in_batch or self.step:
+        monitor = self.boundary.monitor
+        if self.step or (monitor and monitor.in_batch):
             raise ValueError("Call watcher.load_state_dict() before the first batch.")
         self.step = state["step"]
-        self.boundary.run(restore, self.boundary.monitor, state)
+        self.boundary.run(load, monitor, Load(state=state))
 
     def close(self, error: BaseException | None = None) -> Summary:
         """Remove every hook and write the summary. May be called twice."""
@@ -159,7 +153,7 @@ class Watcher:
             raise
         finally:
             boundary.run(self._list_unchecked)
-            self._closing_state = boundary.run(state_of, boundary.monitor)
+            self._closing_state = boundary.run(save, boundary.monitor, Save())
             try:
                 summary = boundary.finish(error)
             finally:
@@ -215,16 +209,15 @@ class Watcher:
             return
         run(monitor.updates.pause)
         try:
-            for batch in loader:
-                self._is_validating, self._validation_loss = True, None
-                run(monitor.begin_validation_batch, batch)
+            for index, data in enumerate(loader):
+                batch = EvaluationBatch(data, index)
+                run(monitor.begin_evaluation_batch, batch)
                 try:
-                    yield batch
+                    yield data
                 finally:
-                    self._is_validating = False
-                    run(monitor.end_validation_batch, self._validation_loss)
+                    run(monitor.end_evaluation_batch, batch)
         finally:
-            run(monitor.end_validation, {})
+            run(monitor.end_evaluation, Evaluation())
 
     def _expect_batches(self) -> None:
         if not self._is_given_batches:
@@ -242,12 +235,12 @@ class Watcher:
             self._waiting = None
 
     def _notice_forward(self, module: nn.Module, args: Any) -> None:
-        if not (torch.compiler.is_compiling() or self._is_validating):
+        if not (torch.compiler.is_compiling() or self._evaluating):
             self._begin_with_forward(module, args)
 
     @contained
     def _begin_with_forward(self, module: nn.Module, args: Any) -> None:
-        if self._waiting and torch.is_grad_enabled() and id(module) in self._fit.module_names:
+        if self._waiting and torch.is_grad_enabled() and id(module) in self._fit.names.of_module:
             self._next_batch(args)
             if isinstance(forward := self._monitor.sampler.forward, TrainingPass):
                 forward.join(module, args)
@@ -255,28 +248,27 @@ class Watcher:
     def _next_batch(self, batch: Any, is_given: bool = False, index: int = 0) -> None:
         self._stop_waiting()
         self._end_batch()
-        if not (self._has_loader or self._monitor.history.age):
+        if not (self._has_loader or self._monitor.run.age):
             reason = "the loader did not come through watcher.batches()"
-            self._switch_off(_NEED_THE_LOADER, reason)
-        self._in_batch, self._is_validating, self._fit.has_batch = True, False, is_given
-        self._monitor.begin_batch(batch, self.step, index)
+            self._monitor.diagnosis.do_without(Capability.LOADER, reason)
+        self._fit.has_batch = is_given
+        self._monitor.begin_batch(Batch(batch, index), self.step)
 
     def _end_batch(self) -> None:
-        if self._in_batch:
-            ends_step, self._in_batch, self._stepped = bool(self._stepped), False, set()
+        if self._monitor.in_batch:
+            ends_step = bool(self._monitor.updated)
             self.step += ends_step
             self._monitor.end_batch(ends_step)
 
     def _begin_step(self, index: int) -> None:
-        self._is_validating = False  # The loop may keep a validation iterator open.
-        if not self._in_batch or index in self._stepped:
+        self._monitor.evaluating = None  # The loop may keep a validation iterator open.
+        if not self._monitor.in_batch or index in self._monitor.updated:
             self._next_batch(None)
 
     def _end_step(self, index: int, skipped: bool) -> None:
         monitor = self._monitor
-        self._stepped.add(index)
         self.skipped = skipped
-        if len(self._stepped) == len(self._fit.optimizers):
+        if len(monitor.updated) == len(self._fit.optimizers):
             monitor.sampler.end_forward()
             monitor.undo()  # Now, since an evaluation or an average of the model may follow.
             if self._is_compiled and not self._is_given_batches:
@@ -284,11 +276,9 @@ class Watcher:
         self._wait_for_forward()
 
     def _list_unchecked(self) -> None:
+        diagnosis = self._monitor.diagnosis
         if not self._accumulation.has_seen_backward:
-            self._switch_off(_NEED_THE_LOSS, _NO_LOSS)
+            reason = "watcher.loss(loss) was not called before backward"
+            diagnosis.do_without(Capability.LOSS, reason)
         if self._fit.hides_a_scheduler():
-            self._switch_off(["lr-schedule"], "watch() was not given scheduler=")
-
-    def _switch_off(self, rule_ids: Iterable[str], reason: str) -> None:
-        for rule_id in rule_ids:
-            self._monitor.reporter.diagnosis.switch_off(rule_id, reason)
+            diagnosis.do_without(Capability.SCHEDULER, "watch() was not given scheduler=")

@@ -8,14 +8,13 @@ from functools import partial
 
 import numpy as np
 
+from lightning_nndebug.checks.causes import RULES
 from lightning_nndebug.finding import Finding
-from lightning_nndebug.names import is_within, layer_of
+from lightning_nndebug.names import is_within, layer_of, some
 from lightning_nndebug.output.record_reader import Run
 from lightning_nndebug.output.report.heat_map import HeatMap, heat_map, png
 from lightning_nndebug.output.report.plots import Line, lines_svg
 from lightning_nndebug.output.report.timeline import IDLE, PICTURED, Grid, Timeline
-from lightning_nndebug.rules import RULES
-from lightning_nndebug.rules.rule import some
 
 _MEASURES = {**PICTURED, "dead": "share of dead units", "weight_scale": "weight RMS"}
 _OVERVIEW = ("loss", "norm", "rate", "grad_norm", "activation_std", "preflight")
@@ -24,15 +23,6 @@ _BY_RUNG = {
     "gradients": "grad_norm",
     "optimizer": "update_ratio",
     "overfit test": "preflight",
-}
-_BY_RULE = {
-    "input-scale": "activation_std",
-    "dead-units": "dead",
-    "weight-scale": "weight_scale",
-    "lr-schedule": "rate",
-    **dict.fromkeys(("gradient-spike", "non-finite", "constant-clipping"), "norm"),
-    "gradients-not-zeroed": "norm",
-    **dict.fromkeys(("lr-too-high", "lr-too-low", "future-leak", "eval-mode"), "loss"),
 }
 
 
@@ -74,8 +64,8 @@ class Figures:
 
     def showing(self, finding: Finding) -> Figure | None:
         """The plot of what the rule judged, marked at the finding's step or layer."""
-        rung = RULES[finding.rule].rung if finding.rule in RULES else ""
-        name = _BY_RULE.get(finding.rule) or _BY_RUNG.get(rung, "loss")
+        rule = RULES.get(finding.rule)
+        name = "loss" if rule is None else rule.plot or _BY_RUNG.get(rule.rung, "loss")
         return self._plots[name](finding) or self._plots["loss"](finding)
 
     def heat_maps(self) -> list[HeatFigure]:

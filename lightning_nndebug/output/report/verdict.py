@@ -3,13 +3,14 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from lightning_nndebug.checks.causes import RULES
+from lightning_nndebug.checks.optimizer.scaler import LOOP_RULES
+from lightning_nndebug.checks.preflight.rules import cannot_overfit
+from lightning_nndebug.checks.ranks.rules import RANK_RULES
+from lightning_nndebug.core.rule import RUNGS, Rule
 from lightning_nndebug.finding import Summary
+from lightning_nndebug.names import counted
 from lightning_nndebug.output.record_reader import Run
-from lightning_nndebug.rules import RULES
-from lightning_nndebug.rules.course import cannot_overfit
-from lightning_nndebug.rules.plain_loop import LOOP_RULES
-from lightning_nndebug.rules.ranks import RANK_RULES
-from lightning_nndebug.rules.rule import RUNGS, Rule, counted
 
 State = Literal["passed", "failed", "not checked"]
 NOT_ASKED = "not among this fit's checks"

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from lightning_nndebug.errors import InputError
+from lightning_nndebug.names import some
 from lightning_nndebug.output.record_reader import Run, read_run
-from lightning_nndebug.rules.rule import some
 from lightning_nndebug.tools.compare.layers import LayerPair, gaps
 from lightning_nndebug.tools.compare.result import Comparison, Parting, What
 

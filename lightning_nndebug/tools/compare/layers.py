@@ -6,9 +6,8 @@ from math import isfinite
 
 import numpy as np
 
-from lightning_nndebug.names import layer_of, owner
+from lightning_nndebug.names import layer_of, owner, place, some
 from lightning_nndebug.output.record_reader import RecordedSample
-from lightning_nndebug.rules.rule import place, some
 from lightning_nndebug.tools.compare.result import Parting
 
 # From cause to effect within a step.

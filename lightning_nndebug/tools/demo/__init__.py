@@ -64,8 +64,8 @@ def _train(
     from lightning.pytorch import Trainer
     from lightning.pytorch.loggers import TensorBoardLogger
 
+    from lightning_nndebug.callbacks.base import findings
     from lightning_nndebug.callbacks.suite import default_callbacks
-    from lightning_nndebug.integrations.lightning.driver import findings
 
     trainer = Trainer(
         callbacks=[*default_callbacks()],

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from lightning_nndebug.backends.batch import digest, main_output, map_tensors, of_any_layout, thin
 from lightning_nndebug.backends.norms import exact_norm
-from lightning_nndebug.backends.optimizers import groups_with_a_rate, parameters_of
+from lightning_nndebug.backends.optimizers import base_rate, groups_with_a_rate, parameters_of
 from lightning_nndebug.backends.values import (
     computable,
     is_sparse,
@@ -22,20 +22,18 @@ from lightning_nndebug.backends.values import (
     values_of,
     weight_values,
 )
+from lightning_nndebug.checks.activations.probes import STATISTICS, summarise
+from lightning_nndebug.checks.causes import RULES
+from lightning_nndebug.checks.loss.probes import main_criterion, supervised
 from lightning_nndebug.core.criteria import guessing_loss
 from lightning_nndebug.core.diagnosis import fold
 from lightning_nndebug.core.fit import Fit
 from lightning_nndebug.core.forward import ForwardPass
-from lightning_nndebug.core.model import Names, is_layer
+from lightning_nndebug.core.model import Names, is_layer, user_attributes
 from lightning_nndebug.core.probe import Interest, Probe
 from lightning_nndebug.errors import describe
 from lightning_nndebug.integrations.lightning.first_batch import on_first_batch
-from lightning_nndebug.measure.activations import STATISTICS, summarise
-from lightning_nndebug.measure.objective import main_criterion, supervised
-from lightning_nndebug.measure.schedule import base_rate
-from lightning_nndebug.measure.wiring import user_attributes
-from lightning_nndebug.names import clean_name
-from lightning_nndebug.rules.rule import some
+from lightning_nndebug.names import clean_name, some
 from lightning_nndebug.sandbox.run import Sandbox, reseed
 from lightning_nndebug.thresholds import Thresholds
 from lightning_nndebug.tools.blame import owning_up, raise_unless_theirs
@@ -120,7 +118,7 @@ class _Step:
         interests = [(self.layers, Interest(modules=None, lineage=True))]
         self.forward = ForwardPass(names, batch, interests, self._probe_failed)
         self.operands = OperandWatch(self.forward, self._name_of)
-        sandbox.clip_norm = fit.history.plan.clip_norm
+        sandbox.clip_norm = fit.run.plan.clip_norm
         sandbox.before_backward = lambda loss: self.forward.losses.append(loss.detach())
         sandbox.before_update = self._before_update
         sandbox.after_update = lambda optimizer: setattr(self.forward, "paused", False)
@@ -221,7 +219,8 @@ def _exact_faults(fit: Fit, batch: Any) -> list[str]:
         raise_unless_theirs(error, "examine")
         return [f"The first step went through, and a later one raised {describe(error)}"]
     return [
-        f"[{finding.rule}] {finding.message} {finding.fix}" for finding in fold(rehearsal.findings)
+        f"[{finding.rule}] {finding.message} {finding.fix}"
+        for finding in fold(rehearsal.findings, RULES)
     ]
 
 

@@ -2,8 +2,8 @@
 
 from dataclasses import astuple, dataclass, field
 
+from lightning_nndebug.names import counted
 from lightning_nndebug.output.table import Table, Tabulated, cell
-from lightning_nndebug.rules.rule import counted
 
 _MOST_CLASSES = 10
 _MOST_SAMPLE_COLUMNS = 5

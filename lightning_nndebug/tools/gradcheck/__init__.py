@@ -21,10 +21,9 @@ from lightning_nndebug.backends.batch import map_tensors, tensors
 from lightning_nndebug.backends.select import is_named
 from lightning_nndebug.backends.values import is_ordinary
 from lightning_nndebug.core.fit import Fit
-from lightning_nndebug.core.model import ModuleStack, Names, is_layer
+from lightning_nndebug.core.model import ModuleStack, Names, is_layer, user_attributes
 from lightning_nndebug.errors import Unavailable, why_not
 from lightning_nndebug.integrations.lightning.first_batch import on_first_batch
-from lightning_nndebug.measure.wiring import user_attributes
 from lightning_nndebug.sandbox.run import reseed
 from lightning_nndebug.thresholds import require_positive
 from lightning_nndebug.tools.blame import owning_up, raise_unless_theirs

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from lightning_nndebug.rules.rule import counted, some
+from lightning_nndebug.names import counted, some
 from lightning_nndebug.tools.gradcheck.result import STEP, GradientCheck, LayerGradient
 
 _AGREEING = ("agrees", "stopped")

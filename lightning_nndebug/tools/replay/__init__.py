@@ -16,10 +16,10 @@ from lightning_nndebug.errors import InputError, NNDebugError, why_not
 from lightning_nndebug.forensics import scene
 from lightning_nndebug.forensics.capture import Capture
 from lightning_nndebug.integrations.lightning.first_batch import on_first_batch
-from lightning_nndebug.integrations.lightning.fit import TrainerFit
+from lightning_nndebug.integrations.lightning.fit import PROGRESS, TrainerFit
 from lightning_nndebug.integrations.lightning.sandbox import TrainerSandbox, lightning_package
+from lightning_nndebug.names import some
 from lightning_nndebug.output.text import NOTEBOOK_WIDTH, wrapped
-from lightning_nndebug.rules.rule import some
 from lightning_nndebug.tools.blame import is_ours
 from lightning_nndebug.tools.replay.model import build_model
 
@@ -156,7 +156,7 @@ def _run(capture: Capture, fit: TrainerFit, notes: list[str]) -> Replay:
     unlike = scene.unlike_the_run(capture, fit)
     sandbox = TrainerSandbox(fit.trainer, fit.optimizers, None, share_weights=False)
     sandbox.loss_factor = capture.settings["loss_factor"]
-    sandbox.pretend(**{name: capture.settings["trainer"][name] for name in scene.PROGRESS})
+    sandbox.pretend(**{name: capture.settings["trainer"][name] for name in PROGRESS})
     result = rerun(sandbox, capture.batches, capture.optimizer, fit.device)
     culprit, failed = result.culprit, result.failed
     optimizer = sandbox.optimizers[capture.optimizer]

@@ -1,0 +1,74 @@
+"""The order of causes: the one list of all rules."""
+
+from lightning_nndebug.checks.activations.rules import activation_scale
+from lightning_nndebug.checks.data.rules import (
+    constant_target,
+    input_scale,
+    repeated_batch,
+    target_leak,
+)
+from lightning_nndebug.checks.evaluation.rules import eval_mode, overfitting, validation_not_finite
+from lightning_nndebug.checks.gradients.flow import (
+    gradients_not_zeroed,
+    no_gradient,
+    not_in_optimizer,
+)
+from lightning_nndebug.checks.gradients.rules import exploding_gradient, vanishing_gradient
+from lightning_nndebug.checks.gradients.spikes import gradient_spike
+from lightning_nndebug.checks.loss.rules import double_softmax, loss_broadcast
+from lightning_nndebug.checks.non_finite.rules import non_finite
+from lightning_nndebug.checks.optimizer.rules import constant_clipping, lr_too_high, lr_too_low
+from lightning_nndebug.checks.optimizer.scaler import LOOP_RULES
+from lightning_nndebug.checks.optimizer.schedule import lr_schedule
+from lightning_nndebug.checks.optimizer.updates import updates_rounded_away, weights_frozen
+from lightning_nndebug.checks.parameters.rules import unregistered_parameter, weight_scale
+from lightning_nndebug.checks.preflight.rules import batch_mixing, cannot_overfit, future_leak
+from lightning_nndebug.checks.progress.rules import labels_unrelated, loss_diverges, loss_oscillates
+from lightning_nndebug.checks.ranks.rules import RANK_RULES
+from lightning_nndebug.checks.resources.rules import data_wait, graph_retained
+from lightning_nndebug.checks.units.rules import dead_units, saturated_units, symmetric_init
+from lightning_nndebug.core.rule import Rule
+
+# Causes before their effects: exact faults, then a bad start, the learning rate, and outcomes.
+_BY_PRECEDENCE = (
+    *RANK_RULES,
+    *LOOP_RULES,
+    repeated_batch,
+    constant_target,
+    future_leak,
+    target_leak,
+    input_scale,
+    batch_mixing,
+    double_softmax,
+    loss_broadcast,
+    unregistered_parameter,
+    not_in_optimizer,
+    symmetric_init,
+    gradients_not_zeroed,
+    lr_schedule,
+    saturated_units,
+    dead_units,
+    activation_scale,
+    no_gradient,
+    exploding_gradient,
+    vanishing_gradient,
+    updates_rounded_away,
+    weights_frozen,
+    lr_too_high,
+    gradient_spike,
+    non_finite,
+    validation_not_finite,
+    eval_mode,
+    constant_clipping,
+    weight_scale,
+    cannot_overfit,
+    lr_too_low,
+    loss_diverges,
+    loss_oscillates,
+    labels_unrelated,
+    overfitting,
+    data_wait,
+    graph_retained,
+)
+
+RULES: dict[str, Rule] = {rule.id: rule for rule in _BY_PRECEDENCE}

@@ -1,0 +1,185 @@
+"""The validation loss, and the mode that the model runs in."""
+
+from collections import deque
+from dataclasses import dataclass, field
+from math import isfinite
+
+from lightning_nndebug.backends.capability import Capability
+from lightning_nndebug.checks.gradients.flow import GradientFlow
+from lightning_nndebug.checks.loss.learning import Learning
+from lightning_nndebug.checks.non_finite.rules import NonFinite
+from lightning_nndebug.checks.parameters.rules import Graph, Wiring
+from lightning_nndebug.core.facts import Fact
+from lightning_nndebug.core.rule import rule
+from lightning_nndebug.core.run import Run, last
+from lightning_nndebug.finding import Finding, Severity
+from lightning_nndebug.names import common_prefix, counted, is_within, some
+
+
+@dataclass
+class ValidationLosses(Fact):
+    """The finite ones, each with its step."""
+
+    missing = "no validation loss was logged or returned"
+
+    losses: deque[tuple[int, float]] = field(default_factory=lambda: deque(maxlen=500))
+
+
+@dataclass
+class LatestValidation(Fact):
+    """Each loss of the latest validation run, by its name."""
+
+    missing = "no validation loss was logged or returned"
+
+    losses: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass
+class ValidationMode(Fact):
+    """The layers whose dropout or batch statistics were active in the first validation batch."""
+
+    active: list[str] = field(default_factory=list)
+
+
+@rule(
+    "eval-mode", "forward", "fact", needs=(Wiring, GradientFlow), harms=False,
+    explains=("overfitting", "labels-unrelated", "lr-too-low"), searches=(Graph,), plot="loss",
+)  # fmt: skip
+def eval_mode(
+    run: Run, wiring: Wiring, graph: Graph, flow: GradientFlow, mode: ValidationMode
+) -> Finding | None:
+    """A model that is being trained is in eval mode, or dropout stays active in validation.
+
+    Evidence:
+        A module in eval mode holds dropout or batch normalisation, and most of its weights are
+        being trained. Or a dropout call had ``training=True`` in the first validation batch.
+
+    Fix:
+        Call ``.train()`` after ``from_pretrained`` and after any evaluation of your own;
+        ``Trainer.fit`` does not. Pass ``training=self.training`` to ``F.dropout``.
+
+    False alarms:
+        Dropout switched off through eval mode on purpose. Frozen modules, single frozen
+        BatchNorm layers and several Monte Carlo draws for one input are recognised.
+    """
+    received = flow.received
+    active = run.not_ignored(mode.active)
+    if active:
+        return Finding(
+            where=common_prefix(active) or active[0] or None,
+            message=f"Dropout or batch statistics stay active during validation, in "
+            f"{some([name or 'the model itself' for name in active])}.",
+            fix="Pass training=self.training to F.dropout, and do not call .train() in validation.",
+            evidence={"layers": active},
+        )
+    idle = [*wiring.idle_layers, *graph.idle_dropout]
+    for root in run.not_ignored(wiring.eval_roots):
+        layers = [name for name in idle if is_within(name, root)]
+        tensors = {n: p for n, p in wiring.parameters.items() if p.is_matrix and is_within(n, root)}
+        trained = sum(p.size for n, p in tensors.items() if p.trainable and n in received)
+        # Adapters on a frozen base, or a few unfrozen blocks, leave it in eval mode on purpose.
+        if layers and trained > 0.5 * sum(p.size for p in tensors.values()):
+            return Finding(
+                where=root or common_prefix(layers),
+                message=f"{root or 'The model'} is being trained in eval mode, which switches off "
+                f"{counted(len(layers), 'dropout or BatchNorm layer')}: {some(layers)}.",
+                fix="Call .train() after from_pretrained or after your own evaluation. "
+                "Trainer.fit keeps the mode that it finds.",
+                evidence={"layers": layers[:20], "trained_elements": trained},
+            )
+    return None
+
+
+def _training_is_ruined(run: Run, nans: NonFinite) -> bool:
+    """Whether ``non-finite`` has reported a lasting fault. One skipped step is none."""
+    latest = [last(track.recent, 2) for track in run.tracks]
+    lasts = any(len(two) == 2 and not any(isfinite(step.norm) for step in two) for two in latest)
+    is_known = nans.ruined or (nans.first_bad_step and lasts)
+    return bool(is_known) and not run.ignores("non-finite")
+
+
+@rule(
+    "validation-not-finite", "course of the run", "fact", needs=(LatestValidation,), harms=False,
+    escalates=True,
+)  # fmt: skip
+def validation_not_finite(
+    run: Run, validation: ValidationLosses, latest: LatestValidation, nans: NonFinite
+) -> Finding | None:
+    """A validation loss is NaN or infinite, so nothing that monitors it can tell a good model.
+
+    Evidence:
+        Each value logged in validation under a name with "loss", "mse", "nll" or the like, or else
+        the mean of what ``validation_step`` returns, for each loader. It is an error for the total,
+        which has the shortest name, and a warning for a further term.
+
+    Fix:
+        Look for NaN in the validation data, for a batch in which every target is ignored, and at
+        what differs in eval mode, such as BatchNorm's running statistics.
+
+    False alarms:
+        A term for a task that some batches lack. A fit whose training is not finite either is left
+        to ``non-finite``.
+    """
+    losses = latest.losses
+    names = run.not_ignored(name for name, value in losses.items() if not isfinite(value))
+    if not names:
+        return None
+    lengths = {name: len(name.partition("/dataloader_idx_")[0]) for name in losses}
+    names.sort(key=lengths.__getitem__)
+    severity: Severity = "error" if lengths[names[0]] == min(lengths.values()) else "warning"
+    sentences = [f"In validation, {some([f'{name} is {losses[name]}' for name in names])}."]
+    finite_at = [step for step, _ in validation.losses]
+    if finite_at and finite_at[-1] < run.step:
+        sentences.append(f"The validation loss was last finite at step {finite_at[-1]}.")
+    if _training_is_ruined(run, nans):
+        severity = "info"
+        sentences.append("Training is not finite either.")
+    else:
+        sentences.append("ModelCheckpoint, EarlyStopping and a plateau scheduler cannot use that.")
+    return Finding(
+        severity=severity,
+        message=" ".join(sentences),
+        fix="Look for NaN in the validation data, for a batch in which every target is ignored, "
+        "and at what differs in eval mode, such as BatchNorm's running statistics.",
+        evidence={"losses": names[:20]},
+    )
+
+
+@rule(
+    "overfitting", "course of the run", "heuristic", needs=(ValidationLosses, Run), harms=False,
+    requires=Capability.LOSS,
+)  # fmt: skip
+def overfitting(learning: Learning, validation: ValidationLosses) -> Finding | None:
+    """The validation loss climbs while the training loss falls.
+
+    Evidence:
+        The last three validation losses are all well above the best one, on the scale of the
+        loss at the start, and the training loss has fallen since that best.
+
+    Fix:
+        Stop at the best checkpoint. Add data, augmentation, dropout or weight decay.
+
+    False alarms:
+        A classifier whose accuracy holds while it grows overconfident, and double descent.
+    """
+    losses, progress = list(validation.losses), learning.progress
+    best_step, best = min(losses, key=lambda pair: pair[1])
+    later = [loss for step, loss in losses if step > best_step][-3:]
+    if progress is None or len(later) < 3:
+        return None
+    then = next((point.loss for point in progress.track.curve if point.step >= best_step), None)
+    margin = max(
+        0.15 * abs(best), 0.1 * min(abs(progress.start), abs(progress.baseline or progress.start))
+    )
+    if progress.baseline and best > 0.5 * progress.baseline > 5 * progress.now:
+        margin /= 2  # It has memorised the training set, and learned little else.
+    if then is None or min(later) < best + margin or progress.now > then - 0.1 * abs(then):
+        return None
+    return Finding(
+        message=f"The validation loss rose from {best:.3g} at step {best_step} to {later[-1]:.3g}, "
+        f"while the training loss fell from {then:.3g} to {progress.now:.3g}.",
+        fix="Keep the best checkpoint with ModelCheckpoint and EarlyStopping. Add data, "
+        "augmentation, dropout or weight decay.",
+        evidence={"best_step": best_step, "best": best, "validation_loss": later[-1]},
+        derived=True,
+    )

@@ -1,0 +1,1 @@
+"""Whether gradients arrive, and how large they are."""

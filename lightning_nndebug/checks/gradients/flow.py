@@ -1,0 +1,281 @@
+"""Whether gradients reach the parameters, are used by an optimizer, and are cleared."""
+
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from math import isnan
+
+from lightning_nndebug.backends.capability import Capability
+from lightning_nndebug.checks.gradients.rules import Gradients
+from lightning_nndebug.checks.parameters.rules import Graph, InitialWeights, Weights, Wiring
+from lightning_nndebug.core.facts import Fact
+from lightning_nndebug.core.rule import rule
+from lightning_nndebug.core.run import EMPTY, Run, last
+from lightning_nndebug.finding import Finding
+from lightning_nndebug.names import counted, owner, place, some
+
+_STEPS_FOR_A_CUT = 2
+_STEPS_FOR_ZERO = 8
+# An expert or a task head may wait this long for its first sample.
+_SAMPLES_FOR_UNUSED = 21
+
+
+@dataclass
+class GradientFlow(Fact):
+    """What backward delivered to the parameters in the opening steps.
+
+    Attributes:
+        reached: Parameters that got a gradient.
+        received: Those for which it was not all zeros.
+        piled_up: Per parameter, its steps on a gradient that was not cleared since its last.
+    """
+
+    missing = "gradients do not pass through the parameters here"
+
+    reached: set[str] = field(default_factory=set)
+    received: set[str] = field(default_factory=set)
+    piled_up: Counter[str] = field(default_factory=Counter)
+
+
+def _has_woken(gradients: Gradients, finding: Finding) -> bool:
+    """Whether the parameters have a gradient by now, as after a frozen first phase."""
+    norms = {n: v for samples in gradients.latest.values() for n, v in samples[-1].items()}
+    return all(norms.get(name) for name in finding.evidence.get("parameters", [None]))
+
+
+def _is_cut(finding: Finding) -> bool:
+    """Small or dead activations give zeros. Only a cut graph gives None."""
+    return finding.evidence.get("gradient") == "none"
+
+
+@rule(
+    "no-gradient", "gradients", "fact", needs=(Gradients, Wiring), provisional=True,
+    disproved=_has_woken, explains=("weights-frozen", "vanishing-gradient"), searches=(Graph,),
+    stands_alone=_is_cut,
+)  # fmt: skip
+def no_gradient(
+    run: Run,
+    wiring: Wiring,
+    graph: Graph,
+    initial: InitialWeights,
+    flow: GradientFlow,
+    gradients: Gradients,
+    weights: Weights | None,
+) -> Finding | None:
+    """Trainable parameters have never received a gradient, or only zeros.
+
+    Evidence:
+        The gradient is None and the layer ran without autograd, or its output left the graph
+        at a known line; or it is exactly zero on every step; or a large part of the model takes
+        no part in the loss.
+
+    Fix:
+        Remove the ``detach``, ``no_grad``, NumPy round trip or hard decision, or freeze the
+        layer with ``requires_grad_(False)`` if that is the intent.
+
+    False alarms:
+        A stop-gradient on purpose, on a module that is in train mode and in the optimizer, or a
+        term whose weight starts at zero; the finding is withdrawn if gradients arrive later. So it
+        is an error only if backward never runs. Small unused layers, such as BERT's pooler, are
+        information. Idle experts, target networks and layers behind a zero initialisation are
+        recognised.
+    """
+    parameters = wiring.parameters
+    absent = {
+        name: gradients.absent[name]
+        for name in run.not_ignored(parameters)
+        if name in gradients.absent and parameters[name].trainable
+        # A gradient that arrived and was then cleared is not the graph's fault.
+        if name not in (flow.reached if gradients.absent[name].is_none else flow.received)
+    }
+    if not absent:
+        return None
+    steps = [step for track in run.tracks for step in last(track.recent, _STEPS_FOR_ZERO)]
+    if not flow.reached and all(step.outcome == EMPTY and isnan(step.loss) for step in steps):
+        return _no_backward(run) if len(steps) >= _STEPS_FOR_ZERO else None
+    reasons = {
+        name: reason
+        for name, seen in absent.items()
+        if seen.is_none and seen.steps >= _STEPS_FOR_A_CUT and (reason := _cut(graph, name))
+    }
+    # A teacher or a target network begins as a copy, and a fixed feature extractor is in eval mode.
+    tensors = {name for name in reasons if parameters[name].is_matrix}
+    is_copy = bool(tensors) and tensors <= initial.copies
+    on_purpose = {name for name in reasons if is_copy or parameters[name].in_eval}
+    cut = [name for name in reasons if name not in on_purpose]
+    if cut:
+        return Finding(
+            where=place(cut),
+            message=f"No gradient reaches {counted(len(cut), 'trainable tensor')} ({some(cut)}): "
+            f"{reasons[cut[0]]}.",
+            fix="Pass use_reentrant=False to checkpoint, or remove the no_grad. If the layers are "
+            "meant to stay fixed, call requires_grad_(False)."
+            if owner(cut[0]) in graph.without_autograd
+            else "Keep this step in differentiable torch operations. If the layers are meant to "
+            "stay fixed, call requires_grad_(False).",
+            evidence={"gradient": "none", "parameters": cut[:20], "cause": reasons[cut[0]]},
+        )
+    zero = [n for n, seen in absent.items() if not seen.is_none and seen.steps >= _STEPS_FOR_ZERO]
+    if _blocks_the_input(wiring, graph, zero):
+        return replace(_zero(zero), derived=_is_held_at_zero(weights))
+    if run.is_rehearsal:
+        return None
+    idle = [
+        n for n, seen in absent.items() if seen.steps >= _SAMPLES_FOR_UNUSED and n not in on_purpose
+    ]
+    return (
+        _unused(wiring, graph, gradients, idle)
+        if any(parameters[name].is_matrix for name in idle)
+        else None
+    )
+
+
+def _no_backward(run: Run) -> Finding:
+    return Finding(
+        severity="error",
+        message=f"In {run.age} steps, backward has never run.",
+        fix="Return the loss from training_step or, in a loop of your own, call backward.",
+        evidence={"gradient": "none"},
+    )
+
+
+def _cut(graph: Graph, name: str) -> str | None:
+    if owner(name) in graph.without_autograd:
+        return "they run with autograd off, under no_grad or in a re-entrant checkpoint"
+    cut = graph.cuts.get(name) or graph.cuts.get(owner(name))
+    return cut and f"their output leaves the autograd graph through {cut}"
+
+
+def _blocks_the_input(wiring: Wiring, graph: Graph, zero: list[str]) -> bool:
+    """Whether the zeros include the first trainable layer, which no router can leave idle."""
+    order = graph.order
+    tensors = [
+        name
+        for name, p in wiring.parameters.items()
+        if p.trainable and p.is_matrix and p.in_optimizer and (owner(name) in order or not order)
+    ]
+    first = min(tensors, key=lambda name: order.get(owner(name), 0), default=None)
+    return first in zero
+
+
+def _is_held_at_zero(weights: Weights | None) -> bool:
+    """Whether a layer that began at zero has had a gradient, and was kept from leaving zero."""
+    if weights is None:
+        return False
+    is_held = (weights.updates_seen > 0) & ((weights.undone > 0) | ~weights.changed)
+    return bool((weights.is_matrix & (weights.first_scale == 0) & is_held).any())
+
+
+def _zero(names: list[str]) -> Finding:
+    return Finding(
+        where=place(names),
+        message=f"The gradient of {counted(len(names), 'tensor')} ({some(names)}) has been exactly "
+        "zero on every step.",
+        fix="Look after these layers for an operation with no slope, such as round, sign, a clamp "
+        "or a softmax over one element, or for a factor of zero.",
+        evidence={"gradient": "zero", "parameters": names[:20]},
+    )
+
+
+def _unused(wiring: Wiring, graph: Graph, gradients: Gradients, names: list[str]) -> Finding:
+    parameters = wiring.parameters
+    total = sum(p.size for p in parameters.values() if p.trainable and p.in_optimizer)
+    share = sum(parameters[name].size for name in names) / total
+    # A layer that ran and was thrown away is a slip; one that never ran may await its task.
+    ran = any(owner(name) in graph.order for name in names)
+    is_large = share > (0.25 if ran or not graph.order else 0.5)
+    if is_large and not all(gradients.absent[name].is_none for name in names):
+        return _zero(names)
+    return Finding(
+        severity="warning" if is_large else "info",
+        where=place(names),
+        message=f"{counted(len(names), 'trainable tensor')} ({some(names)}), {share:.0%} of the "
+        "weights, had no effect on the loss in any sampled step.",
+        fix="Use their output in the loss, or remove or freeze them.",
+        evidence={"gradient": "unused", "parameters": names[:20], "share": share},
+    )
+
+
+def _is_updated_by_hand(wiring: Wiring) -> bool:
+    return bool(wiring.updated_by_hand)
+
+
+@rule(
+    "not-in-optimizer", "optimizer", "fact", needs=(Wiring, GradientFlow), min_steps=2,
+    explains=("weights-frozen",), provisional=True, disproved=_is_updated_by_hand,
+)  # fmt: skip
+def not_in_optimizer(run: Run, wiring: Wiring, flow: GradientFlow) -> Finding | None:
+    """Trainable parameters receive gradients but belong to no optimizer.
+
+    Evidence:
+        The identity of each parameter against those in the optimizers' groups.
+
+    Fix:
+        Pass ``self.parameters()``, and replace or add layers before ``configure_optimizers``
+        runs, in ``__init__`` or ``setup``.
+
+    False alarms:
+        Parameters that you update by hand, until they are seen to change, and layers that you
+        freeze by leaving them out. So it is an error only if the optimizer holds tensors that have
+        been replaced. A module in eval mode that is left out whole, such as a perceptual loss, is
+        information only.
+    """
+    names = run.not_ignored(
+        name
+        for name, p in wiring.parameters.items()
+        if p.trainable and not p.in_optimizer and name in flow.received
+    )
+    # In 16 bits, a gain may stay as it is while all around it moves.
+    names = [name for name in names if name not in wiring.updated_by_hand]
+    if len(names) <= len(wiring.updated_by_hand):
+        return None
+    # Eval mode shows intent only where the rest of the model is not in it too.
+    trained_in_eval = any(p.in_optimizer and p.in_eval for p in wiring.parameters.values())
+    forgotten = [name for name in names if trained_in_eval or not wiring.parameters[name].in_eval]
+    names = forgotten or names
+    replaced = (
+        f" The optimizer holds {counted(wiring.stale, 'tensor')} that the model no longer has, so "
+        "they were probably replaced after it was built."
+    )
+    return Finding(
+        severity=("error" if wiring.stale else "warning") if forgotten else "info",
+        where=place(names),
+        message=f"No optimizer holds {counted(len(names), 'trainable tensor')} ({some(names)}). "
+        f"They receive gradients and never change.{replaced if wiring.stale else ''}",
+        fix="Replace layers in __init__ or setup, before configure_optimizers runs."
+        if wiring.stale
+        else "Give them to the optimizer, or call requires_grad_(False) if they should stay fixed.",
+        evidence={"parameters": names[:20], "stale": wiring.stale},
+    )
+
+
+@rule(
+    "gradients-not-zeroed", "optimizer", "fact", needs=(GradientFlow,), min_steps=4,
+    explains=("lr-too-high", "exploding-gradient", "gradient-spike"),
+    requires=Capability.GRADIENT_HOOKS, plot="norm",
+)  # fmt: skip
+def gradients_not_zeroed(run: Run, flow: GradientFlow) -> Finding | None:
+    """Gradients are never cleared, so each step also applies all the earlier ones.
+
+    Evidence:
+        Between two steps of one optimizer, every backward found the old gradient still there.
+
+    Fix:
+        Call ``optimizer.zero_grad()`` once for each step of each optimizer.
+
+    False alarms:
+        None known. Accumulating over several batches before one step is not reported.
+    """
+    piled_up, received = flow.piled_up, flow.received
+    names = run.not_ignored(name for name, count in piled_up.items() if count >= 3)
+    if not names:
+        return None
+    is_partial = len(piled_up) < len(received)
+    which = f" of {counted(len(names), 'tensor')} ({some(names)})" if is_partial else ""
+    return Finding(
+        severity="error",
+        where=place(names) if is_partial else None,
+        message=f"The gradients{which} were not cleared between {piled_up[names[0]]} pairs of "
+        "steps, so they add up without end.",
+        fix="Call zero_grad() on each optimizer, before each backward or after each step.",
+        evidence={"parameters": names[:20], "steps": piled_up[names[0]]},
+    )

@@ -1,0 +1,146 @@
+"""What the loss function is given."""
+
+from dataclasses import dataclass
+
+from lightning_nndebug.core.facts import Fact
+from lightning_nndebug.core.operands import Broadcast, SquashedInput
+from lightning_nndebug.core.rule import rule
+from lightning_nndebug.finding import Finding
+
+
+@dataclass
+class Objective(Fact):
+    """The loss, as far as its operands show it.
+
+    Attributes:
+        criterion: The name of the loss function, if the training loss is that and little else.
+        classes: The number of classes, for a classification loss.
+        terms: How many elements the loss adds up; 1 for a mean.
+        emphasis: How many times more its weights make one class count than another.
+        first_output_std: Spread of the first batch's predictions; for logits, over the classes.
+        reconstructs: Whether the target is made from the input, as in an autoencoder.
+        is_dense: Whether a sample has many targets, as with a mask or a sequence.
+        ranks_candidates: Whether the classes are candidates, with the right one always first.
+        is_rectified: Whether the predictions come straight from a ReLU.
+        is_negated: Whether the training loss is minus a loss function.
+    """
+
+    missing = "no forward pass was seen"
+    seen_in = "loss"
+
+    criterion: str | None = None
+    classes: int | None = None
+    terms: int = 1
+    emphasis: float = 1.0
+    first_output_std: float | None = None
+    reconstructs: bool = False
+    is_dense: bool = False
+    ranks_candidates: bool = False
+    is_rectified: bool = False
+    is_negated: bool = False
+    squashed: SquashedInput | None = None
+    broadcast: Broadcast | None = None
+
+
+@dataclass
+class Baseline(Fact):
+    """The loss of the best constant prediction for the targets seen."""
+
+    missing = "the loss of guessing is not known for this loss"
+    seen_in = "loss"
+
+    loss: float | None = None
+
+
+@dataclass
+class Targets(Fact):
+    """The targets that the loss received.
+
+    Attributes:
+        first_value: The first target element.
+        same_share: Share of the target elements that equal it.
+        is_sorted: Whether another value took over after batches that held only one.
+    """
+
+    missing = "no target from the batch was seen in the loss"
+    seen_in = "loss"
+
+    batches: int = 0
+    elements: int = 0
+    first_value: float | None = None
+    same_share: float = 0.0
+    is_sorted: bool = False
+    rms: float = 0.0
+
+
+@rule(
+    "double-softmax", "loss", "fact", needs=(Objective,),
+    explains=("vanishing-gradient", "saturated-units"),
+)  # fmt: skip
+def double_softmax(objective: Objective) -> Finding | None:
+    """Probabilities go into a loss that expects logits or log-probabilities.
+
+    Evidence:
+        The output of a softmax or sigmoid reaches ``cross_entropy``, ``log_softmax``,
+        ``binary_cross_entropy_with_logits`` or a loss of their kind, with only reshaping in
+        between; or ``nll_loss`` or ``ctc_loss`` gets raw logits.
+
+    Fix:
+        Remove the last activation from the model, and apply it at inference only.
+
+    False alarms:
+        None known. ``log_softmax`` before ``cross_entropy`` is harmless and is not reported.
+    """
+    seen = objective.squashed
+    if seen is None:
+        return None
+    if seen.squash == "layer":
+        return Finding(
+            severity="error",
+            where=seen.where,
+            message=f"{seen.criterion} ({seen.line}) gets positive values, which no "
+            "log-probability is. The loss will fall without limit.",
+            fix="Apply log_softmax first.",
+            evidence=vars(seen).copy(),
+        )
+    wants_logs = seen.criterion in ("nll_loss", "kl_div", "ctc_loss")
+    expects = "expects log-probabilities" if wants_logs else "squashes its input again"
+    return Finding(
+        severity="error",
+        where=seen.where,
+        message=f"The output of a {seen.squash} goes into {seen.criterion} ({seen.line}), which "
+        f"{expects}. The gradient is weak exactly where the model is most wrong.",
+        fix=f"Use log_softmax in place of the {seen.squash}."
+        if wants_logs
+        else f"Remove the {seen.squash} and give the loss raw logits.",
+        evidence=vars(seen).copy(),
+    )
+
+
+@rule("loss-broadcast", "loss", "fact", needs=(Objective,))
+def loss_broadcast(objective: Objective) -> Finding | None:
+    """Prediction and target differ in shape, so every prediction meets every target.
+
+    Evidence:
+        Two tensors with the same number of elements, one from the model and one from the data,
+        broadcast to a larger result in a loss function or in hand-written arithmetic.
+
+    Fix:
+        Give both the same shape, with ``squeeze(-1)`` or ``unsqueeze(-1)``.
+
+    False alarms:
+        None known in a torch loss function, where it is an error. Hand-written arithmetic gets a
+        warning, since it may form all pairs on purpose from shapes (N, 1) and (N,). Write (N, 1)
+        and (1, N) to show the intent.
+    """
+    seen = objective.broadcast
+    if seen is None:
+        return None
+    return Finding(
+        severity="warning" if seen.criterion is None else "error",
+        message=f"A prediction of shape {seen.prediction} meets data of shape {seen.target} "
+        f"({seen.line}) and broadcasts to {seen.result}. Every sample is compared with every "
+        "other, so the best answer is the batch mean.",
+        fix="Give both the same shape, with squeeze or unsqueeze.",
+        evidence={key: list(v) if isinstance(v, tuple) else v for key, v in vars(seen).items()},
+    )

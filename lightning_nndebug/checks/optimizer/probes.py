@@ -1,0 +1,75 @@
+"""What the learning-rate schedulers are set to do, and what they have done."""
+
+from contextlib import suppress
+from typing import Any
+
+from torch.optim import lr_scheduler
+
+from lightning_nndebug.backends.optimizers import base_rate
+from lightning_nndebug.checks.optimizer.forecast import forecast
+from lightning_nndebug.checks.optimizer.schedule import Schedule, Schedules
+from lightning_nndebug.core.events import Batch
+from lightning_nndebug.core.fit import Fit
+from lightning_nndebug.core.probe import Probe
+
+_LONGEST_FORECAST = 2000
+_KEPT_METRICS = 200
+
+
+class ScheduleProbe(Probe):
+    """Describes the schedulers at the start, and follows their progress."""
+
+    makes = (Schedules,)
+
+    def __init__(self, fit: Fit) -> None:
+        super().__init__(fit)
+        self._schedulers: list[Any] = []
+        self._schedules = self.facts[Schedules].all
+
+    def begin_sample(self, batch: Batch) -> None:
+        if self.run.age == 0:
+            for scheduler, interval, frequency, monitor in self.fit.schedulers():
+                self._schedulers.append(scheduler)
+                self._schedules.append(self._describe(scheduler, interval, frequency, monitor))
+            self.facts.touch(Schedules)
+        self._count_calls()
+
+    def _count_calls(self) -> None:
+        for scheduler, schedule in zip(self._schedulers, self._schedules, strict=True):
+            schedule.calls = getattr(scheduler, "last_epoch", None)
+
+    def _describe(
+        self, scheduler: Any, interval: Any, frequency: int, monitor: str | None
+    ) -> Schedule:
+        plan = self.run.plan
+        horizons = [
+            getattr(scheduler, key, None) for key in ("T_max", "total_steps", "total_iters")
+        ]
+        schedule = Schedule(
+            type(scheduler).__name__,
+            interval,
+            base_rate=max(map(base_rate, scheduler.optimizer.param_groups)),
+            optimizer=next(
+                (i for i, o in enumerate(self.fit.optimizers) if o is scheduler.optimizer), 0
+            ),
+            horizon=next((int(horizon) for horizon in horizons if horizon), None),
+        )
+        if isinstance(scheduler, lr_scheduler.ReduceLROnPlateau):
+            schedule.mode, schedule.monitor = scheduler.mode, monitor
+            return schedule
+        per_call = {"step": 1, "epoch": plan.steps_per_epoch}.get(interval)
+        if plan.steps and per_call and not self.run.resumed:
+            schedule.planned_calls = -(-plan.steps // (per_call * frequency))
+            # Without a forecast, the rates really used are judged.
+            with suppress(Exception):
+                calls = min(schedule.planned_calls, _LONGEST_FORECAST)
+                schedule.forecast = forecast(scheduler, calls)
+        return schedule
+
+    def end_epoch(self) -> None:
+        self._count_calls()
+        for schedule in self._schedules:
+            value = self.fit.metric(schedule.monitor) if schedule.monitor else None
+            if value is not None and len(schedule.monitored) < _KEPT_METRICS:
+                schedule.monitored.append(value)
+            self.facts.touch(Schedules)

@@ -1,0 +1,1 @@
+"""The model's structure, its initial weights and how they move."""

@@ -1,0 +1,203 @@
+"""What is trainable, optimized, registered and in which mode, and how the weights begin."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from lightning_nndebug.backends.batch import digest, fingerprint, thin
+from lightning_nndebug.backends.values import computable, is_dense, is_zero, weight_values
+from lightning_nndebug.checks.parameters.graph import GraphProbe as GraphProbe
+from lightning_nndebug.checks.parameters.rules import InitialWeights, Parameter, Uniform, Wiring
+from lightning_nndebug.checks.parameters.weights import WeightProbe as WeightProbe
+from lightning_nndebug.core.events import Batch, Loss, Update
+from lightning_nndebug.core.fit import Fit
+from lightning_nndebug.core.model import acts_in_training_only, is_matrix, user_attributes
+from lightning_nndebug.core.probe import Probe
+from lightning_nndebug.names import owner
+
+_LONGEST_CONTAINER = 1000
+_LAST_LOOK = 100
+_SCANNED_STEPS = (1, 4)
+_RECHECK_STEP = 5
+_MOST_ELEMENTS = 2**22
+# The rows of these layers are units. In a hand-written layer, either axis may be.
+_HAS_UNITS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.RNNBase, nn.MultiheadAttention)
+_TABLES = (nn.Embedding, nn.EmbeddingBag)  # Their units are the columns.
+
+
+def _learnable(value: Any, depth: int = 0) -> Iterator[Tensor]:
+    """The leaves of the autograd graph that an attribute holds."""
+    if isinstance(value, nn.Module):
+        yield from value.parameters()
+    elif isinstance(value, Tensor):
+        # `nn.Parameter(...).to(device)` and `nn.Parameter(...) * 0.02` are one step from theirs.
+        nodes = [] if value.grad_fn is None else [n for n, _ in value.grad_fn.next_functions]
+        leaves = [getattr(node, "variable", None) for node in nodes]
+        yield from [value] if value.is_leaf else [p for p in leaves if isinstance(p, nn.Parameter)]
+    elif (
+        isinstance(value, list | tuple | dict | set)
+        and depth < 3
+        and len(value) <= _LONGEST_CONTAINER
+    ):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _learnable(item, depth + 1)
+
+
+class WiringProbe(Probe):
+    """Rebuilds the description of the model whenever its structure or a flag has changed."""
+
+    makes = (Wiring,)
+
+    def __init__(self, fit: Fit) -> None:
+        super().__init__(fit)
+        self._signature: tuple[Any, ...] = (None,)
+        self._wiring = self.facts[Wiring]
+        self._left_out: dict[str, str | None] = {}
+
+    def begin_sample(self, batch: Batch) -> None:
+        self._look()
+
+    def on_loss(self, loss: Loss) -> None:
+        if self.fit.sets_modes_late:
+            self._look()
+
+    def _look(self) -> None:
+        fit = self.fit
+        if fit.walked_at != self.run.age and self._signature[0] == fit.layout:
+            return
+        signature = (
+            fit.layout,
+            [parameter.requires_grad for parameter in fit.parameters.values()],
+            [module.training for module in fit.modules.values()],
+            self.run.age == 0,  # Lazy parameters take their shape in the first batch.
+        )
+        if signature != self._signature:
+            self._signature = signature
+            self._describe()
+        by_hand = self._wiring.updated_by_hand
+        # Master copies in the optimizer, or an update that is written out, move them too.
+        for name, first in self._left_out.items() if 0 < self.run.age < _LAST_LOOK else ():
+            if name not in by_hand and first not in (None, self._fingerprint(name)):
+                by_hand.add(name)
+                self.facts.touch(Wiring)
+
+    def _fingerprint(self, name: str) -> str | None:
+        parameter = self.fit.parameters[name]
+        return None if is_lazy(parameter) else fingerprint(self.fit.backend.local(parameter))
+
+    def before_update(self, update: Update) -> None:
+        if self.run.age in _SCANNED_STEPS:
+            self._wiring.unregistered = self._find_unregistered()
+            self.facts.touch(Wiring)
+
+    def _find_unregistered(self) -> list[str]:
+        known = {
+            id(p) for group in self.fit.optimized for p in group
+        } | self.fit.names.of_parameter.keys()
+        known |= {id(p) for p in self.fit.model.parameters()}
+        return sorted(
+            name
+            for name, value in user_attributes(self.fit.modules)
+            if any(id(p) not in known and p.grad is not None for p in _learnable(value))
+        )
+
+    def _describe(self) -> None:
+        fit = self.fit
+        optimized = {id(p): index for index, group in enumerate(fit.optimized) for p in group}
+        in_eval = {name for name, module in fit.modules.items() if not module.training}
+        parameters = {}
+        for name, parameter in fit.parameters.items():
+            shape = fit.shape(parameter)
+            parameters[name] = Parameter(
+                size=prod(shape),
+                is_matrix=is_matrix(shape),
+                dtype=str(parameter.dtype).removeprefix("torch."),
+                trainable=parameter.requires_grad,
+                optimizer=optimized.get(id(parameter)),
+                in_eval=owner(name) in in_eval,
+            )
+        self._left_out = {
+            name: self._left_out.get(name) or self._fingerprint(name)
+            for name, parameter in parameters.items()
+            if parameter.trainable and not parameter.in_optimizer
+        }
+        wiring, roots = self._wiring, (n for n in fit.modules if not n or owner(n) not in in_eval)
+        wiring.parameters, wiring.left_out = parameters, list(self._left_out)
+        wiring.stale = len(optimized.keys() - fit.names.of_parameter.keys())
+        wiring.eval_roots = [name for name in roots if name in in_eval]
+        wiring.idle_layers = [
+            n for n, m in fit.modules.items() if n in in_eval and acts_in_training_only(m)
+        ]
+        self.facts.touch(Wiring)
+
+
+def _rows_are_equal(matrix: Tensor) -> bool:
+    if matrix.ndim < 2 or len(matrix) < 2 or not matrix.numel():
+        return False
+    first = computable(matrix[0])
+    tolerance = 1e-4 * first.abs().max()
+    # Two rows settle it for nearly every tensor, without a pass over the rest.
+    blocks = matrix[-1], *matrix.split(max(1, _MOST_ELEMENTS // first.numel()))
+    return all((computable(rows) - first).abs().max() <= tolerance for rows in blocks)
+
+
+class InitialWeightsProbe(Probe):
+    """Looks at the trainable matrices before the first step, and again a few steps later."""
+
+    makes = (InitialWeights,)
+
+    def _is(self, name: str, kinds: tuple[type, ...]) -> bool:
+        return isinstance(self.fit.modules.get(owner(name)), kinds)
+
+    def _rows_are_units(self, name: str) -> bool:
+        """Not so for what a subclass adds, such as the variance of each weight."""
+        return self._is(name, _HAS_UNITS) and bool(re.search(r"weight(_[ih]h\w*)?$", name))
+
+    def _matrix(self, name: str) -> Tensor | None:
+        """None for a vector, and where rows do not lie side by side, as in a sparse weight."""
+        weight = self.fit.backend.local(self.fit.parameters[name])
+        values = weight_values(weight) if is_dense(weight) and weight.ndim > 1 else None
+        return (
+            torch.view_as_complex(values) if values is not None and weight.is_complex() else values
+        )
+
+    def _units_are_equal(self, name: str, matrix: Tensor | None) -> bool:
+        if matrix is None:
+            return False
+        if self._rows_are_units(name):
+            return _rows_are_equal(matrix)
+        if matrix.ndim != 2 or min(matrix.shape) < 2:
+            return False
+        return _rows_are_equal(matrix.t()) or (
+            not self._is(name, _TABLES) and _rows_are_equal(matrix)
+        )
+
+    def begin_sample(self, batch: Batch) -> None:
+        run, initial = self.run, self.facts[InitialWeights]
+        if run.age == 0:
+            initial.uniform, alike = {}, defaultdict(list)
+            for name, parameter in self.fit.parameters.items():
+                is_trained = parameter.requires_grad and not is_lazy(parameter)
+                matrix = self._matrix(name) if is_trained else None
+                if matrix is None or not matrix.numel():
+                    continue
+                if self._units_are_equal(name, matrix):
+                    value, is_set = matrix[0].flatten()[0].item().real, not is_zero(matrix[0])
+                    initial.uniform[name] = Uniform(value, is_set, self._rows_are_units(name))
+                else:
+                    alike[matrix.shape, digest(thin(matrix, 256))].append(name)
+            initial.copies = {name for names in alike.values() if len(names) > 1 for name in names}
+            self.facts.touch(InitialWeights)
+        elif run.age >= _RECHECK_STEP:
+            track = run.tracks[0]
+            for name, uniform in initial.uniform.items():
+                settled = uniform.persists is not None or name not in self.fit.parameters
+                if not settled and sum(step.rate != 0 for step in track.first) >= _RECHECK_STEP:
+                    uniform.persists = self._units_are_equal(name, self._matrix(name))
+                    self.facts.touch(InitialWeights)

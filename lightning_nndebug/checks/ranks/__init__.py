@@ -1,0 +1,1 @@
+"""Whether the ranks train one model, each on data of its own."""

@@ -1,0 +1,1 @@
+"""Wasted time and memory."""

@@ -1,0 +1,1 @@
+"""Dead, saturated and identical units."""

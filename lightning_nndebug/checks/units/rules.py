@@ -1,0 +1,268 @@
+"""Units that cannot learn: dead, saturated, or all alike."""
+
+from dataclasses import dataclass, field
+
+from lightning_nndebug.backends.capability import Capability
+from lightning_nndebug.checks.activations.rules import DOWNSTREAM, Activations
+from lightning_nndebug.checks.gradients.rules import Gradients, Matrices, find_explosion
+from lightning_nndebug.checks.loss.learning import Learning
+from lightning_nndebug.checks.loss.rules import Objective
+from lightning_nndebug.checks.parameters.rules import (
+    INITIALISATION_ADVICE,
+    Graph,
+    InitialWeights,
+    Wiring,
+)
+from lightning_nndebug.core.facts import Fact
+from lightning_nndebug.core.rule import rule
+from lightning_nndebug.core.run import Run
+from lightning_nndebug.finding import Finding
+from lightning_nndebug.names import common_prefix, counted, owner, place, some
+from lightning_nndebug.thresholds import Thresholds
+
+
+@dataclass
+class Saturation:
+    """A tanh, sigmoid or softmax, and the share of its outputs that sit at its bounds."""
+
+    where: str
+    kind: str
+    first_share: float
+    share: float
+    is_output: bool
+
+
+@dataclass
+class Saturations(Fact):
+    """By call site."""
+
+    missing = "no forward pass was seen"
+    seen_in = "layers"
+
+    sites: dict[str, Saturation] = field(default_factory=dict)
+
+
+@dataclass
+class Rectifier:
+    """A ReLU and its units.
+
+    Attributes:
+        samples: How many it has seen.
+        first_silent_share: Share of the units that were zero for the whole first batch.
+        first_open_share: Share that were never zero in it.
+        dead_share: Share that have been zero for long enough to count as dead.
+    """
+
+    where: str
+    units: int
+    samples: int
+    first_silent_share: float
+    first_open_share: float
+    dead_share: float = 0.0
+
+
+@dataclass
+class Rectifiers(Fact):
+    """By call site, in order of execution."""
+
+    missing = "no forward pass was seen"
+    seen_in = "layers"
+
+    sites: dict[str, Rectifier] = field(default_factory=dict)
+
+
+@rule(
+    "saturated-units", "forward", "heuristic", needs=(Saturations, Wiring, Graph), min_steps=3,
+    explains=(*DOWNSTREAM, "activation-scale", "no-gradient"),
+)  # fmt: skip
+def saturated_units(
+    run: Run,
+    learning: Learning,
+    matrices: Matrices,
+    activations: Activations,
+    saturations: Saturations,
+    limits: Thresholds,
+) -> Finding | None:
+    """Most outputs of a tanh, sigmoid or softmax sit at its bounds, where it passes no gradient.
+
+    Evidence:
+        The share of outputs within 1% of a bound. It must be high from the first batch in a good
+        part of the model, or be high while the loss makes no progress.
+
+    Fix:
+        Use Xavier initialisation, standardise the inputs, divide attention scores by the root of
+        the head size, and keep targets within the range of a bounded output.
+
+    False alarms:
+        Gates that are meant to be hard. A confident output and a single saturated layer in a
+        large pretrained model are recognised.
+    """
+    most = limits.max_saturated_fraction
+    sites = [s for s in saturations.sites.values() if s.share > most and not run.ignores(s.where)]
+    if not sites:
+        return None
+    layers = {owner(name) for name, p in matrices.wiring.parameters.items() if p.is_matrix}
+    born = [s for s in sites if s.first_share > most and not run.resumed]
+    hidden = [s for s in born if not s.is_output]
+    progress = learning.progress
+    is_trained = bool(progress and progress.began_trained)
+    if is_trained or len({s.where for s in hidden}) < len(layers & matrices.graph.order.keys()) / 8:
+        hidden = []
+    # With a level loss, a confident output may simply be right. Only guessing rules that out.
+    progress = learning.stalled
+    stuck = [s for s in sites if progress and (progress.baseline or not s.is_output)]
+    sites = hidden or stuck
+    if not sites:
+        return None
+    names = list(dict.fromkeys(s.where for s in sites))
+    # Too much gain in a recurrence pins its state, and the gradient through time says more.
+    is_looped = names[0] in matrices.graph.recurrent or len(sites) > 5 * len(names)
+    is_chaotic = is_looped and bool(find_explosion(learning, matrices, activations, limits))
+    return Finding(
+        where=common_prefix(names) or names[0],
+        message=f"{sites[0].share:.0%} of the {sites[0].kind} outputs at {names[0]} sit at a "
+        f"bound, where almost no gradient passes ({counted(len(names), 'such layer')}).",
+        fix="Divide the scores by the square root of their dimension."
+        if sites[0].kind == "softmax"
+        else "Use Xavier initialisation before tanh and sigmoid, standardise the inputs, and keep "
+        "the targets within the range of a bounded output.",
+        evidence={"saturated": {s.where: s.share for s in sites[:20]}},
+        derived=is_chaotic or not any(site in born for site in sites),
+    )
+
+
+def severe_dead_fraction(limits: Thresholds) -> float:
+    """Halfway from the limit to all. Beyond it, dead units are an alarm however they came about."""
+    return (1 + limits.max_dead_fraction) / 2
+
+
+def dead_rectifiers(run: Run, rectifiers: Rectifiers, limits: Thresholds) -> list[Rectifier]:
+    """Deep in a fresh network the biases outweigh the signal, so half of the units start off and
+    the other half stay on. Training undoes that, so only what goes beyond it counts."""
+    return [
+        seen
+        for seen in rectifiers.sites.values()
+        if seen.dead_share
+        > (
+            limits.max_dead_fraction
+            if seen.first_open_share < 0.2
+            else severe_dead_fraction(limits)
+        )
+        if not (run.ignores(seen.where) or _is_off_by_chance(seen))
+    ]
+
+
+def _is_off_by_chance(seen: Rectifier) -> bool:
+    """Sign test of always-off against always-on units: in a narrow layer, most may start off."""
+    off, on = seen.dead_share * seen.units, seen.first_open_share * seen.units
+    is_born = seen.dead_share <= seen.first_silent_share
+    return is_born and on > 0 and off - on <= 3 * (off + on) ** 0.5
+
+
+@rule(
+    "dead-units", "forward", "heuristic", needs=(Rectifiers,), min_steps=4,
+    explains=("no-gradient", "vanishing-gradient", "activation-scale", "weights-frozen"),
+    plot="dead",
+)  # fmt: skip
+def dead_units(
+    run: Run, objective: Objective, rectifiers: Rectifiers, limits: Thresholds
+) -> Finding | None:
+    """Most units of a ReLU layer output zero for every sample, so they cannot learn.
+
+    Evidence:
+        The share of features or channels that were zero for the last 256 sampled inputs. Zeros
+        alone prove nothing: a healthy ReLU outputs about half. Up to three quarters are
+        information only, if they fell silent in the course of training. Among class scores,
+        one is enough.
+
+    Fix:
+        Use Kaiming initialisation with zero biases, lower the learning rate, or use LeakyReLU or
+        GELU. Put no ReLU on a regression output.
+
+    False alarms:
+        A code that is meant to be very sparse, and a pretrained layer on narrow data.
+    """
+    dead = dead_rectifiers(run, rectifiers, limits)
+    if not dead:
+        return _dead_classes(objective, rectifiers)
+    worst = max(dead, key=lambda rectifier: rectifier.dead_share)
+    first = next(r for r in dead if r.dead_share > worst.dead_share - 0.25)
+    born = first.first_silent_share >= first.dead_share - 0.1 and not run.resumed
+    others = f" So it is in {counted(len(dead) - 1, 'other place')}." if len(dead) > 1 else ""
+    # A layer that is wider than its task sheds units as it learns, and loses nothing by it.
+    is_spare = not born and worst.dead_share <= severe_dead_fraction(limits)
+    return Finding(
+        severity="info" if is_spare else "warning",
+        where=first.where,
+        message=f"{round(first.dead_share * first.units)} of {first.units} ReLU units are zero "
+        f"for every sample {'since the start' if born else 'now'}, so they get no "
+        f"gradient.{others}",
+        fix="Use Kaiming initialisation with zero biases, or LeakyReLU or GELU. Put no ReLU on a "
+        "regression output."
+        if born
+        else "Lower the learning rate or add a warm-up, or use LeakyReLU or GELU.",
+        evidence={"dead_share": {r.where: r.dead_share for r in dead[:20]}},
+        derived=not born,
+    )
+
+
+def _dead_classes(objective: Objective, rectifiers: Rectifiers) -> Finding | None:
+    """No unit is spare where each one is a class."""
+    scores = next(reversed(rectifiers.sites.values()), None)
+    if not (scores and scores.dead_share and objective.is_rectified and objective.classes):
+        return None
+    return Finding(
+        where=scores.where,
+        message=f"A ReLU comes between the last layer and {objective.criterion}, and holds "
+        f"{round(scores.dead_share * scores.units)} of the {scores.units} scores at zero for every "
+        "sample, so those classes cannot be learned.",
+        fix="Remove the ReLU after the last layer.",
+        evidence={"dead_share": {scores.where: scores.dead_share}},
+    )
+
+
+@rule(
+    "symmetric-init", "forward", "fact", needs=(InitialWeights, Wiring, Gradients, Graph), min_steps=6,
+    explains=("no-gradient", "dead-units", "activation-scale", "saturated-units",
+        "weights-frozen", "vanishing-gradient", "exploding-gradient", "lr-too-high"),
+    requires=Capability.MATRIX_ROWS,
+)  # fmt: skip
+def symmetric_init(
+    run: Run, wiring: Wiring, graph: Graph, initial: InitialWeights, gradients: Gradients
+) -> Finding | None:
+    """All units of a hidden layer start with the same weights, so they learn the same thing.
+
+    Evidence:
+        The rows of a weight matrix are equal at the start. Rows of zeros, embeddings, output
+        layers and hand-written ones count only if five updates later they are still equal.
+
+    Fix:
+        Use Xavier initialisation for tanh and sigmoid, and Kaiming for the ReLU family.
+
+    False alarms:
+        A trainable filter that starts as an average on purpose, so it is an error only if the rows
+        stay equal. Zero-initialised heads, residual branches and LoRA matrices are recognised.
+    """
+    parameters, order, hidden = wiring.parameters, graph.order, graph.hidden
+    layers = {owner(name) for name, p in parameters.items() if p.is_matrix}
+    last = max(layers & order.keys(), key=order.__getitem__, default=None)
+    alike = [
+        name
+        for name, seen in initial.uniform.items()
+        if name in parameters and parameters[name].is_matrix and parameters[name].in_optimizer
+        if not seen.rows_are_units or (owner(name) in order and owner(name) != last)
+        if not (name in gradients.absent and gradients.absent[name].is_none)
+        if seen.persists or (seen.is_nonzero and seen.rows_are_units and owner(name) in hidden)
+    ]
+    alike = sorted(run.not_ignored(alike), key=lambda name: order.get(owner(name), 0))
+    if not alike:
+        return None
+    value = initial.uniform[alike[0]].value
+    return Finding(
+        severity="error" if any(initial.uniform[name].persists for name in alike) else "warning",
+        where=place(alike),
+        message=f"Every unit starts with the same weights ({value:.3g}, ...) in {some(alike)}. "
+        "Equal units get equal gradients, so each such layer acts as a single unit.",
+        fix=f"{INITIALISATION_ADVICE}.",
+        evidence={"parameters": alike[:20], "value": value},
+    )

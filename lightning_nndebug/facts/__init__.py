@@ -1,1 +1,0 @@
-"""What the probes found out, as plain data. The rules read nothing else."""

@@ -1,0 +1,53 @@
+"""Lightning's private names, in one place."""
+
+from typing import Any
+
+from torch import Tensor
+
+
+def toggled_off(module: Any) -> dict[Tensor, bool]:
+    """The parameters that ``toggle_optimizer`` has frozen for now, each with its true flag."""
+    return module._param_requires_grad_state
+
+
+def logged_metrics(trainer: Any) -> dict[str, Any]:
+    """``callback_metrics`` as they stand. That property may compute and reduce them."""
+    return trainer._logger_connector._callback_metrics
+
+
+def attach(module: Any, trainer: Any) -> None:
+    """Give this one module a trainer, which need not be a real one."""
+    vars(module)["_trainer"] = trainer
+
+
+def forget_compilation(module: Any) -> None:
+    """Make Lightning treat a copy of a compiled module as the plain one that it is."""
+    vars(module)["_compiler_ctx"] = None
+
+
+def logger_step(trainer: Any) -> int:
+    """The x axis of ``self.log``. ``global_step`` runs ahead of it with several optimizers."""
+    return trainer.fit_loop.epoch_loop._batches_that_stepped
+
+
+def ends_window(trainer: Any) -> bool:
+    """Whether Lightning asked for a step in this batch. The module may not have taken it."""
+    is_engines = trainer.strategy.handles_gradient_accumulation
+    return not (is_engines or trainer.fit_loop._should_accumulate())
+
+
+def evaluation_metrics(trainer: Any) -> dict[str, float]:
+    """The scalars that were logged during the validation or test that has just ended."""
+    results = trainer._evaluation_loop._results
+    values = trainer.callback_metrics
+    names = [
+        meta.name + results.DATALOADER_SUFFIX.format(meta.dataloader_idx)
+        if meta.add_dataloader_idx and meta.dataloader_idx is not None
+        else meta.name
+        for meta in (metric.meta for metric in results.result_metrics)
+    ]
+    return {
+        n: float(values[n])
+        for n in names
+        if isinstance(values.get(n), Tensor) and values[n].numel() == 1
+    }

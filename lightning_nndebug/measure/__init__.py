@@ -1,1 +1,0 @@
-"""Tensors in, a few numbers out."""
