@@ -5,8 +5,10 @@
 All labels are model-labelled.
 """
 
-from scorecard import base, extra, further, held_out, subtle, varied  # noqa: F401  (importing registers the cases)
+from scorecard import cases, held_out  # noqa: F401  (importing registers the cases)
 from scorecard.fitting import fit
-from scorecard.registry import CASES, GROUPS, Case, Run
+from scorecard.registry import CASES, Case, Run
+
+GROUPS = tuple(dict.fromkeys(case.group for case in CASES.values()))
 
 __all__ = ["CASES", "GROUPS", "Case", "Run", "fit"]

@@ -9,15 +9,17 @@ import torch
 from lightning_nndebug.errors import InputError
 from scorecard import CASES, GROUPS, Case
 from scorecard.harm import report_harm
-from scorecard.registry import DEVELOPMENT_GROUPS
 from scorecard.scoring import report_score
+
+SUBJECTS = [group for group in GROUPS if group != "held-out"]
 
 
 def select(groups: Sequence[str], only: Sequence[str]) -> list[Case]:
     cases = [case for case in CASES.values() if case.group in groups]
 
     def labels(case: Case) -> set[str]:
-        return {case.name, case.fault or "healthy"}
+        marks = {"essential"} if case.essential else set()
+        return {case.name, case.fault or "healthy", *marks}
 
     if unknown := set(only).difference(*map(labels, cases)):
         raise InputError(f"no case or rule {', '.join(sorted(unknown))} in {', '.join(groups)}")
@@ -29,7 +31,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     many = {"nargs": "+", "action": "extend"}
     parser.add_argument("--group", **many, choices=GROUPS, help="default: all but held-out")
     parser.add_argument("--seeds", **many, type=int, metavar="SEED", help="default: 0")
-    parser.add_argument("--only", **many, metavar="NAME", help="case names, rules, or 'healthy'")
+    parser.add_argument(
+        "--only", **many, metavar="NAME", help="cases, rules, 'healthy' or 'essential'"
+    )
     parser.add_argument("--verbose", action="store_true", help="print each finding's message")
     parser.add_argument("--accelerator", default="cpu", help="for scoring; default: cpu")
     mode = parser.add_mutually_exclusive_group()
@@ -38,7 +42,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(argv)
 
     try:
-        cases = select(args.group or DEVELOPMENT_GROUPS, args.only or [])
+        cases = select(args.group or SUBJECTS, args.only or [])
     except InputError as error:
         print(f"scorecard: {error}", file=sys.stderr)
         return 2

@@ -9,9 +9,6 @@ import lightning as L
 import torch
 from torch.utils.data import DataLoader
 
-DEVELOPMENT_GROUPS = ("base", "extra", "further", "varied", "subtle")
-GROUPS = (*DEVELOPMENT_GROUPS, "held-out")
-
 
 @dataclass
 class Run:
@@ -35,7 +32,8 @@ class Case:
         also_fair: Other rules that describe the same mistake truthfully.
         source: A public report with the same mechanism.
         note: What happens in the run.
-        group: One of ``GROUPS``.
+        group: The subject, which is its file or folder in ``cases/``, or "held-out".
+        essential: Every ``make test`` runs it, and no ``also_fair`` rule may come first there.
         builder: Makes the run from the global random state.
     """
 
@@ -46,6 +44,7 @@ class Case:
     source: str | None
     note: str
     group: str
+    essential: bool
     builder: Callable[..., Run] = field(repr=False)
 
     def build(self, seed: int = 0, mended: bool = False) -> Run:
@@ -57,16 +56,16 @@ class Case:
 CASES: dict[str, Case] = {}
 
 
-def case(fault=None, where=None, source=None, *, also_fair=()):
-    """Register a builder under its own name, in the group of the folder that holds it."""
+def case(fault=None, where=None, source=None, *, also_fair=(), essential=False):
+    """Register a builder under its own name, in the group that its module's path gives."""
 
     def register(builder):
         name = builder.__name__
         if name in CASES:
             raise ValueError(f"Two cases are named {name}.")
-        group = builder.__module__.split(".")[1].replace("_", "-")
+        group = builder.__module__.replace(".cases.", ".").split(".")[1].replace("_", "-")
         note = inspect.getdoc(builder)
-        CASES[name] = Case(name, fault, where, also_fair, source, note, group, builder)
+        CASES[name] = Case(name, fault, where, also_fair, source, note, group, essential, builder)
         return builder
 
     return register

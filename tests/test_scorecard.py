@@ -4,9 +4,10 @@ import torch
 
 from lightning_nndebug.errors import NNDebugError
 from lightning_nndebug.finding import Finding
-from scorecard import CASES, fit
-from scorecard.__main__ import main
+from scorecard import CASES, GROUPS, fit
+from scorecard.__main__ import main, select
 from scorecard.scoring import Outcome, totals
+from tests.support import ROOT
 
 FAULT = "rnn_with_large_recurrent_gain"  # exploding-gradient in net.rnn; saturated-units is fair
 HEALTHY = "sparse_embedding_table"
@@ -85,4 +86,28 @@ def test_the_default_groups_leave_out_only_the_held_out_cases(capsys):
     one_per_group = {case.group: case.name for case in CASES.values()}
 
     assert main(["--only", *one_per_group.values()]) == 2
-    assert f"rule {one_per_group['held-out']} in base, extra, further" in capsys.readouterr().err
+    assert f"rule {one_per_group['held-out']} in activations, data, " in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("group", "rules"),
+    [
+        pytest.param("non-finite", {"non-finite"}, id="file"),
+        pytest.param("preflight", {"batch-mixing", "future-leak"}, id="folder"),
+    ],
+)
+def test_a_subject_holds_its_faults_and_healthy_runs(group, rules):
+    assert {case.fault for case in select([group], [])} == {*rules, None}
+
+
+def test_every_builder_in_the_folder_is_registered():
+    sources = [path.read_text() for path in (ROOT / "scorecard").rglob("*.py")]
+
+    assert sum(source.count("\n@case(") for source in sources) == len(CASES)
+
+
+def test_the_essential_cases_can_be_chosen():
+    names = {case.name for case in select(GROUPS, ["essential"])}
+
+    assert {FAULT, HEALTHY} <= names
+    assert "pixels_divided_twice" not in names

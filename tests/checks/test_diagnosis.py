@@ -60,7 +60,7 @@ def without_report(monkeypatch):
     monkeypatch.setattr(ReportSink, "finish", lambda self, summary: None)
 
 
-@pytest.mark.parametrize("case", each(FAULTY, lambda c: shows_at_once(c) or c.group == "base"))
+@pytest.mark.parametrize("case", each(FAULTY, lambda c: shows_at_once(c) or c.essential))
 def test_the_cause_is_named_first(case, request):
     if case.name in MISSED:
         request.applymarker(MISSED[case.name])
@@ -68,7 +68,7 @@ def test_the_cause_is_named_first(case, request):
     outcome = diagnose(case, 0, callbacks=[StopEarly()] * shows_at_once(case))
 
     assert outcome.fair_first, outcome.alarms
-    assert outcome.named_first or case.group != "base"
+    assert outcome.named_first or not case.essential
     assert outcome.place_right or case.where is None or not outcome.named_first
     assert len(outcome.alarms) <= 3
     if shows_at_once(case):
@@ -100,7 +100,7 @@ def bare_and_watched(
     return outcomes, alarms(trainer)
 
 
-@pytest.mark.parametrize("case", each(HEALTHY, lambda case: case.group == "base"))
+@pytest.mark.parametrize("case", each(HEALTHY, lambda case: case.essential))
 def test_a_healthy_run_is_silent_and_unchanged_and_its_code_runs_as_often(case):
     outcomes, found = bare_and_watched(case)
 
@@ -109,7 +109,7 @@ def test_a_healthy_run_is_silent_and_unchanged_and_its_code_runs_as_often(case):
 
 
 @pytest.mark.parametrize(
-    "case", each([c for c in HEALTHY if c.group != "base" and c.name not in WITHDRAWN_LATER])
+    "case", each([c for c in HEALTHY if not c.essential and c.name not in WITHDRAWN_LATER])
 )
 def test_the_opening_of_a_healthy_run_is_silent(case):
     trainer = scorecard.fit(case.build(seed=1), [*nnd.default_callbacks(), StopEarly()])

@@ -40,10 +40,17 @@ def test_the_suite_finds_a_leak_and_skips_a_nan():
     assert {"target-leak", "non-finite"} <= set(rules(trainer))
 
 
+KINDS_OF_MODEL = [
+    "relu_on_regression_output", "softmax_before_cross_entropy", "decoder_without_causal_mask",
+    "deep_sigmoid_stack", "sqrt_of_zero_distance", "lora_on_gpt2", "top1_mixture_of_experts",
+    "sparse_relu_autoencoder", "gan_with_level_losses", "grad_scaler_early_overflows",
+    "label_smoothing_with_dropout", "workers_share_one_seed", "layers_in_plain_list",
+    "bert_collapses_at_high_lr", "epoch_decay_stepped_per_batch",
+]  # fmt: skip
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "name", [name for name, case in scorecard.CASES.items() if case.group == "base"][::3]
-)
+@pytest.mark.parametrize("name", KINDS_OF_MODEL)
 def test_the_suite_runs_on_many_kinds_of_model(name):
     run = scorecard.CASES[name].build()
 
