@@ -1,28 +1,31 @@
 """Time and peak memory of ``nndebug diff`` against the plain ``safe_open`` loop.
 
-Every run is a fresh process reading from a warm page cache. "Work" leaves out the imports and
-"Process" includes them. Memory is the peak resident size, mapped pages included; "Added" is its
-growth after the imports. Linux only.
+Every run is a fresh process on one thread, reading from a warm page cache. "Work" leaves out the
+imports and "Process" includes them; both methods import torch. Both map the files, so the peak
+resident size counts the pages read, which the kernel can drop. "Allocated" is what it cannot: the
+peak growth of anonymous memory, sampled in a run of its own that is not timed. Linux only.
 
     python benchmarks/diff_speed.py [--megabytes 1024] [--dtypes float32 bfloat16] [--repeats 5]
 """
 
 import argparse
 import json
+import os
 import re
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 TENSOR_COUNTS = (4096, 8)
 
 
-def peak_megabytes():
+def status_megabytes(field):
     # getrusage would report the parent's peak, which a child inherits.
-    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
 def load_plain_loop():
@@ -53,17 +56,30 @@ def load_nndebug():
 METHODS = {"plain loop": load_plain_loop, "nndebug diff": load_nndebug}
 
 
-def measure_here(method, before, after):
-    run = METHODS[method]()
-    imported, start = peak_megabytes(), time.perf_counter()
-    answer = run(before, after)
-    work, peak = time.perf_counter() - start, peak_megabytes()
-    print(json.dumps({"answer": answer, "work": work, "peak": peak, "added": peak - imported}))
-
-
-def measure_in_new_process(method, paths):
+def time_here(run, paths):
     start = time.perf_counter()
-    output = subprocess.check_output([sys.executable, __file__, "--measure", method, *paths])
+    answer = run(*paths)
+    return {"answer": answer, "work": time.perf_counter() - start}
+
+
+def memory_here(run, paths):
+    """The kernel keeps no peak of anonymous memory."""
+    start = peak = status_megabytes("RssAnon")
+    running = ThreadPoolExecutor().submit(run, *paths)
+    while not running.done():
+        peak = max(peak, status_megabytes("RssAnon"))
+        time.sleep(0.001)
+    running.result()
+    return {"resident": status_megabytes("VmHWM"), "allocated": peak - start}
+
+
+MEASURES = {"time": time_here, "memory": memory_here}
+
+
+def measure_in_new_process(measure, method, paths):
+    command = [sys.executable, __file__, "--measure", measure, method, *paths]
+    start = time.perf_counter()
+    output = subprocess.check_output(command, env=os.environ | {"OMP_NUM_THREADS": "1"})
     return json.loads(output) | {"process": time.perf_counter() - start}
 
 
@@ -87,7 +103,7 @@ def write_pair(folder, megabytes, count, dtype_name):
 
 def print_rows(case, paths, repeats):
     rounds = [
-        {method: measure_in_new_process(method, paths) for method in METHODS}
+        {method: measure_in_new_process("time", method, paths) for method in METHODS}
         for _ in range(repeats)
     ]
     answers = {tuple(run["answer"]) for runs in rounds for run in runs.values()}
@@ -102,7 +118,8 @@ def print_rows(case, paths, repeats):
             f"{median(method, key):.2f} s ({median('plain loop', key) / median(method, key):.1f}x)"
             for key in ("work", "process")
         ]
-        memory = [f"{median(method, key):.0f} MB" for key in ("peak", "added")]
+        peaks = measure_in_new_process("memory", method, paths)
+        memory = [f"{peaks[key]:.0f} MB" for key in ("resident", "allocated")]
         print("|", " | ".join([case, method, *times, *memory]), "|", flush=True)
 
 
@@ -111,12 +128,13 @@ def main():
     parser.add_argument("--megabytes", type=int, default=1024, help="size of each file")
     parser.add_argument("--dtypes", nargs="+", default=["float32", "bfloat16", "float16"])
     parser.add_argument("--repeats", type=int, default=5)
-    parser.add_argument("--measure", nargs=3, help=argparse.SUPPRESS)
+    parser.add_argument("--measure", nargs=4, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.measure:
-        measure_here(*args.measure)
+        measure, method, *paths = args.measure
+        print(json.dumps(MEASURES[measure](METHODS[method](), paths)))
         return
-    print("| Tensors | Method | Work | Process | Peak memory | Added |\n|---|---|---|---|---|---|")
+    print("| Tensors | Method | Work | Process | Resident | Allocated |\n|---|---|---|---|---|---|")
     for dtype in args.dtypes:
         for count in TENSOR_COUNTS:
             with tempfile.TemporaryDirectory() as folder:

@@ -2,27 +2,24 @@
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
-import numpy as np
+import torch
+from torch import Tensor, nn
 
 from lightning_nndebug.errors import InputError, describe
 from lightning_nndebug.storage.location import locate
-from lightning_nndebug.tools.diff.files import Checkpoint, open_checkpoint
-from lightning_nndebug.tools.diff.match import Naming, is_adapter_tensor, match_names
-from lightning_nndebug.tools.diff.result import Diff, TensorDiff
-from lightning_nndebug.tools.diff.shards import refuse_placeholders
-from lightning_nndebug.tools.diff.tensors import Stored
-from lightning_nndebug.tools.diff.values import Comparer
+from lightning_nndebug.tools.diff.files import open_checkpoint
+from lightning_nndebug.tools.diff.match import is_adapter_tensor, match_names
+from lightning_nndebug.tools.diff.result import Diff
+from lightning_nndebug.tools.diff.tensors import find_weights
+from lightning_nndebug.tools.diff.values import compare_tensors
 
-if TYPE_CHECKING:
-    from torch import nn
-
-Source: TypeAlias = "str | os.PathLike[str] | Mapping[str, Any] | nn.Module"
+Source: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | nn.Module
 
 
 def diff(
@@ -54,66 +51,46 @@ def diff(
     if not 0 <= tolerance < math.inf:
         raise InputError(f"tolerance must be a finite number of at least 0, got {tolerance}")
     with ExitStack() as downloads:
-        sides = _open(before, "BEFORE", downloads), _open(after, "AFTER", downloads)
-        return _diff(*sides, tolerance, before_prefix, after_prefix)
+        old, old_is_adapter = _open(before, "BEFORE", downloads)
+        new, new_is_adapter = _open(after, "AFTER", downloads)
+        old_names, new_names = match_names(old, new, before_prefix, after_prefix)
+        old = {name: old[stored] for name, stored in old_names.stored.items()}
+        new = {name: new[stored] for name, stored in new_names.stored.items()}
 
-
-def _diff(
-    old_side: Checkpoint,
-    new_side: Checkpoint,
-    tolerance: float,
-    before_prefix: str | None,
-    after_prefix: str | None,
-) -> Diff:
-    old_names, new_names = match_names(
-        old_side.tensors, new_side.tensors, before_prefix, after_prefix
-    )
-    old = {name: old_side.tensors[stored] for name, stored in old_names.stored.items()}
-    new = {name: new_side.tensors[stored] for name, stored in new_names.stored.items()}
-
-    tied = _tied_to_shared(old, new) | _tied_to_shared(new, old)
-    outside: set[str] = set()
-    if old_side.is_adapter and not new_side.is_adapter:
-        outside = _base_model(new_names, old)
-    elif new_side.is_adapter and not old_side.is_adapter:
-        outside = _base_model(old_names, new)
-    skipped = tied | outside
-
-    comparer = Comparer()
-    with np.errstate(all="ignore"):
-        tensors = tuple(
-            _compare(name, old.get(name), new.get(name), comparer, tolerance)
-            for name in old | new
-            if name not in skipped
+        tied = _tied_to_shared(old, new) | _tied_to_shared(new, old)
+        outside: set[str] = set()
+        if old_is_adapter != new_is_adapter:
+            full, adapter = (new_names.stored, old) if old_is_adapter else (old_names.stored, new)
+            outside = {n for n in full.keys() - adapter.keys() if not is_adapter_tensor(full[n])}
+        names = [name for name in old | new if name not in tied and name not in outside]
+        return Diff(
+            tuple(compare_tensors(name, old.get(name), new.get(name), tolerance) for name in names),
+            tolerance,
+            old_names.prefix,
+            new_names.prefix,
+            tied=tuple(sorted(tied)),
+            outside_adapter=tuple(sorted(outside - tied)),
         )
-    return Diff(
-        tensors,
-        tolerance,
-        old_names.prefix,
-        new_names.prefix,
-        tied=tuple(sorted(tied)),
-        outside_adapter=tuple(sorted(outside - tied)),
-    )
 
 
-def _open(source: Source, side: str, downloads: ExitStack) -> Checkpoint:
+def _open(source: Source, side: str, downloads: ExitStack) -> tuple[dict[str, Tensor], bool]:
+    """The tensors, and whether they are an adapter, which holds a part of its model on purpose."""
     if isinstance(source, str | os.PathLike):
-        label, checkpoint = os.fspath(source), open_checkpoint(_on_disk(source, downloads))
+        side = os.fspath(source)
+        tensors, is_adapter = open_checkpoint(_on_disk(source, downloads))
     else:
-        from lightning_nndebug.tools.diff.torch_files import list_in_memory
-
-        label, checkpoint = side, Checkpoint(list_in_memory(source, side))
-    if not checkpoint.tensors:
-        raise InputError(f"{label}: holds no tensors")
-    refuse_placeholders(checkpoint.tensors, label)
-    return checkpoint
+        tensors, is_adapter = find_weights(source, side), False
+    if not tensors:
+        raise InputError(f"{side}: holds no tensors")
+    return tensors, is_adapter
 
 
 def _on_disk(source: str | os.PathLike[str], downloads: ExitStack) -> Path:
     place = locate(source)
     if isinstance(place, Path):
         return place
-    copy = Path(downloads.enter_context(TemporaryDirectory()), place.name)
+    # Windows does not delete a file that is still mapped.
+    copy = Path(downloads.enter_context(TemporaryDirectory(ignore_cleanup_errors=True)), place.name)
     try:
         place.download(copy)
     except OSError as error:
@@ -121,45 +98,15 @@ def _on_disk(source: str | os.PathLike[str], downloads: ExitStack) -> Path:
     return copy
 
 
-def _tied_to_shared(side: dict[str, Stored], other: dict[str, Stored]) -> set[str]:
+def _tied_to_shared(side: dict[str, Tensor], other: dict[str, Tensor]) -> set[str]:
     """Second names of compared tensors. Safetensors files keep one name for tied tensors."""
-    shared = {tensor.identity for name, tensor in side.items() if name in other} - {None}
-    return {name for name in side.keys() - other.keys() if side[name].identity in shared}
+    shared = {_identity(tensor) for name, tensor in side.items() if name in other} - {None}
+    return {name for name in side.keys() - other.keys() if _identity(side[name]) in shared}
 
 
-def _base_model(full: Naming, adapter: dict[str, Stored]) -> set[str]:
-    alone = full.stored.keys() - adapter.keys()
-    return {name for name in alone if not is_adapter_tensor(full.stored[name])}
-
-
-def _compare(
-    name: str, old: Stored | None, new: Stored | None, comparer: Comparer, tolerance: float
-) -> TensorDiff:
-    if old and new and old.shape == new.shape:
-        distance = comparer.distance(old, new)
-        changed = distance.largest > tolerance or distance.non_finite_differ
-        return TensorDiff(
-            name,
-            old.shape,
-            new.shape,
-            old.dtype,
-            new.dtype,
-            changed=changed,
-            largest_change=distance.largest,
-            only_cast=changed and comparer.is_cast(old, new),
-            non_finite_before=distance.non_finite_before,
-            non_finite_after=distance.non_finite_after,
-            newly_non_finite=distance.newly_non_finite,
-        )
-    old_bad = comparer.count_non_finite(old) if old else 0
-    new_bad = comparer.count_non_finite(new) if new else 0
-    return TensorDiff(
-        name,
-        old.shape if old else None,
-        new.shape if new else None,
-        old.dtype if old else None,
-        new.dtype if new else None,
-        non_finite_before=old_bad,
-        non_finite_after=new_bad,
-        newly_non_finite=0 if old_bad else new_bad,
-    )
+def _identity(tensor: Tensor) -> Hashable:
+    """What tied tensors share. ``None`` where the bytes in memory do not give the values."""
+    is_coded = tensor.is_quantized or tensor.is_conj() or tensor.is_neg()
+    if tensor.layout != torch.strided or is_coded or not tensor.numel():
+        return None
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()

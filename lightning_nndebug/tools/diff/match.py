@@ -29,9 +29,7 @@ def match_names(
     after_prefix: str | None = None,
 ) -> tuple[Naming, Naming]:
     """Rename each side as a whole, so that the most names agree. Never one name at a time."""
-    old = _select(before, before_prefix, "BEFORE")
-    is_alike = before_prefix == after_prefix and set(before) == set(after)
-    new = old if is_alike else _select(after, after_prefix, "AFTER")
+    old, new = _select(before, before_prefix, "BEFORE"), _select(after, after_prefix, "AFTER")
     if old.stored.keys() == new.stored.keys():
         return old, new
     spellings = [(old, new), (_as_peft_saves(old), _as_peft_saves(new))]

@@ -1,139 +1,87 @@
-"""Where a tensor's elements lie, and reading them piece by piece in bounded memory."""
+"""Finds the weights in a module, a state dict or a loaded checkpoint."""
 
-import math
-import mmap
-from collections.abc import Callable, Hashable, Iterator
-from functools import cache
-from typing import NamedTuple
+import re
+from collections.abc import Iterator, Mapping
 
 import numpy as np
+import torch
+from torch import Tensor
 
-# Two pieces and their difference stay in a core's own cache.
-PIECE_ELEMENTS = 1 << 16
-_REMAP_AFTER_BYTES = 16 << 20
-_BYTES_PER_PAGE_FAULT = 64 << 10
+from lightning_nndebug.errors import InputError
 
-_NUMPY_HAS = "bool uint8 int8 uint16 int16 uint32 int32 uint64 int64 float16 float32 float64"
-_FLOAT8 = "e4m3fn e4m3fnuz e5m2 e5m2fnuz e8m0fnu"
-
-# How NumPy holds each torch dtype. Those that it lacks are held as their bits.
-HELD_AS: dict[str, np.dtype] = {
-    **{name: np.dtype(name) for name in [*_NUMPY_HAS.split(), "complex64", "complex128"]},
-    **{f"float8_{name}": np.dtype("uint8") for name in _FLOAT8.split()},
-    "bfloat16": np.dtype("uint16"),
-}
-
-
-class InFile(NamedTuple):
-    """The place of a tensor in a file, in bytes. No strides means row-major order."""
-
-    path: str
-    offset: int
-    strides: tuple[int, ...] | None = None
+# Each rank wrote its own part of these, and only a pickle says how the parts fit.
+TORCH_SHARDS = (
+    "a sharded torch.distributed checkpoint; join it into one file first, with "
+    "'python -m lightning.pytorch.utilities.consolidate_checkpoint' or "
+    "'python -m torch.distributed.checkpoint.format_utils dcp_to_torch'"
+)
+DEEPSPEED_SHARDS = "a DeepSpeed checkpoint; join it into one file first, with its zero_to_fp32.py"
+# Where Lightning, hand-written loops and DeepSpeed put the weights, beside optimizer state.
+_WEIGHTS_KEYS = ("state_dict", "model_state_dict", "model", "module")
+_COMPARABLE = re.compile(r"bool|u?int(8|16|32|64)|b?float(16|32|64)|float8_\w+|complex(64|128)")
 
 
-class Stored(NamedTuple):
-    """A tensor that has not been read yet. Tied tensors share an ``identity``."""
-
-    dtype: str
-    shape: tuple[int, ...]
-    source: InFile | Callable[[], np.ndarray]
-    identity: Hashable = None
-
-
-class Reader:
-    """Reads tensors without copying them, through one mapping of one file at a time.
-
-    Mapped pages count as the process's memory until they are unmapped, so the mapping is
-    replaced every few megabytes.
-    """
-
-    def __init__(self) -> None:
-        self._path: str | None = None
-        self._mapping: mmap.mmap | bytes = b""
-        self._touched_bytes = 0
-
-    def pieces(self, tensor: Stored) -> Iterator[np.ndarray]:
-        """The elements in row-major order, ``PIECE_ELEMENTS`` at a time, as ``HELD_AS`` says."""
-        source, dtype, size = tensor.source, HELD_AS[tensor.dtype], math.prod(tensor.shape)
-        if not size:
-            return
-        if not isinstance(source, InFile):
-            yield from _split(source())
-        elif source.strides:
-            mapping = self._map(source.path, size * dtype.itemsize)
-            yield from _split(
-                np.ndarray(tensor.shape, dtype, mapping, source.offset, source.strides)
-            )
-        else:
-            for start in range(0, size, PIECE_ELEMENTS):
-                count = min(PIECE_ELEMENTS, size - start)
-                mapping = self._map(source.path, count * dtype.itemsize)
-                yield np.frombuffer(mapping, dtype, count, source.offset + start * dtype.itemsize)
-
-    def _map(self, path: str, n_bytes: int) -> mmap.mmap | bytes:
-        if path != self._path or self._touched_bytes > _REMAP_AFTER_BYTES:
-            with open(path, "rb") as file:
-                self._mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-            self._path, self._touched_bytes = path, 0
-        self._touched_bytes += max(n_bytes, _BYTES_PER_PAGE_FAULT)
-        return self._mapping
+def find_weights(content: object, label: str) -> dict[str, Tensor]:
+    """The tensors by dotted name, without reading their values. Errors begin with ``label``."""
+    if isinstance(content, torch.nn.Module):
+        content = content.state_dict()
+    elif isinstance(content, Tensor):
+        content = {"tensor": content}
+    elif isinstance(content, list | tuple):
+        content = dict(enumerate(content))
+    if not isinstance(content, Mapping):
+        raise InputError(f"{label}: expected named tensors, found {type(content).__name__}")
+    tensors = dict(_flatten(_weights_entry(content, label), ()))
+    for name, tensor in tensors.items():
+        if problem := _why_not_comparable(name, tensor):
+            raise InputError(f"{label}: {problem}")
+    return tensors
 
 
-def _split(array: np.ndarray) -> Iterator[np.ndarray]:
-    for start in range(0, array.size, PIECE_ELEMENTS):
-        yield _flat_slice(array, start, min(start + PIECE_ELEMENTS, array.size))
+def dtype_name(tensor: Tensor) -> str:
+    """A quantized tensor counts as the values that it stands for."""
+    return "float32" if tensor.is_quantized else str(tensor.dtype).removeprefix("torch.")
 
 
-def _flat_slice(array: np.ndarray, start: int, stop: int) -> np.ndarray:
-    """``array.reshape(-1)[start:stop]``, without copying all of a transposed array."""
-    if array.flags.c_contiguous or array.ndim == 1:
-        return np.ascontiguousarray(array.reshape(-1)[start:stop])
-    row = array.size // len(array)
-    first, last = start // row, (stop - 1) // row
-    start, stop = start - first * row, stop - first * row
-    if first == last:
-        return _flat_slice(array[first], start, stop)
-    head = _flat_slice(array[first], start, row)
-    tail = _flat_slice(array[last], 0, stop - (last - first) * row)
-    return np.concatenate([head, array[first + 1 : last].reshape(-1), tail])
+def _weights_entry(content: Mapping, label: str) -> Mapping:
+    for key in _WEIGHTS_KEYS:
+        if isinstance(content.get(key), Mapping):
+            return content[key]
+    # A trainer's counters and scores are tensors too, and must not pass for the weights.
+    if "ds_version" in content:
+        raise InputError(f"{label}: holds no weights, and is part of {DEEPSPEED_SHARDS}")
+    if "pytorch-lightning_version" in content:
+        raise InputError(f"{label}: holds no state_dict, and may be part of {TORCH_SHARDS}")
+    return content
 
 
-def numbers(piece: np.ndarray, dtype: str) -> np.ndarray:
-    """The exact values of a piece, in a type that NumPy can subtract."""
-    if dtype == "bfloat16":
-        widened = piece.astype(np.uint32)
-        widened <<= 16
-        return widened.view(np.float32)
-    if dtype == "float16":
-        return _widen_float16(piece)
-    if dtype == "bool":
-        return piece.astype(np.uint8)
-    if dtype.startswith("float8"):
-        return _float8_values(dtype).take(piece)
-    return piece
+def _flatten(state: Mapping, parents: tuple[int, ...]) -> Iterator[tuple[str, Tensor]]:
+    parents = (*parents, id(state))
+    for key, value in state.items():
+        if isinstance(value, torch.nn.Module):
+            value = value.state_dict()
+        if isinstance(value, torch.ScriptObject):  # It hides weights, as a quantized LSTM's does.
+            raise InputError(f"cannot compare {key!r}, which is packed into a TorchScript object")
+        if isinstance(value, Tensor):
+            yield str(key), value
+        elif isinstance(value, np.ndarray) and _COMPARABLE.fullmatch(value.dtype.name):
+            yield str(key), torch.from_numpy(value.copy())
+        elif isinstance(value, Mapping | list | tuple) and id(value) not in parents:
+            inner = value if isinstance(value, Mapping) else dict(enumerate(value))
+            for name, tensor in _flatten(inner, (*parents, id(value))):
+                yield f"{key}.{name}", tensor
 
 
-def _widen_float16(piece: np.ndarray) -> np.ndarray:
-    """``astype(float32)``, which NumPy does one element at a time, several times faster."""
-    bits = piece.view(np.int16)
-    exponents = bits & 0x7C00
-    has_non_finite = exponents[exponents.argmax()] == 0x7C00
-    # After ``torch.set_flush_denormal(True)`` the product below would lose the smallest values.
-    flushes_denormals = math.ulp(0.0) * 1 == 0
-    if has_non_finite or flushes_denormals:
-        return piece.astype(np.float32)
-    # Move the fields to where float32 has them, clear the copies of the sign, and re-bias.
-    widened = bits.astype(np.int32)
-    widened <<= 13
-    widened &= ~0x70000000
-    values = widened.view(np.float32)
-    values *= 2.0 ** (127 - 15)
-    return values
-
-
-@cache
-def _float8_values(dtype: str) -> np.ndarray:
-    import torch
-
-    return torch.arange(256, dtype=torch.uint8).view(getattr(torch, dtype)).float().numpy()
+def _why_not_comparable(name: str, tensor: Tensor) -> str | None:
+    if tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
+        return f"{name!r} has no values yet (a meta or lazy tensor)"
+    if hasattr(tensor, "full_tensor") or hasattr(tensor, "local_shards"):
+        return f"{name!r} is sharded; gather a full state dict first"
+    if tensor.is_nested:
+        return f"cannot compare {name!r}, a nested tensor"
+    if not _COMPARABLE.fullmatch(dtype_name(tensor)):
+        return f"cannot compare {name!r}, of type {dtype_name(tensor)}"
+    # ZeRO-3 and FSDP leave an empty tensor where the values lie elsewhere.
+    if tensor.shape == (0,) and name.rpartition(".")[2] == "weight":
+        return f"{name!r} is empty, as in a sharded model; gather a full state dict first"
+    return None

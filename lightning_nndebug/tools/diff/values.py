@@ -1,95 +1,106 @@
-"""How far the values of two tensors of one shape lie apart."""
+"""How far the values of two tensors lie apart, read piece by piece in bounded memory."""
 
 import math
 import sys
 from collections.abc import Iterator
 from fractions import Fraction
-from typing import NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from lightning_nndebug.tools.diff.tensors import PIECE_ELEMENTS, Reader, Stored, numbers
+from lightning_nndebug.tools.diff.result import TensorDiff
+from lightning_nndebug.tools.diff.tensors import dtype_name
 
+# Two pieces and their difference stay in the processor's cache.
+_PIECE_ELEMENTS = 1 << 17
 _LARGEST_EXACT_INTEGER = 2**53
 
 
-class Distance(NamedTuple):
-    """``largest`` covers the places that are finite in both; the rest describes the others."""
-
-    largest: float = 0.0
-    non_finite_before: int = 0
-    non_finite_after: int = 0
-    newly_non_finite: int = 0
-    non_finite_differ: bool = False
-
-
-class Comparer:
-    """Compares pairs of tensors. Call it with NumPy's floating-point warnings off."""
-
-    def __init__(self) -> None:
-        self._before, self._after = Reader(), Reader()
-        self._scratch = np.empty(PIECE_ELEMENTS, np.float32)
-
-    def distance(self, before: Stored, after: Stored) -> Distance:
-        """NaN equals NaN in the same place, and -0.0 equals 0.0."""
-        largest = 0.0
-        unusual = []
-        for old, new in self._pairs(before, after):
-            if old.dtype == new.dtype == np.float32:
-                change = np.subtract(new, old, self._scratch[: old.size])
-                # argmax costs less per call than max, and also stops at a NaN. So a finite
-                # result shows that both sides are finite.
-                size = max(change.item(change.argmax()), -change.item(change.argmin()))
-                if math.isfinite(size):
-                    largest = max(largest, size)
-                    continue
-            unusual.append(_careful_distance(old, new))
-        if not unusual:
-            return Distance(largest)
-        sizes, old_bad, new_bad, newly_bad, differ = zip(*unusual, strict=True)
-        return Distance(
-            max(largest, *sizes), sum(old_bad), sum(new_bad), sum(newly_bad), any(differ)
+def compare_tensors(
+    name: str, old: Tensor | None, new: Tensor | None, tolerance: float
+) -> TensorDiff:
+    """NaN equals NaN in the same place, and -0.0 equals 0.0. ``None`` is a side that lacks it."""
+    old_shape, new_shape = (None if t is None else tuple(t.shape) for t in (old, new))
+    old_dtype, new_dtype = (None if t is None else dtype_name(t) for t in (old, new))
+    result = TensorDiff(name, old_shape, new_shape, old_dtype, new_dtype)
+    if old is None or new is None or old_shape != new_shape:
+        old_bad, new_bad = _count_non_finite(old), _count_non_finite(new)
+        return result._replace(
+            non_finite_before=old_bad,
+            non_finite_after=new_bad,
+            newly_non_finite=0 if old_bad else new_bad,
         )
-
-    def count_non_finite(self, tensor: Stored) -> int:
-        pieces = (numbers(piece, tensor.dtype) for piece in self._after.pieces(tensor))
-        return sum(piece.size - int(np.count_nonzero(np.isfinite(piece))) for piece in pieces)
-
-    def is_cast(self, before: Stored, after: Stored) -> bool:
-        """Whether ``after`` is just ``before`` rounded to another floating-point type."""
-        if before.dtype == after.dtype or not ("float" in before.dtype and "float" in after.dtype):
-            return False
-        import torch
-
-        dtype = getattr(torch, after.dtype)
-        return all(
-            np.array_equal(torch.tensor(old).to(dtype).double().numpy(), new, equal_nan=True)
-            for old, new in self._pairs(before, after)
-        )
-
-    def _pairs(self, before: Stored, after: Stored) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        for old, new in zip(self._before.pieces(before), self._after.pieces(after), strict=True):
-            yield numbers(old, before.dtype), numbers(new, after.dtype)
-
-
-def _careful_distance(old: np.ndarray, new: np.ndarray) -> Distance:
-    old_finite, new_finite = np.isfinite(old), np.isfinite(new)
-    finite = old_finite & new_finite
-    if finite.all():
-        return Distance(_largest_change(old, new))
-    odd_old, odd_new = old[~finite], new[~finite]
-    return Distance(
-        _largest_change(old[finite], new[finite]),
-        int(np.count_nonzero(~old_finite)),
-        int(np.count_nonzero(~new_finite)),
-        int(np.count_nonzero(old_finite & ~new_finite)),
-        not np.array_equal(odd_old.real, odd_new.real, equal_nan=True)
-        or not np.array_equal(odd_old.imag, odd_new.imag, equal_nan=True),
+    largest, changed = 0.0, False
+    old_bad = new_bad = newly_bad = 0
+    for a, b in zip(_pieces(old), _pieces(new), strict=True):
+        # A finite result shows that both sides are finite, so the usual piece takes one pass.
+        are_floats = a.is_floating_point() and b.is_floating_point()
+        size = (b - a).abs_().amax().item() if are_floats else math.nan
+        if not math.isfinite(size):
+            a_finite, b_finite = a.isfinite(), b.isfinite()
+            if not (finite := a_finite & b_finite).all():
+                old_bad += int((~a_finite).sum())
+                new_bad += int((~b_finite).sum())
+                newly_bad += int((a_finite & ~b_finite).sum())
+                changed = changed or not _equal(a[~finite], b[~finite])
+                a, b = a[finite], b[finite]
+            size = _largest_change(a.numpy(), b.numpy())
+        largest = max(largest, size)
+    changed = changed or largest > tolerance
+    return result._replace(
+        changed=changed,
+        largest_change=largest,
+        only_cast=changed and _is_cast(old, new),
+        non_finite_before=old_bad,
+        non_finite_after=new_bad,
+        newly_non_finite=newly_bad,
     )
 
 
+def _pieces(tensor: Tensor) -> Iterator[Tensor]:
+    """The exact values, on the CPU and in a type that can be subtracted."""
+    tensor = tensor.detach()
+    tensor = tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
+    dtype = torch.uint8 if tensor.dtype == torch.bool else tensor.dtype
+    if dtype.is_floating_point and dtype != torch.float64:
+        dtype = torch.float32
+    for piece in _split(tensor):
+        yield piece.cpu().to(dtype).resolve_conj().resolve_neg()
+
+
+def _split(tensor: Tensor) -> Iterator[Tensor]:
+    """By shape alone, so that both sides are cut alike and a transposed one is not copied whole."""
+    if tensor.numel() > _PIECE_ELEMENTS:
+        rows = _PIECE_ELEMENTS // tensor[0].numel()
+        for part in tensor.split(rows) if rows else tensor.unbind():
+            yield from _split(part)
+    elif tensor.numel():
+        yield tensor.reshape(-1)
+
+
+def _count_non_finite(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else sum(int((~p.isfinite()).sum()) for p in _pieces(tensor))
+
+
+def _equal(a: Tensor, b: Tensor) -> bool:
+    """NaN equals NaN. The two parts of a complex number count separately."""
+    a, b = (torch.view_as_real(side.to(torch.complex128)) for side in (a, b))
+    return bool(((a == b) | (a.isnan() & b.isnan())).all())
+
+
+def _is_cast(old: Tensor, new: Tensor) -> bool:
+    """Whether ``new`` is just ``old`` rounded to another floating-point type."""
+    before, after = dtype_name(old), dtype_name(new)
+    if before == after or "float" not in before or "float" not in after:
+        return False
+    pairs = zip(_pieces(old), _pieces(new), strict=True)
+    return all(_equal(a.to(getattr(torch, after)), b) for a, b in pairs)
+
+
+@np.errstate(over="ignore")
 def _largest_change(old: np.ndarray, new: np.ndarray) -> float:
-    """For finite values. Integers give an exact ``int``."""
+    """For finite values. Integers give an exact ``int``; torch cannot subtract the unsigned."""
     if not old.size:
         return 0.0
     common = np.result_type(old, new)

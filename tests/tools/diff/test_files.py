@@ -45,6 +45,10 @@ def error_line(capsys, *arguments):
     return line
 
 
+class Options:
+    pass
+
+
 class HalfFrozen(L.LightningModule):
     def __init__(self, options):
         super().__init__()
@@ -178,6 +182,15 @@ def test_a_foreign_file_is_a_one_line_error(capsys, name, content, message):
     assert message in line
 
 
+@pytest.mark.parametrize(("dtype", "n_bytes"), [("F4", 2), ("F6_E2M3", 3)])
+def test_a_type_narrower_than_a_byte_is_refused(capsys, dtype, n_bytes):
+    entry = {"dtype": dtype, "shape": [4], "data_offsets": [0, n_bytes]}
+    header = json.dumps({"w": entry}).encode()
+    Path("narrow").write_bytes(len(header).to_bytes(8, "little") + header + bytes(n_bytes))
+
+    assert "narrow: cannot compare" in error_line(capsys, "narrow", "narrow")
+
+
 def test_missing_files_and_bad_arguments_are_one_line_errors(tmp_path, capsys):
     index = write_shards(tmp_path / "shards")
     os.remove("shards/model-2-of-2.safetensors")
@@ -204,6 +217,15 @@ def test_code_in_a_checkpoint_is_not_run(capsys):
     assert not Path("ran").exists()
 
 
+def test_a_class_that_is_refused_by_name_can_be_allowed():
+    torch.save({"state_dict": WEIGHTS, "hyper_parameters": Options()}, "last.ckpt")
+
+    with pytest.raises(InputError, match=r"holds \S+\.Options that"):
+        diff("last.ckpt", "good")
+    with torch.serialization.safe_globals([Options]):
+        assert diff("last.ckpt", "good").same
+
+
 @pytest.mark.parametrize(
     ("source", "message"),
     [
@@ -218,24 +240,37 @@ def test_objects_without_named_values_are_refused(source, message):
         diff("good", source)
 
 
-@pytest.mark.parametrize("arguments", [["--help"], ["diff", "good", "good"]])
-def test_help_and_safetensors_need_no_torch(arguments):
+@pytest.mark.parametrize(
+    ("arguments", "unwanted"),
+    [
+        (["--help"], {"torch", "lightning"}),
+        (["diff", "--help"], {"torch", "lightning"}),
+        (["diff", "good", "good"], {"lightning"}),
+    ],
+)
+def test_help_needs_no_torch_and_a_diff_no_lightning(arguments, unwanted):
     command = [sys.executable, "-X", "importtime", "-m", "lightning_nndebug", *arguments]
 
     log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
 
     imported = {line.rpartition("|")[2].strip() for line in log.splitlines()}
     assert "lightning_nndebug.cli" in imported
-    assert not imported & {"torch", "lightning"}
+    assert not imported & unwanted
 
 
+# The kernel keeps no peak of anonymous memory, so a thread samples it.
 PEAK_GROWTH = """
-import re, torch
+import re, time
+from concurrent.futures import ThreadPoolExecutor
 from lightning_nndebug.tools.diff import diff
-def peak(): return int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
-start = peak()
-assert diff("big.pt", "big.safetensors").same
-print((peak() - start) // 1024)
+def held(): return int(re.search(r"RssAnon:\\s*(\\d+)", open("/proc/self/status").read())[1])
+start = peak = held()
+result = ThreadPoolExecutor().submit(diff, "big.pt", "big.safetensors")
+while not result.done():
+    peak = max(peak, held())
+    time.sleep(0.001)
+assert result.result().same
+print((peak - start) // 1024)
 """
 
 
@@ -243,12 +278,12 @@ print((peak() - start) // 1024)
 @pytest.mark.slow
 def test_memory_does_not_grow_with_the_files():
     tensors = {str(i): torch.full((1 << 18,), float(i)) for i in range(96)}
-    tensors["large"] = torch.ones(96 << 18)
-    torch.save(tensors, "big.pt")
+    tensors["large"] = torch.ones(96, 1 << 18)
+    torch.save(tensors | {"large": tensors["large"].T.contiguous().T}, "big.pt")
     save_file(tensors, "big.safetensors")
 
     megabytes = int(subprocess.check_output([sys.executable, "-c", PEAK_GROWTH]))
 
     os.remove("big.pt")
     os.remove("big.safetensors")
-    assert megabytes < 96  # Of 384 in the two files.
+    assert megabytes < 48  # Of 384 in the two files.

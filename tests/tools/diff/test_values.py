@@ -49,6 +49,9 @@ def compare(request, tmp_path):
         (torch.int64, [-(2**63)], [2**63 - 1], True, 2**64 - 1),
         (torch.int8, [127], [-128], True, 255),
         (torch.uint8, [1], [0], True, 1),
+        (torch.uint16, [65535], [0], True, 65535),
+        (torch.uint32, [0], [2**32 - 1], True, 2**32 - 1),
+        (torch.uint64, [2**64 - 1], [2**64 - 2], True, 1),
         (torch.bool, [True, False], [False, False], True, 1),
         (torch.bool, [True, False], [True, False], False, 0),
         (torch.complex64, [1 + 1j], [4 + 5j], True, 5),
@@ -79,7 +82,7 @@ def test_every_finite_float16_is_read_exactly(flush_denormals):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float64])
-@pytest.mark.parametrize("position", [0, 65535, 65536, 200_002])
+@pytest.mark.parametrize("position", [0, 65535, 65536, 131_071, 131_072, 200_002])
 def test_one_element_is_found_anywhere_in_a_long_tensor(compare, dtype, position):
     old = torch.ones(200_003, dtype=dtype)
     old[[7, 100_000]] = NAN
@@ -126,6 +129,17 @@ def test_a_new_nan_is_not_an_update_but_an_old_mask_does_no_harm(compare):
 
     assert not compare(old, torch.tensor([2, NAN, -INF])).updated
     assert compare(old, torch.tensor([2, 1, -INF])).updated
+
+
+def test_a_quantized_tensor_is_compared_by_the_values_that_it_stands_for(tmp_path):
+    old, new = (
+        torch.quantize_per_tensor(torch.tensor([1.0, last]), scale, 0, torch.qint8)
+        for last, scale in ((2.0, 0.5), (2.25, 0.25))
+    )
+    torch.save({"w": old}, tmp_path / "old.pt")
+
+    assert diff(tmp_path / "old.pt", {"w": new}).largest.largest_change == 0.25
+    assert diff(tmp_path / "old.pt", {"w": torch.tensor([1.0, 2.0])}).same
 
 
 def test_views_and_other_layouts_are_compared_by_value(tmp_path):
