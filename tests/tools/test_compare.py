@@ -3,11 +3,14 @@
 import json
 import math
 
+import numpy as np
 import pytest
 
 import lightning_nndebug as nnd
 from lightning_nndebug.cli import main
 from lightning_nndebug.errors import InputError
+from lightning_nndebug.output.record_reader import RecordedSample
+from lightning_nndebug.tools.compare.layers import LayerPair
 from tests.support import Classifier, blobs, fit, loader, mlp
 
 
@@ -158,12 +161,30 @@ def test_a_shorter_run_at_another_cadence_agrees(base, capsys):
     assert "max_steps: 80 against 47" in printed
 
 
-def test_runs_that_fail_alike_agree_and_one_that_fails_alone_does_not(base):
-    changes = {5: lambda m: setattr(m, "factor", math.nan), 6: lambda m: setattr(m, "factor", 1)}
+@pytest.mark.parametrize("factor", [math.nan, math.inf])
+def test_runs_that_fail_alike_agree_and_one_that_fails_alone_does_not(base, factor):
+    changes = {5: lambda m: setattr(m, "factor", factor), 6: lambda m: setattr(m, "factor", 1)}
     a, b = (run(name, changes, steps=12) for name in "ab")
 
     assert nnd.compare(a, b).same
     assert (nnd.compare(base, a).step, nnd.compare(base, a).cause.what) == (5, "loss")
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "differing"),
+    [
+        (math.inf, math.inf, []),
+        (math.nan, math.nan, []),
+        (math.nan, math.inf, ["head.weight"]),
+        (math.inf, 1.0, ["head.weight"]),
+        (math.nan, 0.0, ["head.weight"]),
+    ],
+)
+def test_a_norm_that_is_not_finite_agrees_only_with_its_like(a, b, differing):
+    names = ["body.weight", "head.weight"]
+    a, b = (RecordedSample(0, None, {}, {"grad_norm": (names, np.array([1, x]))}) for x in (a, b))
+
+    assert LayerPair(a, b, 1e-6).differing() == LayerPair(b, a, 1e-6).differing() == differing
 
 
 def test_tolerance_lets_drift_pass(base):

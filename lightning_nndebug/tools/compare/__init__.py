@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
@@ -63,7 +62,7 @@ def compare(
 def _cause(
     step: int, agreed_until: int | None, partings: dict[What, Parting], pairs: list[LayerPair]
 ) -> Parting:
-    """A step runs data, loss, gradient, rate: what parts late in it cannot explain what is early.
+    """A step runs data, loss, gradient, update: what parts late in it cannot explain the rest.
 
     Batches and layers are only sampled, so the first sample from ``step`` on speaks for them.
     """
@@ -73,7 +72,7 @@ def _cause(
     if data and pair and data.step == pair.a.step and now.keys() & {"data", "loss"}:
         return data
     early = now.get("loss") or now.get("gradient norm")
-    # In steps that were not recorded, the rate has had time to move everything else.
+    # In steps that were not recorded, the learning rate has had time to move everything else.
     follows_gap = agreed_until is not None and agreed_until < step - 1
     if "learning rate" in now and (follows_gap or not early):
         return now["learning rate"]
@@ -135,15 +134,10 @@ def _columns(a: Run, b: Run, tolerance: float) -> Iterator[Parting]:
 
 
 def _settings(a: Run, b: Run) -> dict[str, tuple[object, object]]:
-    left, right = _flat(a), _flat(b)
-    pairs = {name: (left.get(name), right.get(name)) for name in {**left, **right}}
-    return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
-
-
-def _flat(run: Run) -> dict[str, Any]:
     """Thresholds and ignored names change what is reported, and not the training."""
-    settings = {**run.versions, **run.settings}
-    return {name: value for name, value in settings.items() if name not in ("thresholds", "ignore")}
+    left, right = (run.versions | run.settings for run in (a, b))
+    names = [name for name in left | right if name not in ("thresholds", "ignore")]
+    return {n: (left.get(n), right.get(n)) for n in names if left.get(n) != right.get(n)}
 
 
 def _lacking(pairs: list[LayerPair]) -> list[str]:

@@ -19,7 +19,7 @@ _NOISE = 1e-5
 
 
 def gaps(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """Relative differences. Two values that are not finite agree."""
+    """Relative differences. NaN agrees with NaN alone, and an infinity with the same infinity."""
     with np.errstate(all="ignore"):
         relative = np.abs(a - b) / np.maximum(np.abs(a), np.abs(b))
     return np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0.0, np.nan_to_num(relative, nan=1.0))
@@ -41,7 +41,7 @@ class LayerPair:
         left, right = (_by_name(sample, "grad_norm") for sample in (self.a, self.b))
         floor = _NOISE * max((norm for norm in left.values() if isfinite(norm)), default=0.0)
         tensors = {*left, *_by_name(self.a, "weight_scale")}
-        return {name for name in tensors if max(left.get(name, 0), right.get(name, 0)) < floor}
+        return {n for n in tensors if left.get(n, 0) < floor and right.get(n, 0) < floor}
 
     def _shared(self, topic: str) -> tuple[list[str], np.ndarray, np.ndarray]:
         left, right = (_by_name(sample, topic) for sample in (self.a, self.b))
