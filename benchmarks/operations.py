@@ -11,9 +11,9 @@ from torch.nn.modules.module import register_module_forward_hook
 from lightning_nndebug.backends.base import GradientReader
 from lightning_nndebug.backends.batch import thin, to_host
 from lightning_nndebug.backends.norms import norms_of
+from lightning_nndebug.checks.activations.probes import MOST_LAYERS, SAMPLED_ELEMENTS
+from lightning_nndebug.checks.parameters.weights import sampled_per_tensor
 from lightning_nndebug.core.model import has_matrix, is_layer
-from lightning_nndebug.measure.activations import MOST_LAYERS, SAMPLED_ELEMENTS
-from lightning_nndebug.measure.weights import sampled_per_tensor
 from lightning_nndebug.names import spread_evenly
 
 
@@ -56,7 +56,7 @@ class Operations(L.Callback):
             self.hook.remove()
 
     def on_before_optimizer_step(self, *args):
-        if self.is_sampled or not self.reader.glance([self.loss]):
+        if self.is_sampled or not self.reader.total_norm([self.loss]):
             self.reader.read([self.loss])[1].tolist()
         if self.is_sampled:
             to_host(self.views)

@@ -9,7 +9,7 @@ import lightning as L
 import pytest
 
 import lightning_nndebug as nnd
-from lightning_nndebug.rules import RULES
+from lightning_nndebug.checks.causes import RULES
 from tests.support import ROOT, Classifier, loader
 
 PAGES = [ROOT / "README.md", ROOT / "scorecard/README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -12,11 +12,6 @@ from lightning_nndebug.errors import InputError
 from lightning_nndebug.output.text import wrapped
 
 _TERMINAL_WIDTH, _PAGE_WIDTH = 80, 100
-_BASES = {
-    "fact": "A fact, read off the run.",
-    "experiment": "An experiment on a replay.",
-    "heuristic": "A heuristic, with limits that were chosen.",
-}
 _PAGE_HEAD = """\
 # Rules
 
@@ -24,13 +19,14 @@ _PAGE_HEAD = """\
 
 Every finding names its rule. `nndebug explain RULE` prints the same text in a terminal, and
 `ignore=["RULE"]` silences the rule. The rules are grouped by their rung on the debugging ladder.
+A rule's basis is a fact read off the run, an experiment on a replay, or a heuristic, whose limits
+were chosen.
 """
 
 
 def sections(rule: Rule) -> dict[str, str]:
     """A rule's docstring by heading, unwrapped. What precedes the first heading is "Meaning"."""
     parts = ["Meaning", *re.split(r"^(\S[^\n.]*):\n(?= )", rule.doc, flags=re.MULTILINE)]
-    parts[2:2] = "Basis", _BASES[rule.basis]
     return {
         heading: " ".join(text.split()).replace("``", "`")
         for heading, text in zip(parts[::2], parts[1::2], strict=True)
@@ -51,7 +47,11 @@ def explain(rule_id: str | None = None) -> str:
             "'nndebug explain' lists all."
         )
     described = sections(RULES[rule_id])
-    paragraphs = [wrapped(described.pop("Meaning"), _TERMINAL_WIDTH, f"{rule_id}: ", "  ")]
+    paragraphs = [
+        wrapped(
+            described.pop("Meaning"), _TERMINAL_WIDTH, f"{rule_id} ({RULES[rule_id].basis}): ", "  "
+        )
+    ]
     for heading, text in described.items():
         paragraphs.append(f"{heading}:\n{wrapped(text, _TERMINAL_WIDTH, '  ', '  ')}")
     return "\n\n".join(paragraphs)
@@ -59,7 +59,7 @@ def explain(rule_id: str | None = None) -> str:
 
 def rules_page() -> str:
     """The text of docs/rules.md."""
-    table = ["| Rung | Rule | Meaning |", "|---|---|---|"]
+    table = ["| Rung | Rule | Basis | Meaning |", "|---|---|---|---|"]
     entries = []
     for rung, rules in _by_rung().items():
         entries.append(f"## {rung.capitalize()}")
@@ -67,7 +67,7 @@ def rules_page() -> str:
             described = sections(rule)
             meaning = described.pop("Meaning")
             cell = meaning.replace("|", r"\|")
-            table.append(f"| {rung} | [`{rule.id}`](#{rule.id}) | {cell} |")
+            table.append(f"| {rung} | [`{rule.id}`](#{rule.id}) | {rule.basis} | {cell} |")
             points = [
                 wrapped(f"**{h}:** {text}", _PAGE_WIDTH, "- ", "  ")
                 for h, text in described.items()

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 import lightning_nndebug as nnd
-from lightning_nndebug.measure.units import RectifierProbe
-from lightning_nndebug.rules import RULES
+from lightning_nndebug.checks.causes import RULES
+from lightning_nndebug.checks.units.probes import RectifierProbe
 from tests.support import Classifier, alarms, fit, mlp, rules
 
 FIELDS = [field.name for field in dataclasses.fields(nnd.Thresholds)]
@@ -97,7 +97,7 @@ def test_an_internal_error_turns_one_check_off_once_and_loudly(monkeypatch, caps
 
 
 def test_the_suite_runs_every_rule_that_applies_to_a_trainer():
-    from lightning_nndebug.rules.plain_loop import LOOP_RULES
+    from lightning_nndebug.checks.optimizer.scaler import LOOP_RULES
 
     covered = {rule.id for callback in nnd.default_callbacks() for rule in callback.rules}
 

@@ -10,8 +10,9 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import lightning_nndebug as nnd
-from lightning_nndebug.core.run import History, Step, Track
-from lightning_nndebug.rules.spikes import gradient_spike
+from lightning_nndebug.checks.gradients.spikes import gradient_spike
+from lightning_nndebug.core.facts import Facts
+from lightning_nndebug.core.run import Run, Step, Track
 from scorecard import CASES
 from scorecard.harm import held_out_loss
 from tests.support import fit
@@ -120,13 +121,12 @@ def test_the_guard_rescues_a_run_with_missing_value_codes():
 
 def reported_step(norms):
     """Runs the rule as seldom as a fit may."""
-    history = History(tracks=[Track()])
+    run = Run(tracks=[Track()])
     for number, norm in enumerate(norms):
-        history.tracks[0].add(Step(number, 1.0 + norm / 10, norm, 1e-3))
-        history.finished = number == len(norms) - 1
-        if number % 800 == 799 or history.finished:
-            finding = gradient_spike.judge(history, nnd.Thresholds())
-            if finding is not None:
+        run.tracks[0].add(Step(number, 1.0 + norm / 10, norm, 1e-3))
+        run.finished = number == len(norms) - 1
+        if number % 800 == 799 or run.finished:
+            for finding in gradient_spike.judge(Facts(run), nnd.Thresholds()):
                 return finding.evidence["at_step"]
     return None
 

@@ -8,11 +8,13 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import lightning_nndebug as nnd
-from lightning_nndebug.core.run import History, Step, Track
-from lightning_nndebug.facts.model import Gradients, Parameter, Wiring
-from lightning_nndebug.measure import pairing
-from lightning_nndebug.measure.pairing import gains_steadily
-from lightning_nndebug.rules.gradients import fading
+from lightning_nndebug.checks.gradients.rules import Gradients, Matrices
+from lightning_nndebug.checks.loss.learning import Learning
+from lightning_nndebug.checks.loss.rules import Baseline, Objective
+from lightning_nndebug.checks.parameters.rules import Graph, Parameter, Wiring
+from lightning_nndebug.checks.progress import probes as pairing
+from lightning_nndebug.checks.progress.probes import gains_steadily
+from lightning_nndebug.core.run import Run, Step, Track
 from scorecard.architectures import Residual
 from tests.support import Classifier, blobs, fit, loader, mlp, rules
 
@@ -178,14 +180,16 @@ def test_a_small_gain_with_axes_of_one_has_not_collapsed():
 
 def test_a_gradient_that_evens_out_while_the_loss_falls_has_not_faded():
     def fading_at(last_loss):
-        history = History(tracks=[Track()])
+        run = Run(tracks=[Track()])
         shape = Parameter(4, True, "float32", True, 0, False)
-        history.wiring = Wiring(dict.fromkeys(("early", "late"), shape), 0, [], [], [], set())
-        history.first_gradients[0] = Gradients(0, {"early": 100.0, "late": 1.0})
-        history.gradients[0] = [Gradients(39, {"early": 0.5, "late": 1.0})]
+        wiring = Wiring(dict.fromkeys(("early", "late"), shape))
+        gradients = Gradients(
+            {0: {"early": 100.0, "late": 1.0}}, {0: [{"early": 0.5, "late": 1.0}]}
+        )
         for step, loss in enumerate([4.0] * 20 + [last_loss] * 20):
-            history.tracks[0].add(Step(step, loss, 1.0, 0.1))
-        return fading(history)
+            run.tracks[0].add(Step(step, loss, 1.0, 0.1))
+        progress = Learning(run, Objective(), Baseline()).progress
+        return Matrices(run, gradients, wiring, Graph()).fading(progress)
 
     assert (fading_at(2.5), fading_at(4.0)) == (2, 200)
 

@@ -8,23 +8,24 @@ from hypothesis import strategies as st
 from scipy.stats import spearmanr
 
 from lightning_nndebug import Finding, Thresholds
+from lightning_nndebug.checks.causes import RULES
+from lightning_nndebug.checks.loss.learning import trend
+from lightning_nndebug.checks.loss.rules import Baseline
+from lightning_nndebug.checks.optimizer.schedule import Schedule, Schedules
 from lightning_nndebug.core.diagnosis import fold
-from lightning_nndebug.core.run import CURVE_POINTS, History, Plan, Step, Track
-from lightning_nndebug.facts.run import Schedule
-from lightning_nndebug.rules import RULES
-from lightning_nndebug.rules.progress import trend
+from lightning_nndebug.core.facts import Facts
+from lightning_nndebug.core.run import CURVE_POINTS, Plan, Run, Step, Track
 
 
-def history_of(losses, norm=1.0, baseline=None, adaptive=True, **fields):
-    history = History(tracks=[Track("SGD", adaptive)], age=len(losses), **fields)
-    history.objective.baseline = baseline
+def facts_of(losses, norm=1.0, baseline=None, adaptive=True, **fields):
+    run = Run(tracks=[Track("SGD", adaptive)], age=len(losses), **fields)
     for step, loss in enumerate(losses):
-        history.tracks[0].add(Step(step, loss, norm, 0.1))
-    return history
+        run.tracks[0].add(Step(step, loss, norm, 0.1))
+    return Facts(run, Baseline(baseline))
 
 
-def judge(rule_id, history):
-    return RULES[rule_id].judge(history, Thresholds())
+def judge(rule_id, facts):
+    return next(iter(RULES[rule_id].judge(facts, Thresholds())), None)
 
 
 def noisy(levels, spread=0.1):
@@ -45,7 +46,7 @@ def noisy(levels, spread=0.1):
     ],
 )
 def test_the_course_of_the_loss(rule_id, losses, fires):
-    assert (judge(rule_id, history_of(losses, baseline=2.3)) is not None) == fires
+    assert (judge(rule_id, facts_of(losses, baseline=2.3)) is not None) == fires
 
 
 @pytest.mark.parametrize(
@@ -58,11 +59,9 @@ def test_the_course_of_the_loss(rule_id, losses, fires):
     ],
 )
 def test_clipping_is_an_alarm_only_where_it_starves_the_run(norm, adaptive, final_loss, severity):
-    history = history_of(
-        [2.3] * 10 + [final_loss] * 90, norm, 2.3, adaptive, plan=Plan(clip_norm=1.0)
-    )
+    facts = facts_of([2.3] * 10 + [final_loss] * 90, norm, 2.3, adaptive, plan=Plan(clip_norm=1.0))
 
-    assert getattr(judge("constant-clipping", history), "severity", None) == severity
+    assert getattr(judge("constant-clipping", facts), "severity", None) == severity
 
 
 @pytest.mark.parametrize(
@@ -75,21 +74,21 @@ def test_clipping_is_an_alarm_only_where_it_starves_the_run(norm, adaptive, fina
     ],
 )
 def test_waiting_for_data(timings, fires):
-    history = History()
-    history.timings.extend(timings)
+    facts = Facts()
+    facts[Run].timings.extend(timings)
 
-    assert (judge("data-wait", history) is not None) == fires
+    assert (judge("data-wait", facts) is not None) == fires
 
 
 @pytest.mark.parametrize(("planned", "fires"), [(300, True), (100_000, False)])
 def test_a_long_run_may_start_slowly(planned, fires):
-    history = history_of(noisy([2.3] * 200, 0.02), baseline=2.3, plan=Plan(steps=planned))
+    facts = facts_of(noisy([2.3] * 200, 0.02), baseline=2.3, plan=Plan(steps=planned))
 
-    assert (judge("labels-unrelated", history) is not None) == fires
+    assert (judge("labels-unrelated", facts) is not None) == fires
 
 
 def test_the_curve_of_a_long_run_is_bounded_and_spans_it():
-    track = history_of([1 / (step + 1) for step in range(50_000)]).tracks[0]
+    track = facts_of([1 / (step + 1) for step in range(50_000)])[Run].tracks[0]
 
     assert CURVE_POINTS / 2 <= len(track.curve) < CURVE_POINTS
     assert (track.curve[0].step < 1000, track.curve[-1].step > 49_000) == (True, True)
@@ -106,9 +105,10 @@ def test_the_trend_is_spearmans_correlation_also_with_ties(values):
 def test_only_a_metric_that_rises_calls_for_another_plateau_mode(monitored, fires):
     schedule = Schedule("ReduceLROnPlateau", "epoch", 0.1, 0)
     schedule.mode, schedule.monitor, schedule.monitored = "min", "score", list(monitored)
-    history = history_of([2.0 * 0.97**i for i in range(100)], schedules=[schedule])
+    facts = facts_of([2.0 * 0.97**i for i in range(100)])
+    facts.put(Schedules([schedule]))
 
-    assert (judge("lr-schedule", history) is not None) == fires
+    assert (judge("lr-schedule", facts) is not None) == fires
 
 
 findings = st.lists(
@@ -128,9 +128,9 @@ findings = st.lists(
 @settings(max_examples=200, derandomize=True, deadline=None)
 @given(findings, st.randoms(use_true_random=False))
 def test_folding_loses_nothing_and_ignores_the_order_of_discovery(found, order):
-    causes = fold(found)
+    causes = fold(found, RULES)
 
     kept = [finding.rule for cause in causes for finding in (cause, *cause.symptoms)]
     assert sorted(kept) == sorted(finding.rule for finding in found)
     assert all(cause.is_alarm for cause in causes if cause.symptoms)
-    assert fold(order.sample(found, len(found))) == causes
+    assert fold(order.sample(found, len(found)), RULES) == causes

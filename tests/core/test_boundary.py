@@ -20,13 +20,14 @@ import torch.nn.functional as F
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 
 import lightning_nndebug as nnd
+from lightning_nndebug.checks.causes import RULES
 from lightning_nndebug.core.check import Check
 from lightning_nndebug.core.diagnosis import Diagnosis
 from lightning_nndebug.core.probe import Probe
+from lightning_nndebug.core.run import Run
+from lightning_nndebug.core.sink import Sink
 from lightning_nndebug.integrations.lightning.driver import driver_of
 from lightning_nndebug.output import console
-from lightning_nndebug.output.sink import Sink
-from lightning_nndebug.rules import RULES
 from tests.callbacks.test_guards import Weighted, loss_scaling, weighted
 from tests.callbacks.test_lifecycle import RawOptimizer, assert_no_hooks
 from tests.integrations import test_watch as plain
@@ -92,7 +93,7 @@ def break_it(monkeypatch, target, name=None, after=0):
 
 def subclasses(base):
     for module in pkgutil.walk_packages(nnd.__path__, f"{PACKAGE}."):
-        if module.name.split(".")[1] in ("callbacks", "checks", "measure", "output"):
+        if module.name.split(".")[1] in ("callbacks", "checks", "output"):
             import_module(module.name)
     found, waiting = set(), [base]
     while waiting:
@@ -108,7 +109,10 @@ def overridden(base):
         pytest.param(kind, name, id=f"{kind.__name__}.{name}")
         for kind in subclasses(base)
         for name, member in vars(kind).items()
-        if callable(member) and name in vars(base) and (name != "__init__" or base is not Check)
+        if callable(member)
+        and hasattr(base, name)
+        and name not in vars(object).keys() - {"__init__"}
+        and (name != "__init__" or base is not Check)
     ]
 
 
@@ -154,11 +158,11 @@ def break_rules(monkeypatch, rule_ids):
     """Each runs at the first chance, whatever it would wait for, and raises."""
     add = Diagnosis.add
 
-    def fail(history, limits):
+    def fail():
         raise ZeroDivisionError("planted")
 
     def add_broken(self, found, thresholds):
-        broken = {"judge": fail, "needs": (), "reads": ("steps",), "min_steps": 0}
+        broken = {"function": fail, "needs": (Run,), "min_steps": 0}
         add(self, [replace(r, **broken) if r.id in rule_ids else r for r in found], thresholds)
 
     monkeypatch.setattr(Diagnosis, "add", add_broken)
@@ -175,7 +179,8 @@ def test_each_rule_may_raise(rule_ids, monkeypatch, capsys):
 
     trainer, state = short_fit(suite, 3)
 
-    in_force = rule_ids & {rule.id for callback in suite for rule in callback.rules}
+    brought = (callback for callback in suite if not isinstance(callback, nnd.RankConsistency))
+    in_force = rule_ids & {rule.id for callback in brought for rule in callback.rules}
     assert_contained(trainer, state, in_force, capsys, steps=3)
     assert all("planted" in driver_of(trainer).summary.not_checked[rule] for rule in in_force)
 
@@ -183,17 +188,17 @@ def test_each_rule_may_raise(rule_ids, monkeypatch, capsys):
 @pytest.mark.parametrize(
     ("target", "after"),
     [
-        ("loops.trainer.TrainerFit", 0),
+        ("integrations.lightning.driver.TrainerFit", 0),
         ("output.sinks.standard_sinks", 0),
-        ("callbacks.dead_relu.DeadReLU.probes", 0),
-        ("loops.trainer.logger_step", 5),
-        ("measure.window.Window.add", 1),
-        ("sampler.Sampler.note_loss", 2),
-        ("measure.steps.StepMeter.measure", 10),
+        ("callbacks.diagnostics.DataCheck.probes", 0),
+        ("integrations.lightning.private.logger_step", 5),
+        ("core.undo.window.Window.add", 1),
+        ("core.sampler.Sampler.on_loss", 2),
+        ("core.meter.StepMeter.measure", 10),
         ("core.updates.Updates.conclude", 3),
-        ("loops.trainer.validation_metrics", 0),
-        ("loops.trainer.state_of", 0),
-        ("measure.probe.Probe.close", 0),
+        ("integrations.lightning.private.evaluation_metrics", 0),
+        ("integrations.lightning.driver.save", 0),
+        ("core.probe.Probe.close", 0),
     ],
 )
 def test_an_error_on_the_way_turns_the_monitor_off_once(target, after, monkeypatch, capsys):
@@ -225,10 +230,10 @@ def test_a_check_that_fails_takes_no_other_with_it(monkeypatch, capsys):
 @pytest.mark.parametrize(
     "target",
     [
-        "forensics.inquiry.rerun",
-        "forensics.inquiry.Inquiry.save",
-        "measure.ruin.RuinProbe.check",
-        "measure.ruin.RuinProbe.begin_sample",
+        "checks.non_finite.inquiry.rerun",
+        "checks.non_finite.inquiry.Inquiry.save",
+        "checks.non_finite.probes.RuinProbe.check",
+        "checks.non_finite.probes.RuinProbe.begin_sample",
     ],
 )
 def test_a_guard_that_cannot_explain_still_skips(target, monkeypatch):
@@ -249,7 +254,7 @@ def test_a_guard_that_cannot_explain_still_skips(target, monkeypatch):
 
 def test_the_tests_own_setting_raises_what_would_be_contained(monkeypatch):
     monkeypatch.setenv("NNDEBUG_RAISE_INTERNAL_ERRORS", "1")
-    break_it(monkeypatch, "forensics.inquiry.rerun")
+    break_it(monkeypatch, "checks.non_finite.inquiry.rerun")
 
     with pytest.raises(ZeroDivisionError, match="planted"):
         fit(Weighted(), loader(*weighted(3, {1: math.nan})), [nnd.NonFiniteGuard()])
@@ -275,15 +280,15 @@ def test_the_users_own_exception_passes_through_our_step(where):
 @pytest.mark.parametrize(
     ("target", "after"),
     [
-        ("loops.watch.open_outputs", 0),
-        ("loops.watch_fit.backend_for", 0),
-        ("loops.watch_fit.LoopFit.read_loader", 0),
-        ("monitor.Monitor.begin_batch", 2),
-        ("monitor.Monitor.before_backward", 2),
-        ("core.backward.BackwardReadings.measure", 2),
-        ("monitor.Monitor.before_update", 2),
-        ("monitor.Monitor.begin_validation_batch", 0),
-        ("monitor.Monitor.finish", 0),
+        ("callbacks.watch.open_outputs", 0),
+        ("integrations.plain.fit.backend_for", 0),
+        ("integrations.plain.fit.LoopFit.read_loader", 0),
+        ("core.monitor.Monitor.begin_batch", 2),
+        ("core.monitor.Monitor.before_backward", 2),
+        ("integrations.backward.BackwardReadings.measure", 2),
+        ("core.monitor.Monitor.before_update", 2),
+        ("core.monitor.Monitor.begin_evaluation_batch", 0),
+        ("core.monitor.Monitor.finish", 0),
     ],
 )
 def test_a_plain_loop_goes_on_too(target, after, monkeypatch):

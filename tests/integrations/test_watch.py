@@ -41,7 +41,7 @@ def logged(tag):
 
 
 def steps_of(watcher, index=0):
-    return list(watcher._monitor.history.tracks[index].recent)
+    return list(watcher._monitor.run.tracks[index].recent)
 
 
 class Unwatched:

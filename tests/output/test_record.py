@@ -13,11 +13,13 @@ import pytest
 import torch
 
 import lightning_nndebug as nnd
+from lightning_nndebug.checks.causes import RULES
 from lightning_nndebug.cli import main
-from lightning_nndebug.core.probe import Sample
+from lightning_nndebug.core.facts import Facts
 from lightning_nndebug.core.publisher import Publisher
 from lightning_nndebug.core.reporter import Reporter
-from lightning_nndebug.core.run import History, Step, Track
+from lightning_nndebug.core.run import Run, Step, Track
+from lightning_nndebug.core.sink import Sample, Sink
 from lightning_nndebug.errors import InputError
 from lightning_nndebug.finding import Summary
 from lightning_nndebug.output.record_reader import read_run
@@ -178,18 +180,18 @@ def test_a_wrong_path_is_named_with_the_run_that_may_be_meant():
 
 
 def test_a_long_run_stays_within_the_stated_size():
-    history, steps = History(), 160_000
-    history.tracks.append(track := Track())
-    reporter = Reporter(history, [RecordSink(Path("nndebug"), {})])
-    reporter.emit("begin", history)
-    sampler = SimpleNamespace(shown=[None], probes=[], show=lambda step, probes: Sample(step))
-    publisher = Publisher(SimpleNamespace(history=history), sampler, reporter)
+    course, steps = Run(), 160_000
+    course.tracks.append(track := Track())
+    reporter = Reporter(Facts(course), RULES, [RecordSink(Path("nndebug"), {})])
+    reporter.each(Sink.begin)
+    sampler = SimpleNamespace(shown=[None], members=[], show=lambda step, probes: Sample(step))
+    publisher = Publisher(SimpleNamespace(run=course), sampler, reporter)
     for step in range(steps):
-        history.step = history.age = step
+        course.step = course.age = step
         track.add(Step(step, 1 / 3, 1 / 7, 1e-3 / 3))
         if step % 50 == 49:
             publisher.note_sample()
-    reporter.emit("finish", Summary(steps, steps - 1, [], [], {}, []))
+    reporter.each(Sink.finish, Summary(steps, steps - 1, [], [], {}, []))
 
     run = read_run(".")
 

@@ -1,7 +1,7 @@
 """Gets the recording of a real Trainer's first step, and hands it over before the first update."""
 
 import lightning_nndebug as nnd
-from lightning_nndebug.checks.preflight.first_step import FirstStepProbe
+from lightning_nndebug.checks.preflight.probes import FirstStepProbe
 from tests.support import fit
 
 

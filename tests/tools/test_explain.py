@@ -3,9 +3,9 @@ import sys
 
 import pytest
 
+from lightning_nndebug.checks.causes import RULES
 from lightning_nndebug.cli import main
-from lightning_nndebug.rules import RULES
-from lightning_nndebug.rules.rule import Rule
+from lightning_nndebug.core.rule import Rule
 from lightning_nndebug.tools.explain import rules_page, sections
 from tests.support import ROOT
 
@@ -19,7 +19,7 @@ def test_every_rule_documents_itself(rule_id):
 
 
 def test_a_docstring_is_split_at_its_headings_only():
-    def judge(history, limits):
+    def judge():
         """The ``loss`` is
         odd.
 
@@ -31,7 +31,7 @@ def test_a_docstring_is_split_at_its_headings_only():
             Mend it.
         """
 
-    assert sections(Rule("odd-loss", judge, "loss", ())) == {
+    assert sections(Rule(judge, "odd-loss", "loss", "fact", ())) == {
         "Meaning": "The `loss` is odd.",
         "Evidence": "Two things: this and that.",
         "Fix": "Mend it.",
@@ -43,7 +43,11 @@ def test_explain_prints_every_word_of_the_docstring(capsys):
         assert main(["explain", rule.id]) == 0
 
         printed = capsys.readouterr().out
-        assert printed.split() == [f"{rule.id}:", *rule.doc.replace("``", "`").split()]
+        assert printed.split() == [
+            rule.id,
+            f"({rule.basis}):",
+            *rule.doc.replace("``", "`").split(),
+        ]
 
 
 def test_without_a_rule_all_are_listed_within_80_columns(capsys):

@@ -222,10 +222,10 @@ def _dead_classes(objective: Objective, rectifiers: Rectifiers) -> Finding | Non
 
 
 @rule(
-    "symmetric-init", "forward", "fact", needs=(InitialWeights, Wiring, Gradients, Graph), min_steps=6,
+    "symmetric-init", "forward", "fact", needs=(InitialWeights, Wiring, Gradients, Graph),
     explains=("no-gradient", "dead-units", "activation-scale", "saturated-units",
         "weights-frozen", "vanishing-gradient", "exploding-gradient", "lr-too-high"),
-    requires=Capability.MATRIX_ROWS,
+    min_steps=6, requires=Capability.MATRIX_ROWS,
 )  # fmt: skip
 def symmetric_init(
     run: Run, wiring: Wiring, graph: Graph, initial: InitialWeights, gradients: Gradients

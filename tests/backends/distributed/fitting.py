@@ -12,6 +12,8 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import lightning_nndebug as nnd
 from lightning_nndebug.callbacks.base import DebugCallback
+from lightning_nndebug.checks.loss.rules import Baseline
+from lightning_nndebug.checks.parameters.rules import Weights
 from lightning_nndebug.core.probe import Probe
 from tests.backends.distributed.engines import fully_shard, strategy_for
 from tests.support import blobs, loader, make_trainer
@@ -102,8 +104,8 @@ class Seen:
 
 
 class LayerProbe(Probe):
-    def before_update(self, index, step, norms):
-        self.layers.append(norms)
+    def before_update(self, update):
+        self.layers.append(update.norms)
 
 
 class Spy(DebugCallback):
@@ -116,7 +118,7 @@ class Spy(DebugCallback):
         probe.layers = self.seen.layers
         return [probe]
 
-    def begin(self, monitor, batch):
+    def begin(self, monitor):
         self.monitor = monitor
 
     def record_step(self, index, step):
@@ -159,6 +161,6 @@ def train(
         seen.error = error
     seen.findings = list(nnd.findings(trainer)) if checks else []
     if checks:
-        seen.summary, seen.weights = spy.monitor.summary, spy.monitor.history.weights
-        seen.baseline = spy.monitor.history.objective.baseline
+        seen.summary, seen.weights = spy.monitor.summary, spy.monitor.facts.get(Weights)
+        seen.baseline = spy.monitor.facts[Baseline].loss
     return seen

@@ -15,15 +15,15 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import lightning_nndebug as nnd
+from lightning_nndebug.core.facts import Facts
 from lightning_nndebug.core.probe import Probe
-from lightning_nndebug.core.run import History
 from lightning_nndebug.integrations.lightning.driver import driver_of
 from tests.backends.distributed.fitting import BATCH, Net, Spy, local_state, rank_data, train
 from tests.core.test_boundary import overridden
 from tests.support import fit, loader
 
 # The spy learns of the monitor at the first batch, if there is one by then.
-UNBUILT = SimpleNamespace(summary=None, history=History())
+UNBUILT = SimpleNamespace(summary=None, facts=Facts())
 
 
 def suite():
@@ -61,13 +61,13 @@ def slow(*values):
 @pytest.mark.parametrize(
     ("engine", "target", "after"),
     [
-        ("ddp", "monitor.Monitor.begin_batch", 11),
-        slow("fsdp", "measure.steps.StepMeter.measure", 11),
-        slow("ddp", "callbacks.dead_relu.DeadReLU.probes", 0),
+        ("ddp", "core.monitor.Monitor.begin_batch", 11),
+        slow("fsdp", "core.meter.StepMeter.measure", 11),
+        slow("ddp", "callbacks.diagnostics.DataCheck.probes", 0),
         slow("ddp", "callbacks.non_finite_guard.NonFiniteGuard.veto", 3),
         slow("ddp", "callbacks.stop_on_finding.StopOnFinding.review", 2),
         slow("fsdp", "callbacks.weight_delta.WeightDeltaCheck.conclude", 0),
-        slow("fsdp2", "monitor.Monitor.after_update", 2),
+        slow("fsdp2", "core.monitor.Monitor.after_update", 2),
     ],
 )
 def test_an_error_on_one_rank_leaves_no_other_waiting(on_both_ranks, engine, target, after):
@@ -105,7 +105,9 @@ def with_outlier(factor):
 def test_no_rank_skips_a_step_once_one_has_given_up(on_both_ranks):
     data = partial(with_outlier, 1e6)
 
-    first, second = on_both_ranks(train_with_broken, "ddp", "monitor.Monitor.begin_batch", 11, data)
+    first, second = on_both_ranks(
+        train_with_broken, "ddp", "core.monitor.Monitor.begin_batch", 11, data
+    )
 
     assert first.states == second.states
     assert first.states[12] != first.states[11]
@@ -115,7 +117,7 @@ def test_no_rank_skips_a_step_once_one_has_given_up(on_both_ranks):
 def test_all_ranks_skip_although_one_cannot_explain(on_both_ranks):
     data = partial(with_outlier, math.nan)
 
-    for seen in on_both_ranks(train_with_broken, "ddp", "forensics.inquiry.rerun", 0, data):
+    for seen in on_both_ranks(train_with_broken, "ddp", "checks.non_finite.inquiry.rerun", 0, data):
         assert seen.states[12] == seen.states[11] != seen.states[13]
         assert seen.rules == ["non-finite", "internal-error"]
 

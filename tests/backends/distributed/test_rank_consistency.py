@@ -12,8 +12,8 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import lightning_nndebug as nnd
+from lightning_nndebug.checks.ranks.probes import find_difference
 from lightning_nndebug.integrations.lightning.driver import driver_of
-from lightning_nndebug.measure.ranks import find_difference
 from tests.backends.distributed.engines import ENGINES
 from tests.backends.distributed.fitting import BATCH, Net, rank_data, train
 from tests.support import Classifier, blobs, fit, loader

@@ -11,6 +11,12 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.data import DataLoader
 
 import lightning_nndebug as nnd
+from lightning_nndebug.checks.activations.rules import Activations
+from lightning_nndebug.checks.data.rules import Inputs, Repeats, ValidationRows
+from lightning_nndebug.checks.loss.rules import Baseline
+from lightning_nndebug.checks.non_finite.rules import NonFinite
+from lightning_nndebug.checks.parameters.rules import Weights
+from lightning_nndebug.checks.units.rules import Rectifiers
 from tests.backends.tensors.watching import Model, rms, watched
 from tests.support import blobs, loader, mlp
 
@@ -68,14 +74,16 @@ def test_a_batch_in_any_layout_is_measured_like_a_dense_one(form):
 
     monitor, alarms = watched(AnyLayout(), batches(FORMS[form], *mostly_zero()))
 
-    seen, expected = monitor.history, dense.history
+    seen, expected = monitor.facts, dense.facts
     assert alarms == []
-    assert asdict(seen.inputs["net.0"]) == pytest.approx(asdict(expected.inputs["net.0"]))
-    assert seen.activations.sites == expected.activations.sites
-    assert seen.activations.std == pytest.approx(expected.activations.std, rel=1e-4)
-    assert seen.rectifiers["net.2"].units == 32
-    assert seen.objective.baseline == pytest.approx(expected.objective.baseline)
-    assert seen.repeats.batches == 12
+    assert asdict(seen[Inputs].layers["net.0"]) == pytest.approx(
+        asdict(expected[Inputs].layers["net.0"])
+    )
+    assert seen[Activations].latest.sites == expected[Activations].latest.sites
+    assert seen[Activations].latest.std == pytest.approx(expected[Activations].latest.std, rel=1e-4)
+    assert seen[Rectifiers].sites["net.2"].units == 32
+    assert seen[Baseline].loss == pytest.approx(expected[Baseline].loss)
+    assert seen[Repeats].batches == 12
 
 
 @pytest.mark.slow
@@ -87,7 +95,7 @@ def test_batches_with_equal_labels_are_told_apart_by_their_inputs(form):
     different, _ = watched(AnyLayout(), batches(FORMS[form], x, labels))
     same, _ = watched(AnyLayout(), batches(FORMS[form], x[:16].repeat(16, 1), labels))
 
-    assert (different.history.repeats.repeated, same.history.repeats.repeated) == (0, 11)
+    assert (different.facts[Repeats].repeated, same.facts[Repeats].repeated) == (0, 11)
 
 
 @pytest.mark.slow
@@ -100,7 +108,7 @@ def test_sparse_validation_rows_are_compared_with_the_training_rows(form):
         AnyLayout(), batches(FORMS[form], *train), val=batches(FORMS[form], *half_new)
     )
 
-    repeats = monitor.history.repeats
+    repeats = monitor.facts[ValidationRows]
     assert (repeats.validation_rows, repeats.shared_rows) == (64, 32)
 
 
@@ -129,7 +137,7 @@ def test_nested_operands_of_a_loss_give_the_loss_of_guessing(loss):
     monitor, alarms = watched(NestedRegression(loss), loader(x, x[:, :3] * 2))
 
     assert alarms == []
-    assert monitor.history.objective.baseline == pytest.approx(4, rel=0.15)
+    assert monitor.facts[Baseline].loss == pytest.approx(4, rel=0.15)
 
 
 class SparseLinear(nn.Module):
@@ -215,12 +223,12 @@ def test_unusual_weights_are_measured_and_a_nan_is_skipped(layer):
 
     monitor, alarms = watched(model, loader(x, y))
 
-    weights = monitor.history.weights
+    weights = monitor.facts[Weights]
     scales = dict(zip(weights.names, weights.first_scale, strict=True))
     assert {name: scales[name] for name in first} == pytest.approx(first, rel=1e-4)
     assert weights.changed[weights.size > 0].all()
     assert alarms == ["non-finite"]
-    assert monitor.history.ruined is None
+    assert monitor.facts[NonFinite].ruined is None
 
 
 class ComplexRegression(Model):

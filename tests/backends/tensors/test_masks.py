@@ -8,6 +8,8 @@ import torch
 from torch import nn
 
 import lightning_nndebug as nnd
+from lightning_nndebug.checks.non_finite.rules import NonFinite
+from lightning_nndebug.checks.parameters.rules import Weights
 from tests.backends.tensors.watching import Model, rms, watched
 from tests.support import alarms, assert_identical, blobs, fit, loader, make_trainer, mlp
 
@@ -59,8 +61,8 @@ def test_a_masked_weight_is_measured_by_the_rest_and_survives_a_bad_batch(width)
 
     monitor, found = watched(model, loader(x, y), max_steps=10)
 
-    weights = monitor.history.weights
-    assert (found, monitor.history.ruined) == (["non-finite"], None)
+    weights = monitor.facts[Weights]
+    assert (found, monitor.facts[NonFinite].ruined) == (["non-finite"], None)
     assert np.isfinite([weights.update, weights.travel]).all()
     expected = rms(model.gate.nan_to_num(neginf=0.0))
     assert weights.scale[weights.names.index("gate")] == pytest.approx(expected, rel=1e-4)
@@ -115,4 +117,4 @@ def test_a_frozen_weight_may_hold_anything():
 
     monitor, found = watched(model)
 
-    assert (found, monitor.history.ruined) == ([], None)
+    assert (found, monitor.facts[NonFinite].ruined) == ([], None)

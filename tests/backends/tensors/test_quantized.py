@@ -5,6 +5,9 @@ import torch
 from torch import nn
 from torch.ao import quantization
 
+from lightning_nndebug.checks.activations.rules import Activations
+from lightning_nndebug.checks.non_finite.rules import NonFinite
+from lightning_nndebug.checks.parameters.rules import Weights, Wiring
 from tests.backends.tensors.watching import Model, rms, watched
 from tests.support import blobs, loader
 
@@ -90,11 +93,11 @@ def with_a_nan():
 def test_a_frozen_quantized_layer_is_no_ruin_and_a_nan_is_skipped(layer):
     monitor, alarms = watched(around(layer), with_a_nan())
 
-    history = monitor.history
+    facts, nans = monitor.facts, monitor.facts[NonFinite]
     assert alarms == ["non-finite"]
-    assert (history.first_bad_step.step, history.ruined) == (10, None)
-    assert {"net.0", "net.3"} < set(history.activations.sites)
-    assert {p.size for p in history.wiring.parameters.values() if not p.trainable} <= {64 * 64}
+    assert (nans.first_bad_step.step, nans.ruined) == (10, None)
+    assert {"net.0", "net.3"} < set(facts[Activations].latest.sites)
+    assert {p.size for p in facts[Wiring].parameters.values() if not p.trainable} <= {64 * 64}
 
 
 def test_packed_codes_that_ask_for_a_gradient_are_no_ruin():
@@ -103,8 +106,8 @@ def test_packed_codes_that_ask_for_a_gradient_are_no_ruin():
     monitor, _ = watched(model, with_a_nan())
 
     assert model.net[1][0].weight.data.isnan().any()
-    assert monitor.history.ruined is None
-    assert "net.1.0.weight" not in monitor.history.weights.names
+    assert monitor.facts[NonFinite].ruined is None
+    assert "net.1.0.weight" not in monitor.facts[Weights].names
 
 
 def aware_of_quantization():
@@ -117,7 +120,7 @@ def test_quantization_aware_training_is_healthy():
     monitor, alarms = watched(around(aware_of_quantization))
 
     assert alarms == []
-    assert monitor.history.weights.changed.all()
+    assert monitor.facts[Weights].changed.all()
 
 
 @pytest.mark.parametrize(
@@ -137,7 +140,7 @@ def test_trained_torchao_weights_are_measured_by_their_values(recipe):
     with torch.compiler.set_stance("force_eager"):
         monitor, alarms = watched(model, with_a_nan())
 
-    weights = monitor.history.weights
+    weights = monitor.facts[Weights]
     position = weights.names.index("net.1.0.weight")
     assert alarms == ["non-finite"]
     assert weights.first_scale[position] == pytest.approx(first, rel=0.01)

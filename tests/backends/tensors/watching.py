@@ -13,7 +13,7 @@ STEPS = 12
 
 
 class Witness(DebugCallback):
-    def begin(self, monitor, batch):
+    def begin(self, monitor):
         self.monitor = monitor
 
 
@@ -34,7 +34,7 @@ def watched(model, data=None, **options):
     witness = Witness()
     callbacks = [witness, *nnd.default_callbacks()]
     trainer = fit(model, data, callbacks, **{"max_steps": STEPS, **options})
-    steps = witness.monitor.history.tracks[0].recent
+    steps = witness.monitor.run.tracks[0].recent
     assert [step.norm for step in steps] == pytest.approx(model.norms, rel=1e-3, nan_ok=True)
     return witness.monitor, [finding.rule for finding in alarms(trainer)]
 

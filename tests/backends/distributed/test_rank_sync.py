@@ -10,9 +10,9 @@ import pytest
 import torch.distributed as dist
 
 import lightning_nndebug as nnd
-from lightning_nndebug.measure.activations import ActivationProbe
-from lightning_nndebug.measure.ranks_loss import FixedBatchProbe
-from lightning_nndebug.measure.weights import WeightProbe
+from lightning_nndebug.checks.activations.probes import ActivationProbe
+from lightning_nndebug.checks.parameters.weights import WeightProbe
+from lightning_nndebug.checks.ranks.fixed_batch import FixedBatchProbe
 from tests.backends.distributed.fitting import Net, train
 
 
@@ -20,7 +20,7 @@ def train_with_broken(engine, probe, method, rank):
     working = getattr(probe, method)
 
     def fail(self, *args):
-        if dist.get_rank() == rank and self.history.age >= 2:
+        if dist.get_rank() == rank and self.run.age >= 2:
             raise ZeroDivisionError("planted")
         return working(self, *args)
 
