@@ -19,7 +19,7 @@ def blocks(page, language="python"):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
-@pytest.mark.parametrize("page", ["callbacks", "thresholds", "architecture"])
+@pytest.mark.parametrize("page", ["callbacks", "thresholds"])
 def test_the_examples_run(page):
     examples = blocks(f"docs/{page}.md")
 

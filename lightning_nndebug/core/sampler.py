@@ -170,6 +170,7 @@ class Sampler(Listeners[Probe]):
             hidden = ("layers",) if sees_loss else ("layers", "loss")
             kinds = (k for probe in self.members for k in probe.makes if k.seen_in in hidden)
             self._fit.facts.incomplete.update(dict.fromkeys(kinds, _COMPILED))
+        forward.lineage.criteria, forward.lineage.difference = [], None  # They hold the logits.
 
     def end(self) -> None:
         self.among(self.due, Probe.end_sample)

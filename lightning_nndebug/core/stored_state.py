@@ -17,7 +17,8 @@ EMPTY_STATE: Mapping[str, Any] = {"version": STATE_VERSION, "tracks": [], "check
 def save(monitor: Monitor, event: Save) -> dict[str, Any]:
     """Under ``checks`` goes what each check and each probe keeps, by the name of its class."""
     monitor.meter.drain()
-    kept = {
+    kept: dict[str, Any] = {type(check).__name__: {} for check in monitor.roster.members}
+    kept |= {
         type(member).__name__: state
         for listeners in _keepers(monitor)
         for member in listeners.members

@@ -4,6 +4,7 @@ from dataclasses import replace
 from importlib import import_module
 
 import pytest
+from torch.utils.data import DataLoader
 
 import lightning_nndebug as nnd
 import scorecard
@@ -11,7 +12,7 @@ from lightning_nndebug.callbacks.base import DebugCallback
 from lightning_nndebug.checks.causes import RULES
 from lightning_nndebug.core.facts import Fact
 from lightning_nndebug.core.probe import maker_of
-from tests.support import Classifier, blobs, fit, loader
+from tests.support import Classifier, blobs, fit
 from tests.test_docs import blocks
 
 
@@ -46,7 +47,8 @@ def test_the_check_of_the_architecture_page_takes_two_files_and_a_line(tmp_path,
             return super().training_step((batch["x"], batch["labels"]), batch_idx)
 
     def found(labels):
-        batches = [{"x": x, "labels": labels(y)} for x, y in loader(*blobs(32))]
+        rows = [{"x": x, "labels": labels(y)} for x, y in zip(*blobs(32), strict=True)]
+        batches = DataLoader(rows, 16)
         return [(f.rule, f.where) for f in nnd.findings(fit(Named(), batches, [Tokens()]))]
 
     assert found(lambda y: y * 0 - 100) == [("no-labels", "batch['labels']")]

@@ -53,7 +53,7 @@ def test_every_line_of_the_record_is_read(stored):
     assert run.parameters["head.weight"] == (18, True, False)
     assert run.parameters["norm.bias"] == (6, False, True)
     assert (run.preflight.verdict, list(run.validation)) == ("fail", [STEPS - 1])
-    assert run.announced.keys() == {*FOUND, "cannot-overfit"}
+    assert {finding.rule for finding in run.announced.values()} == {*FOUND, "cannot-overfit"}
 
 
 def test_the_record_gives_a_report_in_every_format(stored, capsys):
