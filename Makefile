@@ -5,7 +5,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup
 PEERS := ormas-monitor==0.2.3 torch-audit==0.3.0 torchmortem==0.1.1 click
 
-.PHONY: demo test test-all lint bench scorecard
+.PHONY: demo test test-all lint bench scorecard snapshot
 
 demo: $(VENV)/.demo
 	$(BIN)/nndebug demo
@@ -24,6 +24,10 @@ lint: $(VENV)/.test
 
 scorecard: $(VENV)/.test
 	$(BIN)/python -m scorecard --seeds 0 1
+
+snapshot: $(VENV)/.test
+	$(BIN)/python -m scorecard.snapshot > scorecard/snapshot.txt
+	git diff --exit-code scorecard/snapshot.txt
 
 # Without the MALLOC settings, page faults from a shrinking heap drown the differences.
 bench: export MALLOC_TRIM_THRESHOLD_ = 4000000000

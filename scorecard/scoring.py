@@ -19,13 +19,17 @@ EARLY_STEPS = 10
 
 @dataclass(frozen=True)
 class Outcome:
-    """The warnings and errors of one fit, in the order of ``findings``."""
+    """What one fit has found, root cause first."""
 
     case: Case
     seed: int
     mended: bool
-    alarms: Sequence[Finding]
+    findings: Sequence[Finding]
     crash: str | None = None
+
+    @property
+    def alarms(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.is_alarm]
 
     @property
     def cause(self) -> Finding | None:
@@ -77,7 +81,7 @@ def diagnose(
         except Exception:
             # Every case fits without the callbacks, so a crash is a result, and the rest go on.
             return Outcome(case, seed, mended, [], traceback.format_exc())
-    return Outcome(case, seed, mended, [f for f in findings if f.is_alarm])
+    return Outcome(case, seed, mended, findings)
 
 
 def describe(outcome: Outcome, verbose: bool) -> str:

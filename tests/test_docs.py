@@ -63,3 +63,10 @@ def test_the_tables_name_real_rules_under_the_right_callbacks():
         assert named == real or ("and others" in row and named < real)
     symptoms = (ROOT / "docs/symptoms.md").read_text()
     assert set(re.findall(r"`([a-z]+(?:-[a-z]+)+)`", symptoms)) <= RULES.keys()
+
+
+def test_the_rules_that_may_be_withdrawn_are_listed():
+    page = (ROOT / "docs/callbacks.md").read_text()
+    listed = re.search(r"for each attribute\.(.*?) are withdrawn", page, re.DOTALL)[1]
+
+    assert set(re.findall("`(.+?)`", listed)) == {r.id for r in RULES.values() if r.provisional}

@@ -15,10 +15,10 @@ from lightning_nndebug.integrations.lightning.spawn import handed_over, is_spawn
 from lightning_nndebug.thresholds import Thresholds, require_positive
 
 _PER_BATCH_HOOKS = (
-    *("on_train_batch_start", "on_before_zero_grad", "on_before_backward", "on_after_backward"),
-    *("on_before_optimizer_step", "on_train_batch_end"),
-    *("on_validation_batch_start", "on_validation_batch_end"),
-)
+    "on_train_batch_start", "on_before_zero_grad", "on_before_backward", "on_after_backward",
+    "on_before_optimizer_step", "on_train_batch_end",
+    "on_validation_batch_start", "on_validation_batch_end",
+)  # fmt: skip
 
 
 class _Attaching(AnyCallback):

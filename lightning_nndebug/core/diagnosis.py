@@ -79,7 +79,7 @@ class Diagnosis:
         changed, self._facts.changed = self._facts.changed, set()
         due = []
         for rule in self.in_force():
-            if not changed.isdisjoint(rule.reads):
+            if not changed.isdisjoint(rule.wakes_on):
                 self._waiting.add(rule.id)
             known = self.found.get((rule.id, None))
             is_open = rule.provisional or rule.escalates or rule.is_per_place

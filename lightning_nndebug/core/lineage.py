@@ -25,15 +25,15 @@ _NORMALISING = {"batch_norm", "layer_norm", "group_norm", "instance_norm", "rms_
 _CHANNELS_FIRST = {f"conv{kind}{n}d" for kind in ("", "_transpose") for n in (1, 2, 3)}
 _WEIGHING = {
     *_CHANNELS_FIRST,
-    *("linear", "matmul", "__matmul__", "mm", "addmm", "einsum", "multi_head_attention_forward"),
+    "linear", "matmul", "__matmul__", "mm", "addmm", "einsum", "multi_head_attention_forward",
     *(cell + end for cell in ("lstm", "gru", "rnn_tanh", "rnn_relu") for end in ("", "_cell")),
-}
+}  # fmt: skip
 _REARRANGING = {
-    *("view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze"),
-    *("transpose", "permute", "movedim", "t", "T", "mT", "contiguous", "clone", "__getitem__"),
-    *("to", "float", "double", "half", "bfloat16", "type", "type_as", "cat", "stack", "mean"),
-    *("clamp", "clip", "interpolate", "dropout"),
-}
+    "view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze",
+    "transpose", "permute", "movedim", "t", "T", "mT", "contiguous", "clone", "__getitem__",
+    "to", "float", "double", "half", "bfloat16", "type", "type_as", "cat", "stack", "mean",
+    "clamp", "clip", "interpolate", "dropout",
+}  # fmt: skip
 _SUBTRACTING = {"sub", "subtract", "__sub__", "__rsub__"}
 _ARITHMETIC = {*_SUBTRACTING, "mul", "__mul__", "__rmul__", "div", "true_divide", "__truediv__"}
 _EXPECTS_NO_PROBABILITIES = {
@@ -43,8 +43,8 @@ _EXPECTS_NO_PROBABILITIES = {
     "nll_loss",
     "kl_div",
     "binary_cross_entropy_with_logits",
-    *("ctc_loss", "log_sigmoid", "soft_margin_loss", "multilabel_soft_margin_loss"),
-}
+    "ctc_loss", "log_sigmoid", "soft_margin_loss", "multilabel_soft_margin_loss",
+}  # fmt: skip
 _GAUSSIAN = {"randn", "randn_like", "normal", "normal_"}
 _JOINING = {"cat", "stack"}
 _SHAPE_ONLY = {"to", "type_as", "view_as", "reshape_as", "expand_as"}

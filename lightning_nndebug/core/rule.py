@@ -8,6 +8,7 @@ from typing import Any, Concatenate, Literal, ParamSpec, get_args, get_type_hint
 
 from lightning_nndebug.backends.capability import Capability
 from lightning_nndebug.core.facts import Fact, Facts
+from lightning_nndebug.core.run import Run
 from lightning_nndebug.finding import Finding
 from lightning_nndebug.thresholds import Thresholds
 
@@ -90,10 +91,15 @@ class Rule:
 
     @cached_property
     def reads(self) -> tuple[type[Fact], ...]:
-        """Every fact that it can see. News of any makes it run again."""
+        """Every fact that it can see."""
         takers = filter(None, (self.function, self.disproved))
         taken = (kind for taker in takers for kind in _kinds_taken(taker))
         return tuple(dict.fromkeys((*self.needs, *taken)))
+
+    @cached_property
+    def wakes_on(self) -> tuple[type[Fact], ...]:
+        """Whose news makes it run again. If it follows the steps, the rest waits for the next."""
+        return (Run, *self.needs, *self.searches) if Run in self.reads else self.reads
 
     @cached_property
     def is_per_place(self) -> bool:

@@ -144,8 +144,8 @@ class Capture:
         except InputError:
             raise
         except (
-            *(OSError, SafetensorError, RuntimeError),
-            *(ValueError, KeyError, TypeError, AttributeError),
-        ) as error:
+            OSError, SafetensorError, RuntimeError,
+            ValueError, KeyError, TypeError, AttributeError,
+        ) as error:  # fmt: skip
             raise InputError(f"{folder} is a damaged capture: {describe(error)}") from error
         return capture

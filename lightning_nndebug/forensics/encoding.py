@@ -20,10 +20,10 @@ _DEEPEST = 20
 _LAYOUTS = {
     str(layout): layout
     for layout in (
-        *(torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc),
-        *(torch.strided, torch.jagged),
+        torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc,
+        torch.strided, torch.jagged,
     )
-}
+}  # fmt: skip
 
 
 class AttributeDict(dict):

@@ -7,7 +7,7 @@ from math import log
 import numpy as np
 
 from lightning_nndebug.checks.loss.learning import Learning, Progress, trend
-from lightning_nndebug.checks.loss.rules import Baseline, Objective, Targets
+from lightning_nndebug.checks.loss.rules import Objective, Targets
 from lightning_nndebug.checks.parameters.rules import INITIALISATION_ADVICE, Graph
 from lightning_nndebug.core.facts import Fact
 from lightning_nndebug.core.rule import rule
@@ -80,8 +80,6 @@ def _spreads(run: Run, seen: LayerStatistics) -> dict[str, float]:
 def activation_scale(
     run: Run,
     learning: Learning,
-    objective: Objective,
-    baseline: Baseline,
     targets: Targets,
     graph: Graph,
     activations: Activations,
@@ -101,23 +99,22 @@ def activation_scale(
         A trained classifier that is confidently wrong on new labels. Layers that start at zero
         on purpose are recognised.
     """
-    progress = learning.progress
+    loss = learning.progress
     first, now = (_spreads(run, a) for a in (activations.first, activations.latest) if a)
     # A model that already beats guessing has shown that its scales work.
-    is_trained = run.resumed or bool(progress and progress.began_trained)
+    is_trained = run.resumed or bool(loss and loss.began_trained)
     found = (
         None
-        if is_trained or not progress
-        else _through_depth(first, limits)
-        or _outputs(objective, baseline, targets, progress, first)
+        if is_trained or not loss
+        else _through_depth(first, limits) or _outputs(learning.objective, targets, loss, first)
     )
     if found is not None:
         return replace(found, derived=has_runaway_state(graph, activations))
     flat = [site for site, std in now.items() if std < limits.min_activation_std]
     # What follows a zero-initialised layer is constant too, until the first updates.
-    if not flat or run.age < 9 or (progress is not None and not progress.track.typical[-1].rate):
+    if not flat or run.age < 9 or (loss is not None and not loss.track.typical[-1].rate):
         return None
-    if progress is not None and progress.fall > 0.1:
+    if loss is not None and loss.fall > 0.1:
         return None
     return Finding(
         where=layer_of(flat[0]),
@@ -152,20 +149,16 @@ def _through_depth(spreads: dict[str, float], limits: Thresholds) -> Finding | N
 
 
 def _outputs(
-    objective: Objective,
-    baseline: Baseline,
-    targets: Targets,
-    progress: Progress,
-    spreads: dict[str, float],
+    objective: Objective, targets: Targets, loss: Progress, spreads: dict[str, float]
 ) -> Finding | None:
-    spread, first = objective.first_output_std, progress.track.first[0].loss / objective.terms
+    spread, first = objective.first_output_std, loss.track.first[0].loss / objective.terms
     if not spread or not spreads:
         return None
     if objective.classes:
         guess = log(max(objective.classes, 2))
         too_wide = spread > 3 and first > max(2.5 * guess, guess + 4)
     else:
-        guess = (baseline.loss or 0.0) / objective.terms
+        guess = (loss.baseline or 0.0) / objective.terms
         too_wide = spread > max(3, 10 * targets.rms) and first > 10 * guess > 0
     if not too_wide:
         return None

@@ -14,9 +14,9 @@ from lightning_nndebug.finding import Finding
 from lightning_nndebug.thresholds import Thresholds
 
 _FROM_BAD_SCALE = (
-    *("activation-scale", "saturated-units", "dead-units", "exploding-gradient"),
-    *("vanishing-gradient", "lr-too-high", "gradient-spike", "no-gradient"),
-)
+    "activation-scale", "saturated-units", "dead-units", "exploding-gradient",
+    "vanishing-gradient", "lr-too-high", "gradient-spike", "no-gradient",
+)  # fmt: skip
 
 
 @dataclass
@@ -103,13 +103,7 @@ class ValidationRows(Fact):
     plot="activation_std",
 )  # fmt: skip
 def input_scale(
-    run: Run,
-    learning: Learning,
-    objective: Objective,
-    targets: Targets,
-    inputs: Inputs,
-    graph: Graph,
-    limits: Thresholds,
+    run: Run, learning: Learning, targets: Targets, inputs: Inputs, graph: Graph, limits: Thresholds
 ) -> Finding | None:
     """The first layer receives values far from unit scale.
 
@@ -156,7 +150,7 @@ def input_scale(
             else "Every sample is the same. Check that the dataset uses its index.",
             evidence=_rounded(seen),
         )
-    return _unreachable_targets(run, learning, objective, targets, limits)
+    return _unreachable_targets(learning, targets, limits)
 
 
 def _rounded(seen: Input) -> dict[str, Any]:
@@ -171,24 +165,24 @@ def _is_faint(seen: Input) -> bool:
 
 
 def _unreachable_targets(
-    run: Run, learning: Learning, objective: Objective, targets: Targets, limits: Thresholds
+    learning: Learning, targets: Targets, limits: Thresholds
 ) -> Finding | None:
-    scale = targets.rms
+    (run, objective, _), scale = learning, targets.rms
     if objective.classes or scale < 10 * limits.max_input_scale or run.age < 99:
         return None
-    progress = learning.stalled
+    loss = learning.stalled
     # One outlier among the targets does not raise the first loss.
     if (
-        not (progress and progress.baseline)
-        or min(progress.start, progress.now) < 2 * progress.baseline
-        or progress.fall > 0.5
+        not (loss and loss.baseline)
+        or min(loss.start, loss.now) < 2 * loss.baseline
+        or loss.fall > 0.5
     ):
         return None
     return Finding(
         message=f"The targets have a root mean square of {scale:.3g}, which the outputs do not "
-        f"reach: {progress}.",
+        f"reach: {loss}.",
         fix="Standardise the targets, and undo that on the predictions.",
-        evidence={"target_rms": scale, **progress.evidence},
+        evidence={"target_rms": scale, **loss.evidence},
     )
 
 
@@ -238,7 +232,14 @@ def constant_target(objective: Objective, targets: Targets) -> Finding | None:
     )
 
 
-@rule("target-leak", "data", "heuristic", needs=(Targets,), harms=False, searches=(Inputs,))
+@rule(
+    "target-leak",
+    "data",
+    "heuristic",
+    needs=(Targets,),
+    harms=False,
+    searches=(Inputs, ValidationRows),
+)
 def target_leak(
     run: Run, learning: Learning, inputs: Inputs, repeats: Repeats, rows: ValidationRows
 ) -> Finding | None:
@@ -256,8 +257,8 @@ def target_leak(
         among tokens, are missed.
     """
     leak = inputs.leaking_column
-    progress = learning.progress
-    is_used = bool(progress and progress.baseline and progress.now < 0.1 * progress.baseline)
+    loss = learning.progress
+    is_used = bool(loss and loss.baseline and loss.now < 0.1 * loss.baseline)
     is_repeat = leak and (leak.is_copy or leak.correlation > 0.995)
     # Recalling an early value of a sequence is a task, and may be a hard one.
     if leak and is_repeat and run.age >= 4 and (is_used or not leak.in_sequence):

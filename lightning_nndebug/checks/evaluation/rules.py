@@ -43,7 +43,8 @@ class ValidationMode(Fact):
 
 @rule(
     "eval-mode", "forward", "fact", needs=(Wiring, GradientFlow), harms=False,
-    explains=("overfitting", "labels-unrelated", "lr-too-low"), searches=(Graph,), plot="loss",
+    explains=("overfitting", "labels-unrelated", "lr-too-low"), searches=(Graph, ValidationMode),
+    plot="loss",
 )  # fmt: skip
 def eval_mode(
     run: Run, wiring: Wiring, graph: Graph, flow: GradientFlow, mode: ValidationMode
@@ -75,10 +76,12 @@ def eval_mode(
     idle = [*wiring.idle_layers, *graph.idle_dropout]
     for root in run.not_ignored(wiring.eval_roots):
         layers = [name for name in idle if is_within(name, root)]
-        tensors = {n: p for n, p in wiring.parameters.items() if p.is_matrix and is_within(n, root)}
-        trained = sum(p.size for n, p in tensors.items() if p.trainable and n in received)
+        matrices = {
+            n: p for n, p in wiring.parameters.items() if p.is_matrix and is_within(n, root)
+        }
+        trained = sum(p.size for n, p in matrices.items() if p.trainable and n in received)
         # Adapters on a frozen base, or a few unfrozen blocks, leave it in eval mode on purpose.
-        if layers and trained > 0.5 * sum(p.size for p in tensors.values()):
+        if layers and trained > 0.5 * sum(p.size for p in matrices.values()):
             return Finding(
                 where=root or common_prefix(layers),
                 message=f"{root or 'The model'} is being trained in eval mode, which switches off "
@@ -162,22 +165,20 @@ def overfitting(learning: Learning, validation: ValidationLosses) -> Finding | N
     False alarms:
         A classifier whose accuracy holds while it grows overconfident, and double descent.
     """
-    losses, progress = list(validation.losses), learning.progress
+    losses, loss = list(validation.losses), learning.progress
     best_step, best = min(losses, key=lambda pair: pair[1])
-    later = [loss for step, loss in losses if step > best_step][-3:]
-    if progress is None or len(later) < 3:
+    later = [value for step, value in losses if step > best_step][-3:]
+    if loss is None or len(later) < 3:
         return None
-    then = next((point.loss for point in progress.track.curve if point.step >= best_step), None)
-    margin = max(
-        0.15 * abs(best), 0.1 * min(abs(progress.start), abs(progress.baseline or progress.start))
-    )
-    if progress.baseline and best > 0.5 * progress.baseline > 5 * progress.now:
+    then = next((point.loss for point in loss.track.curve if point.step >= best_step), None)
+    margin = max(0.15 * abs(best), 0.1 * min(abs(loss.start), abs(loss.baseline or loss.start)))
+    if loss.baseline and best > 0.5 * loss.baseline > 5 * loss.now:
         margin /= 2  # It has memorised the training set, and learned little else.
-    if then is None or min(later) < best + margin or progress.now > then - 0.1 * abs(then):
+    if then is None or min(later) < best + margin or loss.now > then - 0.1 * abs(then):
         return None
     return Finding(
         message=f"The validation loss rose from {best:.3g} at step {best_step} to {later[-1]:.3g}, "
-        f"while the training loss fell from {then:.3g} to {progress.now:.3g}.",
+        f"while the training loss fell from {then:.3g} to {loss.now:.3g}.",
         fix="Keep the best checkpoint with ModelCheckpoint and EarlyStopping. Add data, "
         "augmentation, dropout or weight decay.",
         evidence={"best_step": best_step, "best": best, "validation_loss": later[-1]},

@@ -98,8 +98,8 @@ def no_gradient(
         if seen.is_none and seen.steps >= _STEPS_FOR_A_CUT and (reason := _cut(graph, name))
     }
     # A teacher or a target network begins as a copy, and a fixed feature extractor is in eval mode.
-    tensors = {name for name in reasons if parameters[name].is_matrix}
-    is_copy = bool(tensors) and tensors <= initial.copies
+    matrices = {name for name in reasons if parameters[name].is_matrix}
+    is_copy = bool(matrices) and matrices <= initial.copies
     on_purpose = {name for name in reasons if is_copy or parameters[name].in_eval}
     cut = [name for name in reasons if name not in on_purpose]
     if cut:
@@ -122,11 +122,8 @@ def no_gradient(
     idle = [
         n for n, seen in absent.items() if seen.steps >= _SAMPLES_FOR_UNUSED and n not in on_purpose
     ]
-    return (
-        _unused(wiring, graph, gradients, idle)
-        if any(parameters[name].is_matrix for name in idle)
-        else None
-    )
+    has_matrix = any(parameters[name].is_matrix for name in idle)
+    return _unused(wiring, graph, gradients, idle) if has_matrix else None
 
 
 def _no_backward(run: Run) -> Finding:
@@ -148,12 +145,12 @@ def _cut(graph: Graph, name: str) -> str | None:
 def _blocks_the_input(wiring: Wiring, graph: Graph, zero: list[str]) -> bool:
     """Whether the zeros include the first trainable layer, which no router can leave idle."""
     order = graph.order
-    tensors = [
+    matrices = [
         name
         for name, p in wiring.parameters.items()
         if p.trainable and p.is_matrix and p.in_optimizer and (owner(name) in order or not order)
     ]
-    first = min(tensors, key=lambda name: order.get(owner(name), 0), default=None)
+    first = min(matrices, key=lambda name: order.get(owner(name), 0), default=None)
     return first in zero
 
 

@@ -43,7 +43,7 @@ class GradientProbe(Probe):
         if step.is_typical:
             gradients.first.setdefault(index, norms)
             gradients.latest.setdefault(index, deque(maxlen=_KEPT_SAMPLES)).append(norms)
-        for name in norms.keys() - self._fed:
+        for name in [name for name in norms if name not in self._fed]:
             if norms[name]:
                 self._fed.add(name)
                 gradients.absent.pop(name, None)

@@ -87,12 +87,12 @@ class Matrices(NamedTuple):
     def rms(self, name: str, norm: float) -> float:
         return norm / sqrt(max(self.wiring.parameters[name].size, 1))
 
-    def fading(self, progress: Progress | None) -> float:
+    def fading(self, loss: Progress | None) -> float:
         """By what factor the early layers' share of the gradient has shrunk since the first step.
 
         A stack with BatchNorm starts with far more than its share, and may lose that as it learns.
         """
-        most = 1.0 if progress is not None and progress.fall > 0.1 else inf
+        most = 1.0 if loss is not None and loss.fall > 0.1 else inf
         factors = [
             min(most, _early_over_late(self.norms(self.gradients.first[index])))
             / max(_early_over_late(self.norms(sample)) for sample in list(samples)[-2:])
@@ -134,9 +134,9 @@ def vanishing_gradient(
         A run on a plateau whose loss of guessing is unknown. Short windows, cancelled biases,
         residual branches that start near zero and converged runs are recognised.
     """
-    progress = learning.progress
-    is_stalled = progress is not None and progress.is_stalled
-    if progress is not None and progress.track.count >= progress.patience and not is_stalled:
+    loss = learning.progress
+    is_stalled = loss is not None and loss.is_stalled
+    if loss is not None and loss.track.count >= loss.patience and not is_stalled:
         return None
 
     def vanished(norms: dict[str, float]) -> list[str]:
@@ -216,9 +216,9 @@ def exploding_gradient(
 def find_explosion(
     learning: Learning, matrices: Matrices, activations: Activations, limits: Thresholds
 ) -> Finding | None:
-    progress, stuck = learning.progress, learning.stalled
+    loss, stuck = learning.progress, learning.stalled
     # A summed loss, or one in large units, scales every gradient alike.
-    unit = max(1.0, abs(progress.start) / 10) if progress is not None else 1.0
+    unit = max(1.0, abs(loss.start) / 10) if loss is not None else 1.0
     runs_away = has_runaway_state(matrices.graph, activations)
 
     def exploded(norms: dict[str, float]) -> list[str]:

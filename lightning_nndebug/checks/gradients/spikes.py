@@ -65,7 +65,7 @@ def _early_norm(early: Sequence[Step]) -> float:
 def is_spike(norm: float, track: Track, limits: Thresholds) -> bool:
     """Whether a guard should skip a step with this norm."""
     typical, high = track.typical, norm / limits.spike_ratio
-    # Nearly every step ends here, without a look at the rest of the history.
+    # Nearly every step ends here, without a look at the rest of the track.
     if not typical or high <= typical[-1].norm:
         return False
     latest = last(track.recent, _FULL_BASELINE)
@@ -100,16 +100,10 @@ def gradient_spike(
         epoch's short last batch or a class weight accounts for, or that is marginal and has an
         ordinary loss, is information only, unless skips are frequent.
     """
-    found = [
-        finding
-        for track in run.tracks
-        for finding in (
-            _skipped(spike, track, limits),
-            _applied(run, objective, nans, track, limits),
-        )
-        if finding is not None
-    ]
-    return max(found, key=lambda finding: finding.is_alarm, default=None)
+    found: list[Finding | None] = []
+    for track in run.tracks:
+        found += _skipped(spike, track, limits), _applied(run, objective, nans, track, limits)
+    return max(filter(None, found), key=lambda finding: finding.is_alarm, default=None)
 
 
 def _batch_share(plan: Plan, step: Step) -> float:
@@ -154,7 +148,7 @@ def _applied(
 def _spikes(run: Run, track: Track, limits: Thresholds) -> Iterator[tuple[Step, float]]:
     """Each applied step that stands out from those before and after it, with the usual level."""
     recent, ratio = list(track.recent), limits.spike_ratio
-    # Steps whose baseline has left the history were judged while it was there.
+    # Steps whose baseline has left the track were judged while it was there.
     start = FIRST_STEPS if track.count > len(recent) else 0
     # Among the first steps, a spike's own aftermath may have raised their level.
     floor = ratio * _early_norm(track.first) / 10

@@ -18,21 +18,21 @@ from lightning_nndebug.finding import Finding
 from lightning_nndebug.thresholds import Thresholds
 
 
-def _largest_update(run: Run, weights: Weights, ratios: UpdateRatios, progress: Progress) -> float:
+def _largest_update(run: Run, weights: Weights, ratios: UpdateRatios, loss: Progress) -> float:
     """The largest sampled update before any outlier batch, whose damage is not the rate's fault."""
-    steps = sorted({*progress.track.first, *progress.track.typical})
+    steps = sorted({*loss.track.first, *loss.track.typical})
     end, usual = inf, 0.0
     for before, step in pairwise(steps):
         usual = max(usual, before.norm)
-        leaps = step.norm > 20 * usual or step.loss > 100 * abs(progress.start)
-        if leaps and before.loss < progress.start + 0.5 * abs(progress.start):
+        leaps = step.norm > 20 * usual or step.loss > 100 * abs(loss.start)
+        if leaps and before.loss < loss.start + 0.5 * abs(loss.start):
             end = step.step
-            has_learned = before.loss < progress.start - 0.5 * abs(progress.start)
+            has_learned = before.loss < loss.start - 0.5 * abs(loss.start)
             if has_learned and end > steps[0].step + 10 and before.rate <= 2 * steps[0].rate:
                 return 0.0  # This rate has been shown to work.
             break
     sizes = [ratio for step, ratio in ratios.by_step if step < end]
-    if not progress.track.adaptive and not run.plan.clips_otherwise:
+    if not loss.track.adaptive and not run.plan.clips_otherwise:
         # Under SGD the norm gives the size of every update, also between samples.
         cap, size = run.plan.clip_norm or inf, _first_norm(weights)
         sizes += [s.rate * min(s.norm, cap) / size for s in steps if s.step < end]
@@ -53,35 +53,33 @@ def _harm(
     saturations: Saturations,
     rectifiers: Rectifiers,
     nans: NonFinite,
-    progress: Progress,
+    loss: Progress,
     limits: Thresholds,
     ratio: float,
 ) -> str | None:
     """What the large updates did, if they did anything."""
-    if (nans.ruined or nans.first_bad_step) and progress.now > progress.start + 10 * abs(
-        progress.start
-    ):
-        return f"the loss rose from {progress.start:.3g} to {progress.now:.3g} and then overflowed"
-    peak = max(step.loss for step in (*progress.track.first, *progress.track.typical))
-    if progress.track.count >= 5 and min(
-        s.loss for s in last(progress.track.typical, 3)
-    ) > progress.start + 9 * abs(progress.start):
-        return f"the loss rose from {progress.start:.3g} to {peak:.3g}"
-    level = max(progress.start, progress.track.first[0].loss)
+    if (nans.ruined or nans.first_bad_step) and loss.now > loss.start + 10 * abs(loss.start):
+        return f"the loss rose from {loss.start:.3g} to {loss.now:.3g} and then overflowed"
+    peak = max(step.loss for step in (*loss.track.first, *loss.track.typical))
+    if loss.track.count >= 5 and min(
+        s.loss for s in last(loss.track.typical, 3)
+    ) > loss.start + 9 * abs(loss.start):
+        return f"the loss rose from {loss.start:.3g} to {peak:.3g}"
+    level = max(loss.start, loss.track.first[0].loss)
     surged = peak > level + abs(level)
     # Targets far from zero take large first updates, and some steps to settle from them.
-    is_settling = progress.fall > 0.75 and progress.track.count < 3 * progress.patience
+    is_settling = loss.fall > 0.75 and loss.track.count < 3 * loss.patience
     is_huge = ratio > 5 * limits.max_update_ratio and not is_settling
-    if progress.is_stalled and (surged or (is_huge and not progress.beats_guessing)):
-        return f"{progress}, with a peak of {peak:.3g}"
-    levels = [point.loss for point in progress.track.curve]
+    if loss.is_stalled and (surged or (is_huge and not loss.beats_guessing)):
+        return f"{loss}, with a peak of {peak:.3g}"
+    levels = [point.loss for point in loss.track.curve]
     if len(levels) > 3 and min(levels[-2:]) > min(levels) + max(
-        abs(min(levels)), 0.1 * abs(progress.start)
+        abs(min(levels)), 0.1 * abs(loss.start)
     ):
         return f"the loss has climbed from {min(levels):.3g} back to {levels[-1]:.3g}"
     killed = dead_rectifiers(run, rectifiers, limits)
     # The larger the updates, the fewer deaths it takes to blame them.
-    deaths = 0.25 if ratio > 2.5 * limits.max_update_ratio and progress.fall < 0.9 else 0.6
+    deaths = 0.25 if ratio > 2.5 * limits.max_update_ratio and loss.fall < 0.9 else 0.6
     if any(r.dead_share > r.first_silent_share + deaths for r in killed):
         return f"{max(r.dead_share for r in killed):.0%} of a layer's ReLU units have died"
     for seen in saturations.sites.values():
@@ -121,28 +119,28 @@ def lr_too_high(
     False alarms:
         Weights that start very small make any update look large, so harm is required as well.
     """
-    progress = learning.progress
-    if progress is None or not ratios.by_step:
+    loss = learning.progress
+    if loss is None or not ratios.by_step:
         return None
-    ratio = _largest_update(run, weights, ratios, progress)
-    rate = max(step.rate for step in (*progress.track.first, *progress.track.typical))
+    ratio = _largest_update(run, weights, ratios, loss)
+    rate = max(step.rate for step in (*loss.track.first, *loss.track.typical))
     harm = (
-        _harm(run, saturations, rectifiers, nans, progress, limits, ratio)
+        _harm(run, saturations, rectifiers, nans, loss, limits, ratio)
         if ratio > limits.max_update_ratio
         else None
     )
     trial = _preflight_at(overfit, rate)
-    if harm is None and progress.is_stalled and trial and trial.needed_lower_rate:
-        harm = f"{progress}, and the pre-flight could memorise one batch only at a lower rate"
+    if harm is None and loss.is_stalled and trial and trial.needed_lower_rate:
+        harm = f"{loss}, and the pre-flight could memorise one batch only at a lower rate"
     # A pretrained transformer collapses at updates that a fresh network would shrug off.
     is_sizeable = ratio > limits.max_update_ratio / 20
     if (
         harm is None
         and is_sizeable
-        and progress.is_stalled
-        and matrices.fading(progress) > limits.max_depth_ratio
+        and loss.is_stalled
+        and matrices.fading(loss) > limits.max_depth_ratio
     ):
-        harm = f"the gradient no longer reaches the early layers: {progress}"
+        harm = f"the gradient no longer reaches the early layers: {loss}"
     # Large steps make weights grow. Only a penalty empties them.
     if harm is None or collapsed_matrices(learning, weights) is not None:
         return None
@@ -151,17 +149,17 @@ def lr_too_high(
         message=f"At a rate of {rate:.3g}, one update changes a typical weight matrix by up to "
         f"{ratio:.0%} of its initial size, and {harm}.",
         fix=f"Try a rate of {lower:.1g}, with a warm-up.",
-        evidence={"rate": rate, "update_ratio": ratio, **progress.evidence},
+        evidence={"rate": rate, "update_ratio": ratio, **loss.evidence},
     )
 
 
-def _cannot_tune(run: Run, progress: Progress, trial: Overfit) -> bool:
+def _cannot_tune(run: Run, loss: Progress, trial: Overfit) -> bool:
     """Whether the whole run would not lower a pretrained model's loss on even one batch by 1%."""
     if trial.verdict != "pass" or trial.own_fall is None or run.resumed:
         return False
-    steps = run.plan.steps or 10 * progress.track.count
+    steps = run.plan.steps or 10 * loss.track.count
     # No fall at all comes from steps that overshoot.
-    return progress.began_trained and 0 < trial.own_fall * steps < 0.01
+    return loss.began_trained and 0 < trial.own_fall * steps < 0.01
 
 
 @rule(
@@ -186,33 +184,33 @@ def lr_too_low(
         A cautious fine-tune on a hard task, when the pre-flight is off. The finding is withdrawn
         once the loss falls.
     """
-    progress = learning.progress
-    if progress is None or progress.track.count < verdict_step(run, 100, 0.1, 1000):
+    loss = learning.progress
+    if loss is None or loss.track.count < verdict_step(run, 100, 0.1, 1000):
         return None
-    rates = [step.rate for step in progress.track.typical]
+    rates = [step.rate for step in loss.track.typical]
     trial = _preflight_at(overfit, max(rates))
     pace = trial.own_fall if trial else None
-    if rates[-1] > rates[-2] or progress.fall > 0.25 or (pace is not None and pace > 0.005):
+    if rates[-1] > rates[-2] or loss.fall > 0.25 or (pace is not None and pace > 0.005):
         return None
-    if not (progress.is_stalled or (trial and _cannot_tune(run, progress, trial))):
+    if not (loss.is_stalled or (trial and _cannot_tune(run, loss, trial))):
         return None
     comparable = weights.is_matrix & (weights.first_scale > 0) & (weights.updates_seen > 0)
     if not comparable.any():
         return None
     # Without a baseline, the path tells: a slow start goes straight, a converged run wanders.
     straight = weights.travel[comparable] >= 0.4 * run.age * weights.update[comparable]
-    if not progress.baseline and (pace is None or straight.mean() < 0.5):
+    if not loss.baseline and (pace is None or straight.mean() < 0.5):
         return None
     travel = float(np.quantile(weights.travel[comparable] / weights.first_scale[comparable], 0.75))
-    stretch = min(max((run.plan.steps or 0) / progress.track.count, 1.0), 10.0)
-    if travel * stretch > 0.25 or (not progress.baseline and (travel > 0.02 or run.resumed)):
+    stretch = min(max((run.plan.steps or 0) / loss.track.count, 1.0), 10.0)
+    if travel * stretch > 0.25 or (not loss.baseline and (travel > 0.02 or run.resumed)):
         return None
     return Finding(
-        message=f"After {progress.track.count} steps of {progress.track.kind} at a rate of "
-        f"{rates[-1]:.3g}, the weights have moved by {travel:.2%} of their size, and {progress}.",
+        message=f"After {loss.track.count} steps of {loss.track.kind} at a rate of "
+        f"{rates[-1]:.3g}, the weights have moved by {travel:.2%} of their size, and {loss}.",
         fix=f"Try a rate of {rates[-1] * (10 if travel > 0.02 else 100):.1g}. "
         "nnd.sweep_learning_rate(model, loader) suggests one.",
-        evidence={"rate": rates[-1], "travel": travel, **progress.evidence},
+        evidence={"rate": rates[-1], "travel": travel, **loss.evidence},
         derived=True,
     )
 
@@ -235,19 +233,19 @@ def constant_clipping(run: Run, learning: Learning) -> Finding | None:
         Under Adam a limit that always binds is common and mostly harmless, so that is
         information only.
     """
-    limit, progress = run.plan.clip_norm, learning.progress
-    if limit is None or progress is None:
+    limit, loss = run.plan.clip_norm, learning.progress
+    if limit is None or loss is None:
         return None
-    norms = sorted(step.norm for step in progress.track.typical)
+    norms = sorted(step.norm for step in loss.track.typical)
     if norms[len(norms) // 10] <= limit:
         return None
     typical = norms[len(norms) // 2]
     # Adam divides the scale out again, until the clipped gradient nears its epsilon.
-    starves = typical > limit * (1e5 if progress.track.adaptive else 10) and progress.is_stalled
+    starves = typical > limit * (1e5 if loss.track.adaptive else 10) and loss.is_stalled
     return Finding(
         severity="warning" if starves else "info",
         message=f"Nearly every step is clipped: the typical norm is {typical:.3g} and the limit "
-        f"{limit:.3g}." + (f" Meanwhile {progress}." if starves else ""),
+        f"{limit:.3g}." + (f" Meanwhile {loss}." if starves else ""),
         fix=f"To clip outliers only, set gradient_clip_val={norms[len(norms) * 9 // 10]:.2g}.",
         evidence={"limit": limit, "median_norm": typical},
     )

@@ -13,13 +13,13 @@ from lightning_nndebug.core.run import Run
 from lightning_nndebug.finding import Finding
 
 _LOWER_IS_BETTER = {
-    *("loss", "err", "error", "mse", "rmse", "mae", "mape", "smape"),
-    *("nll", "ppl", "perplexity", "wer", "cer"),
-}
+    "loss", "err", "error", "mse", "rmse", "mae", "mape", "smape",
+    "nll", "ppl", "perplexity", "wer", "cer",
+}  # fmt: skip
 _HIGHER_IS_BETTER = {
-    *("acc", "accuracy", "f1", "auc", "auroc", "iou", "miou", "dice", "precision", "recall"),
-    *("map", "r2", "psnr", "ssim", "bleu", "reward"),
-}
+    "acc", "accuracy", "f1", "auc", "auroc", "iou", "miou", "dice", "precision", "recall",
+    "map", "r2", "psnr", "ssim", "bleu", "reward",
+}  # fmt: skip
 _PER_STEP = 'Return the scheduler as {"scheduler": ..., "interval": "step"}.'
 _PER_EPOCH = 'Step it with "interval": "epoch", or count its milestones in steps.'
 

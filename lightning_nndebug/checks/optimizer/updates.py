@@ -66,15 +66,10 @@ def weights_frozen(
         Frozen layers, a scheduler that holds a group at zero, LoRA's zero start and updates that
         are too small to show, as behind a gain that starts near zero, are recognised.
     """
-    return (
-        _never_stepped(run, wiring, flow, gradients)
-        or _cleared_early(run, flow, gradients)
-        or (
-            None
-            if weights is None
-            else _unmoved(run, wiring, gradients, weights, schedules, limits)
-        )
-    )
+    found = _never_stepped(run, wiring, flow, gradients) or _cleared_early(run, flow, gradients)
+    if found is not None or weights is None:
+        return found
+    return _unmoved(run, wiring, gradients, weights, schedules, limits)
 
 
 def _never_stepped(
@@ -201,17 +196,12 @@ def _unmoved(
     )
 
 
-def _has_ground_to_a_halt(learning: Learning, weights: Weights, tensors: np.ndarray) -> bool:
+def _has_ground_to_a_halt(learning: Learning, weights: Weights, matrices: np.ndarray) -> bool:
     """Whether steps that were large enough at first no longer are, with the model yet to learn."""
-    progress = learning.stalled
-    if (
-        progress is None
-        or not progress.baseline
-        or progress.beats_guessing
-        or progress.track.count < 100
-    ):
+    loss = learning.stalled
+    if loss is None or not loss.baseline or loss.beats_guessing or loss.track.count < 100:
         return False
-    return bool(weights.update_share[tensors].max() < 0.1)
+    return bool(weights.update_share[matrices].max() < 0.1)
 
 
 @rule(
@@ -248,17 +238,17 @@ def updates_rounded_away(
         for a, b in [last(track.recent, 2)]
     ):
         return None
-    tensors = judged & weights.is_matrix
-    mostly_lost = tensors.any() and np.median(weights.moved_share[tensors]) < 0.25
+    matrices = judged & weights.is_matrix
+    mostly_lost = matrices.any() and np.median(weights.moved_share[matrices]) < 0.25
     stuck = judged & ((weights.moved_share < 0.25) if mostly_lost else ~weights.changed)
-    stuck = stuck if stuck.any() else tensors & (weights.mobile_share < 0.5)
+    stuck = stuck if stuck.any() else matrices & (weights.mobile_share < 0.5)
     names = _names(run, weights, stuck)
     share = float(weights.moved_share[stuck].mean()) if names else 0.0
     moved = f"only {share:.0%} of the elements have" if share else "no element has"
-    if not names and tensors.any() and _has_ground_to_a_halt(learning, weights, tensors):
+    if not names and matrices.any() and _has_ground_to_a_halt(learning, weights, matrices):
         names, share = (
-            _names(run, weights, tensors),
-            float(weights.update_share[tensors].mean()),
+            _names(run, weights, matrices),
+            float(weights.update_share[matrices].mean()),
         )
         moved = f"only {share:.0%} of the elements, in the latest step, have"
     if not names:

@@ -82,12 +82,8 @@ def cannot_overfit(learning: Learning, overfit: Overfit | None) -> Finding | Non
     if overfit is None or overfit.verdict != "fail":
         return None
     # A replay runs none of the fit's callbacks, so a real run that learns overrules it.
-    progress = learning.progress
-    if (
-        progress is not None
-        and progress.track.count >= progress.patience
-        and not progress.is_stalled
-    ):
+    loss = learning.progress
+    if loss is not None and loss.track.count >= loss.patience and not loss.is_stalled:
         return None
     return Finding(
         message=f"The pre-flight failed: {overfit.reason}.",

@@ -104,13 +104,13 @@ def saturated_units(
     layers = {owner(name) for name, p in matrices.wiring.parameters.items() if p.is_matrix}
     born = [s for s in sites if s.first_share > most and not run.resumed]
     hidden = [s for s in born if not s.is_output]
-    progress = learning.progress
-    is_trained = bool(progress and progress.began_trained)
+    loss = learning.progress
+    is_trained = bool(loss and loss.began_trained)
     if is_trained or len({s.where for s in hidden}) < len(layers & matrices.graph.order.keys()) / 8:
         hidden = []
     # With a level loss, a confident output may simply be right. Only guessing rules that out.
-    progress = learning.stalled
-    stuck = [s for s in sites if progress and (progress.baseline or not s.is_output)]
+    loss = learning.stalled
+    stuck = [s for s in sites if loss and (loss.baseline or not s.is_output)]
     sites = hidden or stuck
     if not sites:
         return None
@@ -139,15 +139,11 @@ def severe_dead_fraction(limits: Thresholds) -> float:
 def dead_rectifiers(run: Run, rectifiers: Rectifiers, limits: Thresholds) -> list[Rectifier]:
     """Deep in a fresh network the biases outweigh the signal, so half of the units start off and
     the other half stay on. Training undoes that, so only what goes beyond it counts."""
+    usual, severe = limits.max_dead_fraction, severe_dead_fraction(limits)
     return [
         seen
         for seen in rectifiers.sites.values()
-        if seen.dead_share
-        > (
-            limits.max_dead_fraction
-            if seen.first_open_share < 0.2
-            else severe_dead_fraction(limits)
-        )
+        if seen.dead_share > (usual if seen.first_open_share < 0.2 else severe)
         if not (run.ignores(seen.where) or _is_off_by_chance(seen))
     ]
 

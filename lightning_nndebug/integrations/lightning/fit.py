@@ -67,11 +67,11 @@ class TrainerFit(Fit):
             **{
                 name: getattr(trainer, name)
                 for name in (
-                    *("world_size", "precision", "accumulate_grad_batches", "gradient_clip_val"),
-                    *("max_steps", "max_epochs"),
+                    "world_size", "precision", "accumulate_grad_batches", "gradient_clip_val",
+                    "max_steps", "max_epochs",
                 )
             },
-        }
+        }  # fmt: skip
 
     def outputs(self) -> tuple[list[Any], list[tuple[Any, str]]]:
         return loggers_and_writers(self.trainer.loggers)
