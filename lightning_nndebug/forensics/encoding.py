@@ -5,7 +5,6 @@ import sys
 from collections import namedtuple
 from collections.abc import Mapping
 from enum import Enum
-from math import isfinite
 from pathlib import PurePath
 from types import ModuleType, SimpleNamespace
 from typing import Any
@@ -15,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_nndebug.backends.values import is_ordinary, is_sparse, stored
+from lightning_nndebug.storage.json_text import spelt
 
 _DEEPEST = 20
 _LAYOUTS = {
@@ -58,7 +58,7 @@ class Encoder:
         if isinstance(value, Enum | np.generic):
             return inner(value.value if isinstance(value, Enum) else value.item(), "")
         if isinstance(value, float):
-            return value if isfinite(value) else {"float": str(value)}
+            return spelt(value)
         if value is None or isinstance(value, int | str):
             return value
         if isinstance(value, PurePath):

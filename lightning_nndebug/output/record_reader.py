@@ -1,25 +1,32 @@
 """Reads a run record back, also one whose fit was killed."""
 
 import os
+import re
 from codecs import BOM_UTF8
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any, BinaryIO
 
 import numpy as np
-import orjson
 
 from lightning_nndebug.core.diagnosis import fold
 from lightning_nndebug.core.run import APPLIED, Step
 from lightning_nndebug.errors import InputError, describe
 from lightning_nndebug.facts.run import Overfit
 from lightning_nndebug.finding import Finding, Summary
+from lightning_nndebug.output.report.timeline import Spaced
 from lightning_nndebug.output.run_record import RECORD_VERSION
 from lightning_nndebug.rules import RULES
+from lightning_nndebug.storage import json_text
 from lightning_nndebug.storage.folders import find_record
 from lightning_nndebug.storage.location import Location, locate
 
 _LONGEST_FIRST_LINE = 2**20
 _UNFINISHED = "the fit did not finish"
+_TOPIC = re.compile(rb'"\w+":\[')
+_MISREAD = (ValueError, TypeError, LookupError, AttributeError, OverflowError)
 
 
 @dataclass(frozen=True)
@@ -39,7 +46,7 @@ class RecordedSample:
 
 @dataclass
 class Run:
-    """One fit, as its record has it. A number that was not finite reads as NaN.
+    """One fit, as its record has it. What version 1 wrote for infinity too, null, reads as NaN.
 
     Attributes:
         steps: Per optimizer, its recorded steps by their number.
@@ -78,8 +85,11 @@ class Run:
         return Summary(count, latest, [*fold(known), *others], [], unchecked, [])
 
 
-def read_run(run: str | os.PathLike[str] | Location) -> Run:
+def read_run(run: str | os.PathLike[str] | Location, for_report: bool = False) -> Run:
     """Read the record that ``find_record`` picks.
+
+    Args:
+        for_report: Parse only the samples that a report shows. The others would take seconds.
 
     Raises:
         InputError: If it is missing, foreign, damaged or from a newer release.
@@ -87,32 +97,45 @@ def read_run(run: str | os.PathLike[str] | Location) -> Run:
     try:
         path = find_record(locate(run))
         with path.open("rb") as file:
-            return _read(path, file)
+            return _read(path, file, for_report)
     except OSError as error:
         raise InputError(f"cannot read {run}: {error.strerror or describe(error)}") from None
 
 
-def _read(path: Location, file: BinaryIO) -> Run:
+def _read(path: Location, file: BinaryIO, for_report: bool) -> Run:
     run = _start(path, file.readline(_LONGEST_FIRST_LINE))
     names: dict[str, list[str]] = {}
-    for number, line in enumerate(file, 2):
+    lines = enumerate(file, 2)
+    for number, line in _with_fewer_samples(lines) if for_report else lines:
         try:
             if not line.isspace():
-                _take(run, orjson.loads(line), names)
-        except (ValueError, TypeError, LookupError, AttributeError):
+                _take(run, json_text.loads(line), names)
+        except _MISREAD:
             if line.endswith(b"\n"):  # Otherwise it is the line that a kill cut short.
                 raise InputError(f"{path} is damaged at line {number}") from None
     run.steps = {index: dict(sorted(steps.items())) for index, steps in sorted(run.steps.items())}
     return run
 
 
+def _with_fewer_samples(lines: Iterable[tuple[int, bytes]]) -> list[tuple[int, bytes]]:
+    """Samples with other topics are thinned apart, or a topic that is seldom sampled would go."""
+    groups: dict[tuple[bytes, ...], Spaced[tuple[int, bytes]]] = defaultdict(Spaced)
+    others = []
+    for number, line in lines:
+        if line.startswith(b'{"kind":"sample"'):
+            groups[tuple(_TOPIC.findall(line))].keep((number, line))
+        else:
+            others.append((number, line))
+    return sorted(chain(others, *(group.items for group in groups.values())))
+
+
 def _start(path: Location, line: bytes) -> Run:
     try:
-        start = orjson.loads(line.removeprefix(BOM_UTF8))
+        start = json_text.loads(line.removeprefix(BOM_UTF8))
         version = {"start": int(start["version"])}[start["kind"]]
         if version <= RECORD_VERSION:
             return Run(path, str(start["time"]), dict(start["versions"]), dict(start["settings"]))
-    except (ValueError, TypeError, LookupError):
+    except _MISREAD:
         problem = "is not a run record (JSON lines in UTF-8)" if line else "is empty"
         raise InputError(f"{path} {problem}") from None
     raise InputError(

@@ -20,8 +20,6 @@ class ReportSink(Sink):
 
     def finish(self, summary: Summary) -> None:
         if self._record.complete is not None:
-            from lightning_nndebug.output.report.page import (
-                write_html,  # Only a fit's end needs it.
-            )
+            from lightning_nndebug.output.report import page  # Only a fit's end needs it.
 
-            self.path = write_html(read_run(self._record.complete))
+            self.path = page.write_html(read_run(self._record.complete, for_report=True))

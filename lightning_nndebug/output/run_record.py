@@ -9,7 +9,6 @@ from datetime import datetime, timezone
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import orjson
 
 from lightning_nndebug import __version__
 from lightning_nndebug.core.run import APPLIED, History, last
@@ -23,6 +22,7 @@ from lightning_nndebug.output.redaction import (
 )
 from lightning_nndebug.output.sink import Sink
 from lightning_nndebug.output.text import printable
+from lightning_nndebug.storage import json_text
 from lightning_nndebug.storage.folders import clear_drafts, new_record
 from lightning_nndebug.storage.growing_file import GrowingFile, open_growing
 from lightning_nndebug.storage.location import Location
@@ -30,9 +30,8 @@ from lightning_nndebug.storage.location import Location
 if TYPE_CHECKING:
     from lightning_nndebug.core.probe import Sample
 
-RECORD_VERSION = 1
+RECORD_VERSION = 2
 _LIBRARIES = ("torch", "lightning", "pytorch_lightning", "deepspeed", "accelerate", "transformers")
-_OPTIONS = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_APPEND_NEWLINE | orjson.OPT_NON_STR_KEYS
 _STEPS_PER_SAMPLE = 50
 # The rules run at least every 200 steps, so this reaches back to what they saw.
 _STEPS_PER_EVENT = 250
@@ -83,7 +82,7 @@ class RecordSink(Sink):
         return self._file
 
     def _write(self, kind: str, **fields: Any) -> None:
-        line = orjson.dumps({"kind": kind, **fields}, str, _OPTIONS)
+        line = json_text.dumps({"kind": kind, **fields}) + b"\n"
         self._open().append(line, is_urgent=kind == "finding")
 
     def begin(self, history: History) -> None:
@@ -103,7 +102,7 @@ class RecordSink(Sink):
                 self._names[topic] = list(names)
                 self._write("layers", topic=topic, names=names)
         with np.errstate(over="ignore"):
-            layers = {t: np.ascontiguousarray(v, np.float32) for t, (_, v) in sample.layers.items()}
+            layers = {t: np.asarray(v, np.float32) for t, (_, v) in sample.layers.items()}
         self._write(
             "sample",
             step=sample.step,
@@ -154,7 +153,7 @@ class RecordSink(Sink):
         with closing(self._open()):
             self._write_run_up()
             self._write_model()
-            # A file name in an exception may hold bytes that are not UTF-8, which JSON refuses.
+            # A file name in an exception may hold bytes that are not UTF-8, which parsers refuse.
             error = summary.error and printable(summary.error)
             self._write("end", summary=replace(summary, error=error))
         self.complete = self._path

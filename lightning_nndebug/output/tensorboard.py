@@ -14,6 +14,7 @@ from lightning_nndebug.finding import Finding, Summary
 from lightning_nndebug.output.console import summary_lines
 from lightning_nndebug.output.loggers import ScalarSink, layer_tag
 from lightning_nndebug.output.redaction import redacted_finding, redacted_sample, redacted_summary
+from lightning_nndebug.output.report import plots
 from lightning_nndebug.output.report.timeline import PICTURED, Timeline
 from lightning_nndebug.output.text import markdown_text
 
@@ -90,15 +91,12 @@ class TensorBoardSink(ScalarSink):
         step, self._undrawn, self._drawn_at = self._undrawn, None, monotonic()
         if step is None:
             return
-
-        from lightning_nndebug.output.report import pictures  # Most fits need it only at their end.
-
         event = Event()
         for topic, measure in PICTURED.items():
             if grid := self._timelines[topic].grid(list(self._history.graph.order)):
-                for kind, draw in (("depth", pictures.depth_png), ("time", pictures.heat_map_png)):
+                for kind, draw in (("depth", plots.depth_png), ("time", plots.heat_map_png)):
                     image = event.value.add(tag=f"{self._prefix}nndebug/{topic}_by_{kind}").image
-                    image.width, image.height, image.colorspace = pictures.WIDTH, pictures.HEIGHT, 3
+                    (image.width, image.height), image.colorspace = plots.PNG_SIZE, 4
                     image.encoded_image_string = draw(grid, measure)
         self._write(event, step)
 

@@ -41,11 +41,14 @@ def draft_in(folder: Path) -> Iterator[Path]:
         shutil.rmtree(draft, ignore_errors=True)
 
 
-def write_whole(target: Path, write: Callable[[Path], object], drafts: Path) -> None:
+def write_whole(target: Location, write: Callable[[Location], object], drafts: Location) -> None:
     """Have ``write`` make the file in a draft under ``drafts``, and then move it into place."""
-    with draft_in(drafts) as draft:
-        write(draft / target.name)
-        (draft / target.name).replace(target)
+    if isinstance(target, Path) and isinstance(drafts, Path):
+        with draft_in(drafts) as draft:
+            write(draft / target.name)
+            (draft / target.name).replace(target)
+    else:  # An upload is whole or absent.
+        write(target)
 
 
 def remove_abandoned(folder: Location) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import shutil
 from collections import Counter
 from pathlib import Path
@@ -14,8 +15,9 @@ from torch.utils._pytree import tree_leaves
 
 import lightning_nndebug as nnd
 from lightning_nndebug.cli import main
+from lightning_nndebug.finding import SEVERITIES
 from lightning_nndebug.output.record_reader import read_run
-from tests.stored.run import BLANK_STEP, STEPS, Net, loader, read_state, train, trainer_for
+from tests.stored.run import BLANK_STEP, STEPS, Net, loader, train, trainer_for
 from tests.support import ROOT
 
 VERSIONS = sorted((ROOT / "tests/stored").glob("version_*"))
@@ -30,14 +32,20 @@ def stored(request):
 
 @pytest.fixture(scope="module")
 def repeated(tmp_path_factory):
-    """The folder of the same run, made by this code, with its checkpoint."""
+    """The folder of the same run, made by this code."""
     folder = tmp_path_factory.mktemp("repeated")
-    train(folder).save_checkpoint(folder / "last.ckpt")
+    train(folder)
     return folder
 
 
 def lines_of(stored):
-    return list(map(json.loads, (stored / "record-0001.jsonl").read_bytes().splitlines()))
+    """With None for what is not finite, as version 1 and the JSON report have it."""
+    text = (stored / "record-0001.jsonl").read_text(encoding="utf-8")
+    return list(map(json.loads, re.sub(r'{"float":"[^"]*"}', "null", text).splitlines()))
+
+
+def checkpoint_of(stored):
+    return torch.load(stored / "last.ckpt", weights_only=True)
 
 
 def test_every_line_of_the_record_is_read(stored):
@@ -48,6 +56,7 @@ def test_every_line_of_the_record_is_read(stored):
     assert list(run.steps[0]) == list(range(STEPS))
     skipped = {n: step.outcome for n, step in run.steps[0].items() if step.outcome != "applied"}
     assert skipped == {BLANK_STEP: "non-finite"}
+    assert [n for n, step in run.steps[0].items() if math.isnan(step.norm)] == [BLANK_STEP]
     assert len(run.samples) == kinds["sample"]
     assert {"grad_norm", "update_ratio", "activation_std"} <= run.samples[0].layers.keys()
     assert run.parameters["head.weight"] == (18, True, False)
@@ -58,8 +67,9 @@ def test_every_line_of_the_record_is_read(stored):
 
 def test_the_record_gives_a_report_in_every_format(stored, capsys):
     summary = lines_of(stored)[-1]["summary"]
+    gravest = max((finding["severity"] for finding in summary["findings"]), key=SEVERITIES.index)
 
-    assert main(["report", str(stored), "--json", "--fail-on", "error"]) == 1
+    assert main(["report", str(stored), "--json", "--fail-on", gravest]) == 1
     as_json = json.loads(capsys.readouterr().out)
     assert main(["report", str(stored), "--markdown"]) == main(["report", str(stored)]) == 0
 
@@ -122,27 +132,25 @@ class SpikesAtOnce(Net):
         return super().training_step(batch, batch_idx) * (1e4 if batch_idx < 2 else 1)
 
 
-def test_a_fit_resumes_from_the_callback_state(stored, repeated):
+def test_a_fit_resumes_from_the_checkpoint(stored):
     class AtFirstBatch(L.Callback):
         def on_train_epoch_start(self, trainer, pl_module):
             trainer.save_checkpoint("resumed.ckpt")
 
-    written = read_state(stored / "callback-state.json")
-    checkpoint = torch.load(repeated / "last.ckpt", weights_only=True)
-    checkpoint["callbacks"]["lightning_nndebug"] = written
-    torch.save(checkpoint, "released.ckpt")
+    written = checkpoint_of(stored)["callbacks"]
+    torch.save(checkpoint_of(stored), "released.ckpt")  # Older Lightning would unpickle the file.
 
     trainer = trainer_for("resumed", [AtFirstBatch()], max_epochs=2)
     trainer.fit(SpikesAtOnce(width=6), loader(blank_step=None), ckpt_path="released.ckpt")
 
-    restored = torch.load("resumed.ckpt", weights_only=True)["callbacks"]["lightning_nndebug"]
-    assert_holds(restored, without_version(written))
+    restored = torch.load("resumed.ckpt", weights_only=True)["callbacks"]
+    assert_holds(restored, {key: without_version(state) for key, state in written.items()})
     # Only a guard that has its baseline back can skip the very first step.
     assert read_run("resumed").steps[0][STEPS].outcome == "spike"
 
 
 def test_a_plain_loop_resumes_from_the_same_state(stored):
-    written = {**read_state(stored / "callback-state.json"), "step": STEPS}
+    written = {**checkpoint_of(stored)["callbacks"]["lightning_nndebug"], "step": STEPS}
     model = Net(width=6)
     callbacks = [*nnd.default_callbacks(), nnd.GradSpikeGuard()]
 

@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
@@ -19,8 +20,9 @@ from lightning_nndebug.core.publisher import Publisher
 from lightning_nndebug.core.reporter import Reporter
 from lightning_nndebug.core.run import History, Step, Track
 from lightning_nndebug.errors import InputError
-from lightning_nndebug.finding import Summary
+from lightning_nndebug.finding import Finding, Summary
 from lightning_nndebug.output.record_reader import read_run
+from lightning_nndebug.output.report.page import to_html
 from lightning_nndebug.output.run_record import RecordSink
 from tests.support import ROOT, Classifier, fit
 
@@ -67,6 +69,47 @@ def test_a_skipped_step_is_recorded_as_such():
 
     assert [n for n, step in steps.items() if step.outcome == "non-finite"] == [4]
     assert [n for n, step in steps.items() if math.isnan(step.loss)] == [4]
+
+
+def strictly(text):
+    return json.loads(text, parse_constant=pytest.fail)
+
+
+def test_nan_and_both_infinities_come_back_from_valid_json(capsys):
+    odd = [math.nan, math.inf, -math.inf, 0.1]
+    evidence = {"odd": odd, "by_rank": {0: np.float32("inf")}, "by_layer": {"float": "dead"}}
+    finding = Finding(rule="non-finite", message="", fix="", evidence=evidence)
+    sink = RecordSink(Path("nndebug"), {})
+    layers = {"weight_scale": (list("abcd"), np.array(odd, np.float32))}
+    sink.record(Sample(0, scalars=dict(zip("abcd", odd, strict=True)), layers=layers))
+    sink.finish(Summary(1, 0, [finding], [], {}, []))
+
+    run = read_run(".")
+
+    (line,) = [x for x in map(strictly, RECORD.read_text().splitlines()) if x["kind"] == "sample"]
+    spelt = [{"float": "nan"}, {"float": "inf"}, {"float": "-inf"}, 0.1]
+    assert line["layers"]["weight_scale"] == spelt
+    (sample,) = run.samples
+    assert repr(sample.layers["weight_scale"][1].tolist()) == repr(odd)
+    assert repr(list(sample.scalars.values())) == repr(odd)
+    assert repr(run.end.findings[0].evidence) == repr({**evidence, "by_rank": {"0": math.inf}})
+    assert main(["report", ".", "--json"]) == 0
+    report = strictly(capsys.readouterr().out)
+    assert report["findings"][0]["evidence"]["odd"] == [None, None, None, 0.1]
+
+
+@pytest.mark.parametrize("count", [127, 129, 300])
+def test_the_samples_read_for_a_report_give_the_same_page_as_all(count):
+    sink = RecordSink(Path("nndebug"), {})
+    for step in range(count):
+        topic = "activation_std" if step % 50 == 7 else "grad_norm"
+        sink.record(Sample(step, layers={topic: (["a", "b"], np.array([1.0, step]))}))
+    sink.finish(Summary(count, count - 1, [], [], {}, []))
+
+    few = read_run(".", for_report=True)
+
+    assert len(few.samples) <= 70
+    assert to_html(few) == to_html(read_run("."))
 
 
 def test_a_resumed_fit_gets_a_record_of_its_own():
@@ -147,7 +190,7 @@ def test_a_record_that_an_editor_saved_reads_the_same():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda data: data.replace(b'"version":1', b'"version":2'), "version 2.*upgrade"),
+        (lambda data: data.replace(b'"version":2', b'"version":3'), "version 3.*upgrade"),
         (lambda data: b"", "is empty"),
         (lambda data: b"\x80\x04PK" * 99, "not a run record"),
         (lambda data: b'{"kind": "other", "version": 1}\n', "not a run record"),
@@ -155,6 +198,8 @@ def test_a_record_that_an_editor_saved_reads_the_same():
         (lambda data: data.replace(b'"loss":[', b'"loss":["x",'), r"damaged at line \d"),
         (lambda data: data.replace(b'"names":[', b'"names":["x",'), "damaged"),
         (lambda data: data.replace(b'"kind":"steps"', b'"kind":"Steps"'), "damaged"),
+        (lambda data: b"[" * 100_000, "not a run record"),
+        (lambda data: data.replace(b'"step":[0', b'"step":[{"float":"inf"}'), "damaged"),
         (lambda data: data + data, "damaged"),
     ],
 )

@@ -147,7 +147,7 @@ def test_the_command_rebuilds_the_same_page_without_torch(healthy):
     script = (
         "import sys; from lightning_nndebug.cli import main\n"
         "assert main(['report', '.']) == main(['compare', '.', '.']) == 0\n"
-        "assert not {'torch', 'matplotlib'} & set(sys.modules)\n"
+        "assert not {'torch', 'matplotlib.pyplot'} & set(sys.modules)\n"
         "try: import a_module_that_is_not_there\n"
         "except ImportError: pass"
     )
@@ -174,6 +174,28 @@ def test_the_page_loads_nothing_and_names_stay_text(faulty):
     assert "<img src=x" not in html and "\x1b" not in html
     assert all(url.startswith(("data:", "#")) for url in re.findall(r'(?:src|href)="(.*?)"', html))
     assert not re.search(r"url\(|@import", html)
+
+
+def test_the_ids_of_a_page_differ_and_each_reference_finds_one(faulty):
+    ids = re.findall(r' id="(.*?)"', page(faulty))
+
+    assert len(ids) == len(set(ids))
+    assert set(ids) > set(re.findall(r'href="#(.*?)"', page(faulty))) != set()
+    assert page(faulty).count("<style") == 1
+
+
+def test_captions_and_tables_tell_nan_from_infinity(capsys):
+    class Overflowing(Classifier):
+        def training_step(self, batch, batch_idx):
+            added = {2: torch.inf, 3: torch.inf, 4: torch.nan, 5: -torch.inf}.get(batch_idx, 0)
+            return super().training_step(batch, batch_idx) + added
+
+    fit(Overflowing(), callbacks=[nnd.GradNormAggregator()], max_steps=6)
+
+    counts = "NaN or not measured at 1 of 6 steps. It is inf at 2 of 6 steps. It is -inf at 1 of"
+    assert counts in page(".")
+    losses = re.findall(r"^\| [2-5] \| (\S+)", command(capsys, ".", "--markdown")[1], re.M)
+    assert losses == ["inf", "inf", "NaN", r"\-inf"]
 
 
 def test_markdown_is_short_and_has_evidence_versions_and_settings(faulty, capsys):
@@ -216,7 +238,7 @@ const inside = (a, b) => a.left >= b.left - 1 && a.right <= b.right + 1 && a.bot
 const box = (element) => element.getBoundingClientRect();
 addEventListener("load", () => document.body.dataset.seen = JSON.stringify({
   up: sortBy(3), down: sortBy(3), norms: sortBy(4),
-  pictures: [...document.images].map((image) => image.naturalHeight),
+  pictures: [...document.querySelectorAll("svg image")].map((image) => box(image).height),
   clipped: [...document.querySelectorAll("svg text")]
     .filter((text) => !inside(box(text), box(text.closest("svg")))).map((text) => text.textContent),
   overflows: document.documentElement.scrollWidth > innerWidth,

@@ -1,55 +1,116 @@
 """Axes, curves and heat maps on numbers that are awkward to draw."""
 
+import logging
 import math
+import os
 import re
+import subprocess
+import sys
 from io import BytesIO
 from xml.etree import ElementTree
 
+import matplotlib
 import numpy as np
-import pygal.etree
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from lightning_nndebug.output.report.axis import Axis
-from lightning_nndebug.output.report.heat_map import NOT_FINITE, NOTHING, heat_map
-from lightning_nndebug.output.report.pictures import depth_png, heat_map_png
-from lightning_nndebug.output.report.plots import curve_svg
+from lightning_nndebug.output.report.plots import (
+    Scale,
+    curve_svg,
+    depth_png,
+    heat_map_png,
+    heat_map_svg,
+)
 from lightning_nndebug.output.report.timeline import ABSENT, Grid, Timeline, by_depth
+
+GREY, RED = (200, 200, 200), (220, 38, 38)
+SVG = "{http://www.w3.org/2000/svg}"
 
 
 def heights(svg):
-    paths = re.findall(r'<path d="([^"]*)" class="line reactive', svg)
-    return [[float(y) for y in re.findall(r"[\d.]+", path)[1::2]] for path in paths]
+    """Of each unbroken piece of the first curve, from the top."""
+    path = re.search(r'<path d="([^"]*)" style="[^"]*stroke: #1f6feb', svg)[1]
+    return [[float(y) for y in re.findall(r"[\d.]+", part)[1::2]] for part in path.split("M")[1:]]
 
 
-def test_a_plot_is_the_same_with_and_without_lxml():
-    drawn = []
-    for choose in pygal.etree.etree.to_etree, pygal.etree.etree.to_lxml:
-        choose()
-        svg = curve_svg([0, 1, 2], [3, math.nan, 1], "step", "<loss> & \x01 more")
-        drawn.append(ElementTree.canonicalize(svg, rewrite_prefixes=True))
+def texts(svg):
+    return [element.text for element in ElementTree.fromstring(svg).iter(f"{SVG}text")]
 
-    assert drawn[0] == drawn[1]
+
+def pixels(png):
+    return np.asarray(Image.open(BytesIO(png)).convert("RGB"))
+
+
+def each_kind(name="a"):
+    grid = Grid([name, "b"], [0, 1], np.array([[1e-3, 0.0], [1.0, math.inf]]))
+    drawn = [draw(grid, "norm") for draw in (depth_png, heat_map_png, heat_map_svg)]
+    return [*drawn, curve_svg([1, 2], [3, 4], name, "loss")]
+
+
+def test_the_users_style_and_ours_do_not_meet():
+    plain = each_kind()
+    theirs = {
+        "text.usetex": True,
+        "font.size": 30,
+        "font.family": "no such font",
+        "figure.facecolor": "black",
+        "image.origin": "lower",
+        "path.sketch": (1, 100, 2),
+        "svg.image_inline": False,
+    }
+    with matplotlib.rc_context(theirs):
+        before = dict(matplotlib.rcParams.copy())
+
+        assert each_kind() == plain
+        assert dict(matplotlib.rcParams.copy()) == before
+
+
+def test_drawing_chooses_no_backend_and_nothing_else_imports_matplotlib():
+    script = (
+        "import sys; from lightning_nndebug.output.report import page, plots\n"
+        "assert 'matplotlib' not in sys.modules\n"
+        "plots.curve_svg([1], [1], 'x', 'y')\n"
+        "import matplotlib\n"
+        "assert 'matplotlib.pyplot' not in sys.modules\n"
+        "assert not isinstance(dict.get(matplotlib.rcParams, 'backend'), str)"
+    )
+    environment = {name: value for name, value in os.environ.items() if name != "MPLBACKEND"}
+
+    subprocess.run([sys.executable, "-c", script], check=True, env=environment)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", [r"$\frac$", "层 שלום", "<g id='a'> 0.123 &"])
+def test_a_name_stays_text_and_causes_no_warning_or_log_line(name, caplog):
+    caplog.set_level(logging.DEBUG)
+
+    *_, heat_map, curve = each_kind(name)
+
+    assert name in texts(heat_map) and name in texts(curve)
+    assert caplog.records == []
+    assert logging.getLogger("matplotlib").isEnabledFor(logging.DEBUG)
 
 
 def test_far_apart_values_get_a_logarithmic_axis():
-    axis = Axis([1e-4, 0.0, 1e-2, 1.0, math.inf], log=True)
+    axis = Scale([1e-4, 0.0, 1e-2, 1.0, math.inf], log=True)
 
     assert axis.positions([1e-4, 1e-2, 1.0]).tolist() == [0.0, 0.5, 1.0]
-    assert [label for _, label in axis.ticks()] == ["1e-4", "0.001", "0.01", "0.1", "1"]
+    assert axis.ticks() == ([0, 0.25, 0.5, 0.75, 1], ["1e-4", "0.001", "0.01", "0.1", "1"])
 
 
+@pytest.mark.filterwarnings("error")
 @settings(max_examples=300, deadline=None, derandomize=True, database=None)
 @given(st.lists(st.floats(), max_size=4), st.booleans())
 def test_any_numbers_give_a_few_distinct_ticks_on_the_axis(values, log):
-    ticks = Axis(values, log).ticks()
+    ticks = list(zip(*Scale(values, log).ticks(), strict=True))
 
     assert 1 <= len(ticks) == len({label for _, label in ticks}) <= 7
     assert all(-1e-6 <= at <= 1 + 1e-6 for at, _ in ticks)
 
 
+@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("ys", [[], [1.0], [0.0, 0.0], [math.nan, math.inf], [-1e308, 1e-320]])
 def test_a_degenerate_curve_is_still_valid_svg(ys):
     root = ElementTree.fromstring(curve_svg(range(len(ys)), ys, "<x>", "a & b\x00"))
@@ -89,20 +150,24 @@ def test_one_bad_layer_among_a_thousand_shows_in_the_heat_map():
     values = np.ones((1000, 3))
     values[501] = 0.0, math.nan, 1e6
 
-    cells = np.asarray(heat_map(Grid([f"l{i}" for i in range(1000)], [0, 1, 2], values)).cells)
+    picture = pixels(heat_map_png(Grid([f"l{i}" for i in range(1000)], [0, 1, 2], values), "norm"))
 
-    assert cells[len(cells) // 2].tolist() == [NOTHING, NOT_FINITE, cells[:, 2].max()]
-    assert (cells != 0).sum() == 3
+    cells = picture[24:264, [100, 190, 280]]
+    lowest, highest = (68, 1, 84), (253, 231, 36)  # The ends of viridis.
+    (rows,) = np.nonzero((cells != lowest).any(axis=(1, 2)))
+    assert rows.tolist() in ([120], [120, 121])
+    assert list(map(tuple, cells[120])) == [GREY, RED, highest]
 
 
 def test_long_names_are_shortened_to_what_tells_them_apart():
     names = [f"model.encoder.layers.{i}.self_attention.q_proj.weight" for i in range(12)]
 
-    labels = [label for _, label in heat_map(Grid(names, [0], np.ones((12, 1)))).layers]
+    labels = texts(heat_map_svg(Grid(names, [0], np.ones((12, 1))), "norm"))[:12]
 
     assert len(set(labels)) == 12 and all(label.endswith("q_proj") for label in labels)
 
 
+@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("value", [0.0, ABSENT, math.nan, math.inf, 1e-45])
 @pytest.mark.parametrize("draw", [depth_png, heat_map_png])
 def test_pictures_take_any_value_and_name(draw, value):

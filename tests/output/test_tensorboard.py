@@ -15,7 +15,6 @@ from torch import nn
 
 import lightning_nndebug as nnd
 from lightning_nndebug.output import loggers, tensorboard
-from lightning_nndebug.output.report.heat_map import NOTHING, PALETTE
 from tests.support import Classifier, events, fit, scalars
 
 
@@ -81,7 +80,7 @@ def test_the_heat_map_shows_a_layer_that_was_frozen():
     ((step, value),) = logged(Freezing())["nndebug/grad_norm_by_time"]
 
     pixels = np.asarray(Image.open(BytesIO(value.image.encoded_image_string)).convert("RGB"))
-    grey = (pixels == PALETTE[NOTHING]).all(axis=2)
+    grey = (pixels == (200, 200, 200)).all(axis=2)
     assert step == 49
     assert grey[40, 320] and not grey[40, 120] and not grey[250, 320]
 

@@ -1,6 +1,5 @@
 """The run behind the stored files. Its data and weights are the same on every machine."""
 
-import json
 import os
 import shutil
 import sys
@@ -60,7 +59,7 @@ def loader(steps=STEPS, blank_step=BLANK_STEP):
 def trainer_for(folder, more_callbacks=(), **options):
     callbacks = nnd.default_callbacks(nnd.Thresholds(overfit_steps=20))
     return make_trainer(
-        [*callbacks, nnd.GradSpikeGuard(), *more_callbacks],
+        [*callbacks, nnd.NonFiniteGuard(capture=True), nnd.GradSpikeGuard(), *more_callbacks],
         **{"max_epochs": 1, "accumulate_grad_batches": ACCUMULATION, **options},
         default_root_dir=folder,
     )
@@ -73,27 +72,15 @@ def train(folder):
     return trainer
 
 
-def read_state(path):
-    """JSON turns whole numbers that are keys into text."""
-
-    def with_numbers(entries):
-        return {int(key) if key.isdecimal() else key: value for key, value in entries.items()}
-
-    return json.loads(path.read_text(encoding="utf-8"), object_hook=with_numbers)
-
-
 def write(target):
     """From a scratch folder and with a relative log folder, so that the files name no path."""
     target = Path(target).absolute()
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
         train("run").save_checkpoint("last.ckpt")
-        state = torch.load("last.ckpt", weights_only=True)["callbacks"]["lightning_nndebug"]
         shutil.copytree("run/nndebug", target, ignore=shutil.ignore_patterns("*.html"))
+        shutil.copy("last.ckpt", target)
         os.chdir(target)
-    path = target / "callback-state.json"
-    path.write_text(json.dumps(state) + "\n", encoding="utf-8")
-    assert repr(read_state(path)) == repr(state), "JSON does not hold this state as it is"
 
 
 if __name__ == "__main__":

@@ -11,11 +11,11 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-import orjson
 import psutil
 
 from lightning_nndebug.backends.select import is_named
 from lightning_nndebug.finding import Finding, Findings
+from lightning_nndebug.storage import json_text
 
 _VERSION = 1
 
@@ -44,8 +44,7 @@ def hand_over(trainer: Any, findings: Findings, failed: bool) -> None:
     trainer.state.nndebug_findings = findings
     parent = multiprocessing.parent_process()
     if failed and parent is not None and parent.pid is not None:
-        options = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS
-        stored = orjson.dumps({"version": _VERSION, "findings": findings}, str, options)
+        stored = json_text.dumps({"version": _VERSION, "findings": findings})
         path = _path(parent.pid, os.getpid())
         path.unlink(missing_ok=True)
         with open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
@@ -68,8 +67,8 @@ def handed_over(trainer: Any) -> Findings | None:
 
 def _take(path: Path) -> list[Finding] | None:
     try:
-        stored = orjson.loads(path.read_bytes())
-    except (FileNotFoundError, orjson.JSONDecodeError):  # The process was killed first.
+        stored = json_text.loads(path.read_bytes())
+    except (FileNotFoundError, ValueError):  # The process was killed first.
         return None
     finally:
         path.unlink(missing_ok=True)

@@ -1,18 +1,18 @@
 """The plots of a run, and which of them shows a finding."""
 
-from base64 import b64encode
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from itertools import count
 
 import numpy as np
 
 from lightning_nndebug.finding import Finding
 from lightning_nndebug.names import is_within, layer_of
 from lightning_nndebug.output.record_reader import Run
-from lightning_nndebug.output.report.heat_map import HeatMap, heat_map, png
-from lightning_nndebug.output.report.plots import Line, lines_svg
+from lightning_nndebug.output.report import plots
+from lightning_nndebug.output.report.plots import Line
 from lightning_nndebug.output.report.timeline import IDLE, PICTURED, Grid, Timeline
 from lightning_nndebug.rules import RULES
 from lightning_nndebug.rules.rule import some
@@ -43,15 +43,6 @@ class Figure:
     caption: str = ""
 
 
-@dataclass(frozen=True)
-class HeatFigure:
-    """``source`` is the picture of the cells as a data URL."""
-
-    title: str
-    heat: HeatMap
-    source: str
-
-
 class Figures:
     def __init__(self, run: Run) -> None:
         self._run = run
@@ -60,6 +51,7 @@ class Figures:
             for topic in _MEASURES.keys() & sample.layers.keys():
                 timelines[topic].add(sample.step, *sample.layers[topic])
         self._timelines = timelines
+        self._numbers = count()
         self._grids: dict[str, Grid | None] = {}
         self._plots: dict[str, Callable[[Finding | None], Figure | None]] = {
             "loss": partial(self._course, "loss", "loss"),
@@ -78,14 +70,15 @@ class Figures:
         name = _BY_RULE.get(finding.rule) or _BY_RUNG.get(rung, "loss")
         return self._plots[name](finding) or self._plots["loss"](finding)
 
-    def heat_maps(self) -> list[HeatFigure]:
-        figures = []
-        for topic, measure in PICTURED.items():
-            if grid := self._grid(topic):
-                heat = heat_map(grid)
-                source = "data:image/png;base64," + b64encode(png(heat.cells)).decode()
-                figures.append(HeatFigure(f"{measure} by layer and step", heat, source))
-        return figures
+    def heat_maps(self) -> list[Figure]:
+        return [
+            Figure(f"{measure} by layer and step", plots.heat_map_svg(grid, measure))
+            for topic, measure in PICTURED.items()
+            if (grid := self._grid(topic))
+        ]
+
+    def _svg(self, lines: list[Line], x_label: str, y_label: str, mark: int | None = None) -> str:
+        return plots.lines_svg(lines, x_label, y_label, mark=mark, name=str(next(self._numbers)))
 
     def _grid(self, topic: str) -> Grid | None:
         if topic not in self._grids:
@@ -105,23 +98,29 @@ class Figures:
             )
             for index, steps in run.steps.items()
         ]
-        values = np.array([getattr(s, column) for ss in run.steps.values() for s in ss.values()])
+        values = np.hstack([[], *(np.asarray(line.ys) for line in lines)])
         if not np.isfinite(values).any():
             return None
         if column == "loss" and run.validation:
             lines.append(Line("validation", list(run.validation), list(run.validation.values())))
         mark = finding.step if finding else None
-        gaps = int(np.isnan(values).sum())
-        caption = f"Not finite or not measured at {gaps} of {len(values)} steps." if gaps else ""
+        gaps = {
+            "NaN or not measured": np.isnan(values).sum(),
+            "inf": np.isposinf(values).sum(),
+            "-inf": np.isneginf(values).sum(),
+        }
+        caption = " ".join(
+            f"It is {what} at {n} of {len(values)} steps." for what, n in gaps.items() if n
+        )
         if mark is not None:
             caption = f"The upright line is at step {mark}, where it was found. {caption}"
-        return Figure(measure, lines_svg(lines, "step", measure, mark=mark), caption)
+        return Figure(measure, self._svg(lines, "step", measure, mark), caption)
 
     def _preflight(self, finding: Finding | None) -> Figure | None:
         result = self._run.preflight
         if result is None or not result.curve:
             return None
-        svg = lines_svg([Line("loss", range(len(result.curve)), result.curve)], "step", "loss")
+        svg = self._svg([Line("loss", range(len(result.curve)), result.curve)], "step", "loss")
         return Figure("pre-flight on one batch", svg, f"{result.verdict}: {result.reason}")
 
     def _depth(self, topic: str, finding: Finding | None) -> Figure | None:
@@ -142,5 +141,5 @@ class Figures:
         if idle:
             lines.append(Line(IDLE, [index + 1 for index in idle], None))
             caption += f" On the floor: {some([names[i] for i in idle])}."
-        svg = lines_svg(lines, "layer, in order of execution", measure, mark=mark)
+        svg = self._svg(lines, "layer, in order of execution", measure, mark)
         return Figure(f"{measure} by depth", svg, caption)

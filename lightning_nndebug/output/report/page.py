@@ -2,7 +2,6 @@
 
 from functools import cache
 from math import isfinite
-from pathlib import Path
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
@@ -10,7 +9,6 @@ from markupsafe import Markup
 
 from lightning_nndebug.output.record_reader import Run
 from lightning_nndebug.output.report.figures import Figures
-from lightning_nndebug.output.report.heat_map import NOT_FINITE, NOTHING, PALETTE, SHADES
 from lightning_nndebug.output.report.layer_table import layer_tables
 from lightning_nndebug.output.report.plain import brief, notable_settings, rung_details, shown
 from lightning_nndebug.output.report.verdict import NOT_ASKED, judge
@@ -42,7 +40,6 @@ def _template() -> Template:
 
 
 def to_html(run: Run) -> str:
-    colours = [f"rgb{colour}" for colour in PALETTE]
     return _template().render(
         run=run,
         not_asked=NOT_ASKED,
@@ -50,8 +47,6 @@ def to_html(run: Run) -> str:
         figures=Figures(run),
         tables=layer_tables(run),
         settings=notable_settings(run),
-        ramp=",".join(colours[:SHADES:7]),
-        key={"zero or none": colours[NOTHING], "not finite": colours[NOT_FINITE]},
     )
 
 
@@ -60,8 +55,5 @@ def write_html(run: Run) -> Location:
     page = to_html(run).encode()
     # Only now, since another fit may have begun in this folder while the page was drawn.
     file = report_of(run.path)
-    if isinstance(file, Path):
-        write_whole(file, lambda draft: draft.write_bytes(page), file.parent)
-    else:
-        file.write_bytes(page)
+    write_whole(file, lambda draft: draft.write_bytes(page), file.parent)
     return file

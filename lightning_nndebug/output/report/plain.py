@@ -1,10 +1,7 @@
 """The report as JSON and as short Markdown. Neither holds a row of the training data."""
 
 from dataclasses import asdict
-from math import isfinite
 from typing import Any
-
-import orjson
 
 from lightning_nndebug.finding import Finding, not_checked_lines
 from lightning_nndebug.names import spread_evenly
@@ -12,6 +9,7 @@ from lightning_nndebug.output.record_reader import Run
 from lightning_nndebug.output.report.layer_table import layer_tables
 from lightning_nndebug.output.report.verdict import Rung, Verdict
 from lightning_nndebug.output.text import markdown_text
+from lightning_nndebug.storage import json_text
 from lightning_nndebug.thresholds import Thresholds
 
 JSON_VERSION = 1
@@ -22,7 +20,7 @@ _COURSE_ROWS = 6
 def brief(value: Any, nested: bool = False) -> str:
     """A value for people: four digits, and the first few items of a collection."""
     if isinstance(value, float):
-        return f"{value:.4g}" if isfinite(value) else "not finite"
+        return f"{value:.4g}".replace("nan", "NaN")
     if not isinstance(value, dict | list):
         return str(value)
     if isinstance(value, dict):
@@ -72,7 +70,7 @@ def to_json(run: Run, verdict: Verdict) -> str:
         "settings": run.settings,
         "layers": {table.title: table.rows for table in layer_tables(run)},
     }
-    return orjson.dumps(report, option=orjson.OPT_INDENT_2).decode()
+    return json_text.printed(report)
 
 
 def to_markdown(run: Run, verdict: Verdict) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
+from typing import Generic, TypeVar
 
 import numpy as np
 
@@ -14,7 +15,8 @@ PICTURED = {
     "update_ratio": "update / weight",
 }
 ABSENT = -1.0
-IDLE = "zero, none or NaN"
+IDLE = "0, none, NaN, inf"
+T = TypeVar("T")
 _MOST_COLUMNS = 64
 _MOST_ROWS_WITH_BIASES = 16
 
@@ -49,24 +51,26 @@ class Grid:
         return {f"step {self.steps[column]}": values[:, column] for column in (0, -1)}
 
 
-class Timeline:
-    """Keeps the first and the latest sample, and evenly many between them."""
+class Spaced(Generic[T]):
+    """Keeps the first item, the latest, and evenly many between them."""
 
     def __init__(self) -> None:
-        self._columns: list[tuple[int, list[str], np.ndarray]] = []
-        self._latest: tuple[int, list[str], np.ndarray] | None = None
-        self._seen = 0
-        self._stride = 1
+        self.items: list[T] = []
+        self._seen, self._stride = 0, 1
 
-    def add(self, step: int, names: list[str], values: np.ndarray) -> None:
-        if not names:
-            return
-        self._latest = step, names, values.copy()
-        if self._seen % self._stride == 0:
-            self._columns.append(self._latest)
-            if len(self._columns) == _MOST_COLUMNS:
-                self._columns, self._stride = self._columns[::2], self._stride * 2
+    def keep(self, item: T) -> None:
+        if self._seen and (self._seen - 1) % self._stride:
+            self.items.pop()  # It was there only as the latest.
+        if len(self.items) == _MOST_COLUMNS:
+            self.items, self._stride = self.items[::2], self._stride * 2
+        self.items.append(item)
         self._seen += 1
+
+
+class Timeline(Spaced[tuple[int, list[str], np.ndarray]]):
+    def add(self, step: int, names: list[str], values: np.ndarray) -> None:
+        if names:
+            self.keep((step, names, values.copy()))
 
     def grid(self, order: Sequence[str], expected: Sequence[str] = ()) -> Grid | None:
         """Biases are left out of a deep model, where they would turn every picture into a comb.
@@ -74,16 +78,16 @@ class Timeline:
         Args:
             expected: Layers that get a row even if they were never measured.
         """
-        if self._latest is None:
+        if not (columns := self.items):
             return None
-        columns = [column for column in self._columns if column is not self._latest]
-        columns.append(self._latest)
         names = list(dict.fromkeys(chain(expected, *(names for _, names, _ in columns))))
         if len(names) > _MOST_ROWS_WITH_BIASES:
             names = [name for name in names if not name.endswith("bias")] or names
         names = by_depth(names, order)
-        rows = []
+        rows, known = [], None
         for _, measured, values in columns:
-            known = dict(zip(measured, values.tolist(), strict=True))
-            rows.append([known.get(name, ABSENT) for name in names])
+            if measured != known:
+                known, index = measured, {name: at for at, name in enumerate(measured)}
+                places = np.array([index.get(name, -1) for name in names])
+            rows.append(np.append(values, ABSENT)[places])
         return Grid(names, [step for step, _, _ in columns], np.array(rows).T)

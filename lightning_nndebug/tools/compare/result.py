@@ -3,9 +3,8 @@
 from dataclasses import asdict, dataclass
 from typing import Literal
 
-import orjson
-
 from lightning_nndebug.output.text import printable
+from lightning_nndebug.storage import json_text
 
 JSON_VERSION = 1
 What = Literal["model", "data", "learning rate", "layer", "loss", "gradient norm", "update"]
@@ -84,8 +83,7 @@ class Comparison:
         return printable("\n".join(lines))
 
     def to_json(self) -> str:
-        result = {"version": JSON_VERSION, "same": self.same, **asdict(self)}
-        return orjson.dumps(result, option=orjson.OPT_INDENT_2).decode()
+        return json_text.printed({"version": JSON_VERSION, "same": self.same, **asdict(self)})
 
     def __str__(self) -> str:
         return self.to_text()

@@ -1,8 +1,8 @@
-// Numbers sort by size, from "none" up to "not finite". Empty cells always come last.
+// Numbers sort by size, from "none" up to "NaN". Empty cells always come last.
 function keyOf(cell) {
   const text = cell.textContent;
-  if (text === "not finite") return Infinity;
-  if (text === "none") return -Infinity;
+  if (text === "NaN" || text === "inf") return Infinity;
+  if (text === "none" || text === "-inf") return -Infinity;
   return text === "" || Number.isNaN(Number(text)) ? text : Number(text);
 }
 
