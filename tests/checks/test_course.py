@@ -23,6 +23,11 @@ class Hoarder(Classifier):
         return loss
 
 
+def in_both_ways(module, loss):
+    module.losses.append(loss)
+    module.total = module.total + loss
+
+
 def for_one_epoch(module, loss):
     module.losses = [*module.losses[: module.global_step % 16], loss]
 
@@ -35,12 +40,15 @@ def for_one_epoch(module, loss):
         (lambda module, loss: module.losses.append(loss.detach()), []),
         (lambda module, loss: setattr(module, "total", loss), []),
         (for_one_epoch, []),
+        (in_both_ways, ["losses", "total"]),
     ],
 )
 def test_an_attribute_that_keeps_every_graph_is_named(keep, places):
     trainer = fit(Hoarder(keep), None, [nnd.ModelCheck()], max_epochs=5)
 
-    assert [(f.rule, f.where) for f in alarms(trainer)] == [("graph-retained", p) for p in places]
+    assert sorted((f.rule, f.where) for f in alarms(trainer)) == [
+        ("graph-retained", p) for p in places
+    ]
 
 
 def test_waiting_for_a_slow_loader_is_reported(monkeypatch):
