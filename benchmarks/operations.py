@@ -11,7 +11,7 @@ from torch.nn.modules.module import register_module_forward_hook
 from lightning_nndebug.backends.base import GradientReader
 from lightning_nndebug.backends.batch import thin, to_host
 from lightning_nndebug.backends.norms import norms_of
-from lightning_nndebug.core.forward import has_matrix, is_layer
+from lightning_nndebug.core.model import has_matrix, is_layer
 from lightning_nndebug.measure.activations import MOST_LAYERS, SAMPLED_ELEMENTS
 from lightning_nndebug.measure.weights import sampled_per_tensor
 from lightning_nndebug.names import spread_evenly

@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from functools import cache, partial
 from typing import Any
 
 import torch
@@ -15,8 +14,8 @@ from lightning_nndebug.backends import private
 from lightning_nndebug.backends.batch import tensors
 from lightning_nndebug.backends.source import as_caller
 from lightning_nndebug.core.lineage import Lineage
+from lightning_nndebug.core.model import ModuleStack, Names, is_layer
 from lightning_nndebug.core.probe import Interest, Probe
-from lightning_nndebug.names import clean_name
 from lightning_nndebug.recording.compiled import stepping_aside, unannounced_hooks
 from lightning_nndebug.recording.custom_functions import CustomFunctions
 from lightning_nndebug.recording.effects import name_of
@@ -28,17 +27,6 @@ from lightning_nndebug.recording.tape import Recording
 _FUSED_IN_EVAL = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
 
 
-def has_matrix(module: nn.Module) -> bool:
-    return any(p is not None and p.ndim > 1 for p in private.own_parameters(module).values())
-
-
-def is_layer(module: nn.Module) -> bool:
-    """Whether the module computes something itself, as opposed to holding others."""
-    children = private.own_children(module)
-    is_opaque = isinstance(module, nn.MultiheadAttention) or "_orig_mod" in children
-    return not children or is_opaque or "parametrizations" in children
-
-
 def _may_fuse(module: nn.Module, args: Any) -> bool:
     if not isinstance(module, _FUSED_IN_EVAL) or module.training:
         return False
@@ -47,24 +35,6 @@ def _may_fuse(module: nn.Module, args: Any) -> bool:
         asked = module.layers[0] if isinstance(module, nn.TransformerEncoder) else module
         given = [*asked.parameters(), *(value for value in args[:1] if isinstance(value, Tensor))]
         return not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in given))
-
-
-def _is_matrix_layer(modules: dict[str, nn.Module], name: str) -> bool | None:
-    """None unless it is a layer with parameters. Ask after its forward, in case it is lazy."""
-    module = modules[name]
-    with private.unobserved():
-        return has_matrix(module) if private.own_parameters(module) and is_layer(module) else None
-
-
-class Names:
-    """The user's own names for the modules and parameters of a model or of its copy."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self.of_module = {id(module): clean_name(name) for name, module in model.named_modules()}
-        self.of_parameter = {id(p): clean_name(name) for name, p in model.named_parameters()}
-        self.root = model
-        self.modules = {self.of_module[id(module)]: module for module in model.modules()}
-        self.is_matrix_layer = cache(partial(_is_matrix_layer, self.modules))
 
 
 class _Functions(TorchFunctionMode):
@@ -90,7 +60,7 @@ class ForwardPass:
     """While entered, hands module outputs and function calls to the probes that asked.
 
     Attributes:
-        stack: The names of the modules that are running, outermost first.
+        stack: The modules that are running.
         layer: The layer with parameters that ran last, and its name.
         matrix_calls: How many calls to layers with a weight matrix have ended.
         losses: What was handed to backward, detached.
@@ -108,7 +78,7 @@ class ForwardPass:
     ) -> None:
         self.names = names
         self.probes = [probe for probe, _ in interests]
-        self.stack: list[str] = []
+        self.stack = ModuleStack(names)
         self.layer: tuple[str, nn.Module] | None = None
         self.matrix_calls = 0
         self.losses: list[Tensor] = []
@@ -138,7 +108,7 @@ class ForwardPass:
     @property
     def where(self) -> str | None:
         """The innermost running module, unless that is the root."""
-        return (self.stack[-1] or None) if self.stack else None
+        return self.stack.where
 
     @property
     def hides_layers(self) -> bool:
@@ -217,7 +187,7 @@ class ForwardPass:
     def enter_module(self, module: nn.Module, args: Any) -> None:
         if not self.is_live():
             return
-        self.stack.append(self.names.of_module.get(id(module), self.where or ""))
+        self.stack.enter(module)
         if self.recorder is not None:
             self.recorder.enter_module(module)
         if self._mode is not None and self._fused is None and _may_fuse(module, args):
@@ -230,7 +200,7 @@ class ForwardPass:
             self._put_mode_back()
         if not self.stack or not self.is_live():
             return
-        self.stack.pop()
+        self.stack.leave()
         if self.recorder is not None:
             self.recorder.leave_module(module, args, output)
         if self._traces:

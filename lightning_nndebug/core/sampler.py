@@ -10,7 +10,8 @@ from lightning_nndebug.backends import private
 from lightning_nndebug.core.cadence import OPENING_STEPS, is_due
 from lightning_nndebug.core.check import Check
 from lightning_nndebug.core.fit import Fit
-from lightning_nndebug.core.forward import ForwardPass, Names
+from lightning_nndebug.core.forward import ForwardPass
+from lightning_nndebug.core.model import Names
 from lightning_nndebug.core.probe import Interest, Probe, Sample
 from lightning_nndebug.recording.custom_functions import CustomFunctions
 

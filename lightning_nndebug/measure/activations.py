@@ -11,7 +11,8 @@ from lightning_nndebug.backends import private
 from lightning_nndebug.backends.batch import main_output, thin, to_host
 from lightning_nndebug.backends.values import computable, dense_values, is_zero, unpacked_shape
 from lightning_nndebug.core.fit import Fit
-from lightning_nndebug.core.forward import ForwardPass, is_layer
+from lightning_nndebug.core.forward import ForwardPass
+from lightning_nndebug.core.model import is_layer
 from lightning_nndebug.core.probe import Interest, Probe, Sample
 from lightning_nndebug.facts.model import Activations
 from lightning_nndebug.measure.wiring import is_matrix

@@ -11,8 +11,9 @@ from lightning_nndebug.backends.batch import first_float
 from lightning_nndebug.backends.private import own_parameters
 from lightning_nndebug.backends.source import calling_line
 from lightning_nndebug.core.fit import Fit
-from lightning_nndebug.core.forward import ForwardPass, has_matrix, is_layer
+from lightning_nndebug.core.forward import ForwardPass
 from lightning_nndebug.core.lineage import copies_only_shape, operands
+from lightning_nndebug.core.model import has_matrix, is_layer
 from lightning_nndebug.core.probe import Interest, Probe
 
 _ATTENTION = "scaled_dot_product_attention"

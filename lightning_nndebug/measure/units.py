@@ -11,7 +11,8 @@ from lightning_nndebug.backends.batch import main_output, thin, to_host
 from lightning_nndebug.backends.norms import gather
 from lightning_nndebug.backends.values import computable, dense_values
 from lightning_nndebug.core.fit import Fit
-from lightning_nndebug.core.forward import ForwardPass, has_matrix, is_layer
+from lightning_nndebug.core.forward import ForwardPass
+from lightning_nndebug.core.model import has_matrix, is_layer
 from lightning_nndebug.core.probe import Interest, Probe, Sample
 from lightning_nndebug.facts.model import Rectifier, Squashing
 

@@ -11,7 +11,8 @@ from torch import Tensor
 from lightning_nndebug.backends.batch import fingerprint
 from lightning_nndebug.backends.private import BatchNorm
 from lightning_nndebug.core.fit import Fit
-from lightning_nndebug.core.forward import ForwardPass, Names
+from lightning_nndebug.core.forward import ForwardPass
+from lightning_nndebug.core.model import Names
 from lightning_nndebug.core.probe import Interest, Probe
 from lightning_nndebug.measure.graph import DROPOUT_FUNCTIONS, dropout_is_active
 from lightning_nndebug.measure.wiring import acts_in_training_only

@@ -5,7 +5,8 @@ from typing import Any
 from lightning_nndebug.backends.batch import first_rows, map_tensors, row_count
 from lightning_nndebug.checks.preflight.outputs import Output, Outputs
 from lightning_nndebug.core.fit import Fit
-from lightning_nndebug.core.forward import ForwardPass, Names
+from lightning_nndebug.core.forward import ForwardPass
+from lightning_nndebug.core.model import Names
 from lightning_nndebug.core.probe import Interest
 from lightning_nndebug.sandbox.run import Sandbox, reseed
 

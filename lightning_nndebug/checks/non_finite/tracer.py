@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
@@ -17,6 +16,7 @@ from lightning_nndebug.backends import autograd, private
 from lightning_nndebug.backends.source import calling_line
 from lightning_nndebug.checks.non_finite import causes
 from lightning_nndebug.checks.non_finite.culprit import Culprit, Stage, bad_inputs, is_bad, is_mask
+from lightning_nndebug.core.model import ModuleStack, Names
 from lightning_nndebug.names import clean_name
 
 _Place = tuple[Stage, str | None, str]
@@ -48,8 +48,7 @@ class Tracer(TorchDispatchMode):
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
-        self._names = {id(module): clean_name(name) for name, module in model.named_modules()}
-        self._modules: list[nn.Module] = []
+        self._stack = ModuleStack(Names(model))
         self._places: dict[int, _Place] = {}
         # By storage, which views and autograd's saved tensors share with their source.
         self._taints = WeakIdKeyDictionary()
@@ -65,11 +64,7 @@ class Tracer(TorchDispatchMode):
     def following(self, batch: Any, index: int) -> Iterator[None]:
         for tensor, culprit in bad_inputs(batch, index):
             self._taints[tensor.untyped_storage()] = _Taint(culprit)
-        with (
-            register_module_forward_pre_hook(self._enter_module),
-            register_module_forward_hook(self._leave_module, always_call=True),
-            self,
-        ):
+        with self._stack.following(), self:
             yield
 
     def blame(self, tensor: Tensor) -> Culprit | None:
@@ -78,18 +73,10 @@ class Tracer(TorchDispatchMode):
         taint = taint or self._latest
         return None if taint is None else taint.culprit
 
-    def _enter_module(self, module: nn.Module, args: Any) -> None:
-        if self._names.get(id(module)):
-            self._modules.append(module)
-
-    def _leave_module(self, module: nn.Module, args: Any, output: Any) -> None:
-        if self._modules and self._modules[-1] is module:
-            self._modules.pop()
-
     def _place(self) -> _Place:
-        module = self._modules[-1] if self._modules else None
+        module = self._stack.innermost
         is_loss = module is None or isinstance(module, private.Loss)
-        return "loss" if is_loss else "forward", self._names.get(id(module)), calling_line()
+        return "loss" if is_loss else "forward", self._stack.where, calling_line()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from lightning_nndebug.backends.batch import first_float, first_rows, row_count
 from lightning_nndebug.core.fit import Fit
-from lightning_nndebug.core.forward import ForwardPass, Names, is_layer
+from lightning_nndebug.core.forward import ForwardPass
+from lightning_nndebug.core.model import Names, is_layer
 from lightning_nndebug.core.probe import Interest, Probe
 from lightning_nndebug.errors import Unavailable
 from lightning_nndebug.recording.edits import FewerRows

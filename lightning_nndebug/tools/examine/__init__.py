@@ -25,7 +25,8 @@ from lightning_nndebug.backends.values import (
 from lightning_nndebug.core.criteria import guessing_loss
 from lightning_nndebug.core.diagnosis import fold
 from lightning_nndebug.core.fit import Fit
-from lightning_nndebug.core.forward import ForwardPass, Names, is_layer
+from lightning_nndebug.core.forward import ForwardPass
+from lightning_nndebug.core.model import Names, is_layer
 from lightning_nndebug.core.probe import Interest, Probe
 from lightning_nndebug.errors import describe
 from lightning_nndebug.integrations.lightning.first_batch import on_first_batch

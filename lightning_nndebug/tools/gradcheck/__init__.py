@@ -21,7 +21,7 @@ from lightning_nndebug.backends.batch import map_tensors, tensors
 from lightning_nndebug.backends.select import is_named
 from lightning_nndebug.backends.values import is_ordinary
 from lightning_nndebug.core.fit import Fit
-from lightning_nndebug.core.forward import Names, is_layer
+from lightning_nndebug.core.model import ModuleStack, Names, is_layer
 from lightning_nndebug.errors import Unavailable, why_not
 from lightning_nndebug.integrations.lightning.first_batch import on_first_batch
 from lightning_nndebug.measure.wiring import user_attributes
@@ -221,12 +221,11 @@ class _Checker:
     def _record_calls(self) -> tuple[dict[str, _Call], int]:
         """One call of each module, in the order in which they ended, and the count of losses."""
         calls: dict[str, _Call] = {}
-        running: list[str] = []
+        stack = ModuleStack(self._names)
         ended: dict[str, None] = {}
 
         def before(name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
-            self._callers.setdefault(name, {STEP}).update(set(running) - {name})
-            running.append(name)
+            self._callers.setdefault(name, {STEP}).update(set(stack.running) - {name, ""})
             needed = sum(tensor.requires_grad for tensor in tensors((args, kwargs)))
             if name not in calls or (needed and not calls[name].inputs):
                 # Arguments that cannot be copied leave the module to the one that calls it.
@@ -234,9 +233,9 @@ class _Checker:
                     calls[name] = _Call.copy_of((args, kwargs))
 
         def after(module: nn.Module, args: Any, output: Any) -> None:
-            ended.setdefault(running.pop())
+            ended.setdefault(self._names.of_module[id(module)])
 
-        with ExitStack() as hooks:
+        with stack.following(), ExitStack() as hooks:
             for name, module in self._names.modules.items():
                 if name and not isinstance(module, torch.jit.ScriptModule):
                     hooks.enter_context(

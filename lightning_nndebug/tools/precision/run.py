@@ -12,7 +12,7 @@ from lightning_nndebug.backends.batch import thin
 from lightning_nndebug.backends.optimizers import parameters_of
 from lightning_nndebug.backends.values import computable, is_sparse, weight_values
 from lightning_nndebug.core.fit import Fit
-from lightning_nndebug.core.forward import Names
+from lightning_nndebug.core.model import Names
 from lightning_nndebug.errors import Unavailable
 from lightning_nndebug.sandbox.run import Sandbox
 from lightning_nndebug.tools.stepping import losses_of, plain_copy, take_step
