@@ -1,7 +1,8 @@
 """Random generators: torch's global ones, and those that an object holds."""
 
 import random
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -10,6 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from lightning_nndebug.errors import Unavailable
+
+CPU = torch.device("cpu")
 
 
 def _module(device: torch.device) -> Any:
@@ -38,6 +41,24 @@ def set_generator_states(states: dict[torch.device, Tensor]) -> None:
             torch.set_rng_state(state)
         else:
             _module(device).set_rng_state(state, device)
+
+
+@contextmanager
+def generators_kept(devices: Iterable[torch.device]) -> Iterator[None]:
+    states = generator_states(devices)
+    try:
+        yield
+    finally:
+        set_generator_states(states)
+
+
+def reseed(device: torch.device, seed: int = 0) -> None:
+    """Make the next forward pass draw the same noise as the last. Only inside ``isolated``."""
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+    if device.type != "cpu":
+        torch.get_device_module(device).manual_seed(seed)
 
 
 def rewinder(value: Any) -> Callable[[], object] | None:

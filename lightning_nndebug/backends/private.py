@@ -1,14 +1,21 @@
-"""torch's private names, in one place."""
+"""torch's private names, in one place. Each is looked up once.
 
+One that only some features need may be missing: using it then raises ``Unavailable``.
+"""
+
+import pkgutil
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import cache
 from traceback import walk_stack
 from types import FunctionType, MethodType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._C import DisableTorchFunction, DisableTorchFunctionSubclass
+from torch._ops import OpOverload, OpOverloadPacket
 from torch.optim import Optimizer
 from torch.overrides import (
     TorchFunctionMode,
@@ -17,21 +24,87 @@ from torch.overrides import (
     _push_mode,
 )
 from torch.utils._device import DeviceContext
-from torch.utils._python_dispatch import _disable_current_modes, is_traceable_wrapper_subclass
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from lightning_nndebug.errors import Unavailable
+
+
+def _required(path: str) -> Any:
+    try:
+        return pkgutil.resolve_name(path)
+    except (ImportError, AttributeError):
+        raise Unavailable(f"torch {torch.__version__} lacks {path}") from None
+
+
+def _optional(path: str) -> Any:
+    """The function, or one that says that it is missing."""
+    try:
+        return _required(path)
+    except Unavailable:
+        return lambda *args, **kwargs: _required(path)
+
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
 Dropout = nn.modules.dropout._DropoutNd
 Loss = nn.modules.loss._Loss
-FunctionBase: Any = torch.autograd.function._SingleLevelFunction
+DispatchMode = TorchDispatchMode
+without_subclasses = DisableTorchFunctionSubclass
+# An owner, and the name under which it holds the function that tells of global module hooks.
+GLOBAL_HOOK_TEST = nn.modules.module, "_has_any_global_hook"
+
+_foreach_norm = torch._foreach_norm
+_flatten = torch._C._nn.flatten_dense_tensors
+_graph_task = torch._C._current_graph_task_id
+_is_in_functorch = torch._C._are_functorch_transforms_active
+_is_tracing = torch._C._is_tracing
+_count_dispatch_modes = torch._C._len_torch_dispatch_stack
+_next_node = _optional("torch._C:_autograd._get_sequence_nr")
+_current_node = _optional("torch._C:_current_autograd_node")
+_has_forward_gradients = _optional("torch._C:_is_fwd_grad_enabled")
+_queue_callback = _optional("torch.autograd:Variable._execution_engine.queue_callback")
+_python_operator = _optional("torch._library.custom_ops:OPDEFS.get")
+_work_from = _optional("torch._C:_distributed_c10d._create_work_from_future")
+as_subclass = _optional("torch:Tensor._make_subclass")
+leaves = _optional("torch.utils._pytree:tree_leaves")
+
+
+class EagerDispatchMode(TorchDispatchMode):
+    """For where nothing is compiled. It spares the slow wrapper that keeps dynamo out."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+@cache
+def function_base() -> Any:
+    """The class whose ``apply`` every custom autograd function ends in."""
+    return _required("torch.autograd.function:_SingleLevelFunction")
+
+
+@cache
+def frame_switch() -> tuple[tuple[Any, str], Any, Any]:
+    """Where dynamo holds what turns it on and off, that function, and the plain one below it.
+
+    Not at import, since dynamo takes seconds to load. By now an optimizer has loaded it.
+    """
+    path, name = "torch._dynamo.eval_frame", "_maybe_set_eval_frame"
+    plain = _required("torch._C._dynamo.eval_frame:set_eval_frame")
+    return (_required(path), name), _required(f"{path}:{name}"), plain
+
+
+@cache
+def never_compile(function: Any) -> None:
+    _required("torch._dynamo.eval_frame:skip_code")(function.__code__)
 
 
 def foreach_norm(tensors: list[Tensor], dtype: torch.dtype | None = None) -> list[Tensor]:
-    return list(torch._foreach_norm(tensors, 2, dtype))
+    return list(_foreach_norm(tensors, 2, dtype))
 
 
 def flatten(tensors: list[Tensor]) -> Tensor:
     """The elements of tensors of one type and device, end to end. For one tensor, maybe a view."""
-    return torch._C._nn.flatten_dense_tensors(tensors)
+    return _flatten(tensors)
 
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:
@@ -47,11 +120,24 @@ def own_children(module: nn.Module) -> dict[str, Any]:
     return module._modules
 
 
+def convert_own(module: nn.Module, change: Callable[[Tensor], Tensor]) -> None:
+    """As ``module.to`` does, but not for its children."""
+    module._apply(change, recurse=False)
+
+
+def uncompiled(module: Any) -> Any:
+    """What ``torch.compile`` has wrapped in this module, or else the module."""
+    return getattr(module, "_orig_mod", module)
+
+
+def forget_workers(loader: Any) -> None:
+    """Make the next iteration start new ones, even if they are persistent."""
+    loader._iterator = None
+
+
 def is_replaying() -> bool:
     """Whether this forward is a checkpoint's recomputation, in ``torch.func``, or being traced."""
-    if torch._C._current_graph_task_id() != -1 or torch._C._are_functorch_transforms_active():
-        return True
-    return torch._C._is_tracing()
+    return _graph_task() != -1 or _is_in_functorch() or _is_tracing()
 
 
 def unobserved() -> AbstractContextManager[Any]:
@@ -59,14 +145,12 @@ def unobserved() -> AbstractContextManager[Any]:
 
     Selective checkpointing, for one, would hand their results to its recomputation.
     """
-    if torch._C._len_torch_dispatch_stack():
-        return _unobserved_by_dispatch_modes()
-    return torch._C.DisableTorchFunction()
+    return _unobserved_by_dispatch_modes() if _count_dispatch_modes() else DisableTorchFunction()
 
 
 @contextmanager
 def _unobserved_by_dispatch_modes() -> Iterator[None]:
-    with torch._C.DisableTorchFunction(), _disable_current_modes():
+    with DisableTorchFunction(), _disable_current_modes():
         yield
 
 
@@ -112,9 +196,8 @@ def _holds_compiled_code(values: Iterable[Any]) -> bool:
 
 def after_backward(callback: Callable[[], None]) -> None:
     """From a gradient hook: call this when the running backward is over."""
-    queue = torch.autograd.Variable._execution_engine.queue_callback
     # DDP queues its wait for the reduction later than we do. Queuing again puts us behind it.
-    queue(lambda: queue(callback))
+    _queue_callback(lambda: _queue_callback(callback))
 
 
 def constant_factor(tensor: Tensor) -> float | None:
@@ -159,7 +242,7 @@ def gradient_hook(parameter: Tensor, hook: Callable[[Any], None]) -> Iterator[No
 def in_custom_function() -> bool:
     """Whether a custom autograd function's forward is running. Unlike ``no_grad``, that also turns
     forward-mode differentiation off."""
-    return not torch._C._is_fwd_grad_enabled()
+    return not _has_forward_gradients()
 
 
 def _set_modes(modes: list[TorchFunctionMode]) -> None:
@@ -201,30 +284,55 @@ def without_modes() -> Iterator[None]:
         _set_modes(modes)
 
 
-def inner_tensors(tensor: Tensor) -> list[Tensor] | None:
-    """The tensors that hold its values. Empty if it has a storage itself, None if unknown."""
-    if is_traceable_wrapper_subclass(tensor):
-        return [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
-    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__ or tensor.is_mkldnn:
+def coo_parts(tensor: Tensor) -> list[Tensor]:
+    """Its indices and values, also if it is not coalesced."""
+    return [tensor._indices(), tensor._values()]
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor that this is a view of, or itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def times_written(tensor: Tensor) -> int:
+    """Also counts writes to its views. An inference tensor keeps no count."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def latest_node() -> int:
+    """The number of the autograd node that was made last: that of the running forward operation."""
+    return _next_node() - 1
+
+
+def number_of(node: Any) -> int:
+    return node._sequence_nr()
+
+
+def running_node() -> tuple[int, str] | None:
+    """The number and name of the node that backward is at. None in a forward pass."""
+    node = _current_node()
+    # Activation checkpointing runs a forward pass inside a node, with gradients on.
+    if node is None or torch.is_grad_enabled():
         return None
-    if tensor.layout is torch.strided:
-        return []
-    tensor = tensor.detach()
-    if tensor.is_sparse:
-        return [tensor._values(), tensor._indices()]
-    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
-        return [tensor.values(), tensor.crow_indices(), tensor.col_indices()]
-    return [tensor.values(), tensor.ccol_indices(), tensor.row_indices()]
+    return number_of(node), node.name()
 
 
 def _schemas(function: Any) -> list[Any]:
-    if isinstance(function, torch._ops.OpOverload):
+    if isinstance(function, OpOverload):
         return [function._schema]
-    return (
-        list(function._schemas.values())
-        if isinstance(function, torch._ops.OpOverloadPacket)
-        else []
-    )
+    return list(function._schemas.values()) if isinstance(function, OpOverloadPacket) else []
+
+
+def is_operator(function: Any) -> bool:
+    return (getattr(function, "__module__", None) or "").startswith("torch._ops")
+
+
+def writes_in_place(operator: Any) -> bool:
+    return operator._schema.is_mutable
+
+
+def count_results(operator: Any) -> int:
+    return len(operator._schema.returns)
 
 
 def arguments_of(operator: Any) -> dict[str, str]:
@@ -252,11 +360,11 @@ def is_collective_operator(function: Any) -> bool:
 
 def is_python_operator(function: Any) -> bool:
     """Whether ``torch.library.custom_op`` made this operator out of a Python function."""
-    return any(schema.name in torch._library.custom_ops.OPDEFS for schema in _schemas(function))
+    return any(_python_operator(schema.name) for schema in _schemas(function))
 
 
 def finished_work() -> Any:
     """What a collective's operator returns, for one that is over."""
     future: Any = torch.futures.Future()
     future.set_result([])
-    return torch._C._distributed_c10d._create_work_from_future(future).boxed()  # type: ignore[attr-defined]
+    return _work_from(future).boxed()

@@ -9,9 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_nndebug.backends import private
+
 _PLAIN = (Tensor, nn.Parameter)
 # The most elements that a pass over a large tensor may copy or convert at once.
-_PIECE = 2**22
+PIECE = 2**22
+# A value this large is a mask's fill, such as the lowest float, and no result.
+MASK_MAGNITUDE = 1e30
 
 
 def is_dense(tensor: Tensor) -> bool:
@@ -37,20 +41,41 @@ def is_wrapper(tensor: Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
+def declared_parts(tensor: Any) -> dict[str, Tensor] | None:
+    """The tensors that a subclass says it consists of, by attribute. None if it does not say."""
+    if not hasattr(tensor, "__tensor_flatten__"):
+        return None
+    names = tensor.__tensor_flatten__()[0]
+    return {name: part for name in names if isinstance(part := getattr(tensor, name), Tensor)}
+
+
 def _inner(wrapper: Any) -> list[Tensor]:
-    if hasattr(wrapper, "placements"):
-        return [wrapper._local_tensor]
     if hasattr(wrapper, "trigger_wait"):  # The result of a collective that may still be running.
         return [wrapper.trigger_wait()]
-    names = (
-        wrapper.__tensor_flatten__()[0] if hasattr(wrapper, "__tensor_flatten__") else vars(wrapper)
-    )
-    return [value for name in names if isinstance(value := getattr(wrapper, name), Tensor)]
+    parts = declared_parts(wrapper) or vars(wrapper)
+    return [part for part in parts.values() if isinstance(part, Tensor)]
+
+
+def _sparse_parts(tensor: Tensor) -> list[Tensor]:
+    if tensor.is_sparse:
+        return private.coo_parts(tensor)
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
+    return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
+
+
+def inner_tensors(tensor: Tensor) -> list[Tensor] | None:
+    """Those whose memory it lies in. Empty if it has a storage itself, None if unknown."""
+    if parts := declared_parts(tensor):
+        return list(parts.values())
+    if is_wrapper(tensor) or tensor.is_mkldnn:
+        return None
+    return _sparse_parts(tensor.detach()) if is_sparse(tensor) else []
 
 
 def _bare(tensor: Tensor) -> Tensor:
     """Without the subclass, whose ``__torch_function__`` is the user's code."""
-    with torch._C.DisableTorchFunctionSubclass():
+    with private.without_subclasses():
         return Tensor.detach(tensor)
 
 
@@ -116,8 +141,8 @@ def dense_values(tensor: Tensor) -> Tensor | None:
     if not is_sparse(tensor) or tensor.is_meta:
         return values_of(tensor)
     listed = _bare(tensor).to_sparse_coo()
-    if listed.numel() > _PIECE:
-        rows = _PIECE // listed.shape[1:].numel()
+    if listed.numel() > PIECE:
+        rows = PIECE // listed.shape[1:].numel()
         if not rows:
             return None
         listed = listed.narrow_copy(0, 0, rows)
@@ -156,22 +181,17 @@ def stored(tensor: Tensor) -> list[Tensor]:
     if is_wrapper(tensor):
         return [part for inner in _inner(tensor) for part in stored(inner)]
     bare = _bare(tensor)
-    if bare.is_sparse:
-        bare = bare.coalesce()
-        return [bare.indices(), bare.values()]
-    if bare.layout in (torch.sparse_csr, torch.sparse_bsr):
-        return [bare.crow_indices(), bare.col_indices(), bare.values()]
     if is_sparse(bare):
-        return [bare.ccol_indices(), bare.row_indices(), bare.values()]
+        return _sparse_parts(bare.coalesce() if bare.is_sparse else bare)
     return [bare.int_repr() if bare.is_quantized else bare.to_dense()]
 
 
 def pieces(values: Tensor) -> Iterator[Tensor]:
     """Views that cover a plain tensor in order, each small enough to be copied."""
-    if values.numel() <= _PIECE:
+    if values.numel() <= PIECE:
         yield values
-    elif (per_row := values.shape[1:].numel()) <= _PIECE:
-        yield from values.split(_PIECE // per_row)
+    elif (per_row := values.shape[1:].numel()) <= PIECE:
+        yield from values.split(PIECE // per_row)
     else:
         for row in values:
             yield from pieces(row)

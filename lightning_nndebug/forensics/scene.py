@@ -15,7 +15,7 @@ from lightning_nndebug.core.undo.window import Window
 from lightning_nndebug.errors import InputError
 from lightning_nndebug.forensics.capture import Capture
 from lightning_nndebug.forensics.encoding import Encoder
-from lightning_nndebug.integrations.lightning.sandbox import toggled_off
+from lightning_nndebug.integrations.lightning.private import toggled_off
 from lightning_nndebug.rules.rule import some
 
 # What a training step may read from its Trainer to tell how far the run has come.

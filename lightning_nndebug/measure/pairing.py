@@ -9,15 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_nndebug.backends.values import whole_values
+from lightning_nndebug.backends.values import PIECE, whole_values
 from lightning_nndebug.core.criteria import plain_operands
 from lightning_nndebug.core.fit import Fit
 from lightning_nndebug.core.forward import ForwardPass
 from lightning_nndebug.core.probe import Interest, Probe
 
 _LAST_STEP = 2000
-# A second loss needs as much memory as the first, so a large one is taken in pieces.
-_PIECE = 2**22
 _CLEAR_GAIN = 1.1
 _STANDARD_ERRORS = 5
 _FEWEST_PAIRINGS = 16
@@ -34,9 +32,10 @@ def _exchanged_loss(
 ) -> float:
     # Half a batch away is another sample, also where the positions were flattened.
     exchanged = target.roll(len(target) // 2, 0)
-    if prediction.numel() <= _PIECE:
+    # A second loss needs as much memory as the first, so a large one is taken in pieces.
+    if prediction.numel() <= PIECE:
         return loss(prediction, exchanged).item()
-    rows = max(1, _PIECE // prediction.shape[1:].numel())
+    rows = max(1, PIECE // prediction.shape[1:].numel())
 
     def total(wanted: Tensor) -> Tensor:
         pieces = zip(prediction.split(rows), wanted.split(rows), strict=True)
@@ -71,7 +70,7 @@ class PairingProbe(Probe):
         history, pairings = self.history, self.history.objective.pairings
         has_others = result.ndim == 0 < target.ndim and len(target) > 1 and not prediction.is_meta
         if has_others and (
-            prediction.numel() <= _PIECE or _is_divisible(prediction, target, kwargs)
+            prediction.numel() <= PIECE or _is_divisible(prediction, target, kwargs)
         ):
             options = {
                 k: whole_values(v) if isinstance(v, Tensor) else v for k, v in kwargs.items()

@@ -1,7 +1,7 @@
 """Records a custom autograd function as the calls that its forward and its real backward make."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from typing import Any
 
@@ -13,17 +13,19 @@ from torch.utils.checkpoint import CheckpointFunction
 from lightning_nndebug.backends import private
 from lightning_nndebug.backends.source import as_caller
 from lightning_nndebug.recording import effects
+from lightning_nndebug.recording.patches import SharedPatch
 from lightning_nndebug.recording.recorder import Recorder
 from lightning_nndebug.recording.tape import Custom, Event, Pass, Slot
 
-_listeners: list[Callable[[Any, Callable[[], Any], Sequence[Any]], Any]] = []
-
 
 def _apply(kind: Any, *args: Any, **kwargs: Any) -> Any:
-    apply = partial(super(private.FunctionBase, kind).apply, *args, **kwargs)
-    for listener in list(_listeners):
-        apply = partial(listener, kind, apply, [*args, *kwargs.values()])
+    apply = partial(super(private.function_base(), kind).apply, *args, **kwargs)
+    for user in list(_APPLY.users):
+        apply = partial(user._record, kind, apply, [*args, *kwargs.values()])
     return apply()
+
+
+_APPLY = SharedPatch["CustomFunctions"](classmethod(_apply))
 
 
 class _BackwardCalls(TorchFunctionMode):
@@ -50,16 +52,8 @@ class CustomFunctions:
         self._is_seen = is_seen
         self._hooks = ExitStack()
 
-    @contextmanager
-    def intercepted(self) -> Iterator[None]:
-        _listeners.append(self._record)
-        private.FunctionBase.apply = classmethod(_apply)
-        try:
-            yield
-        finally:
-            _listeners.remove(self._record)
-            if not _listeners:
-                del private.FunctionBase.apply
+    def intercepted(self) -> AbstractContextManager[None]:
+        return _APPLY.held(self, private.function_base(), "apply")
 
     def close(self) -> None:
         """After the real backward."""
@@ -145,3 +139,7 @@ class CustomFunctions:
 
         self._hooks.enter_context(node.register_prehook(begin))
         self._hooks.enter_context(node.register_hook(end))
+
+
+# These hand on a call that the step made.
+RELAYS = _apply, CustomFunctions._record, CustomFunctions._inline

@@ -13,9 +13,9 @@ from lightning_nndebug.recording.tape import Call, innermost, map_arguments
 _RATE_IS_THE_ONLY_FLOAT = {"lstm", "gru", "rnn_tanh", "rnn_relu", "multi_head_attention_forward"}
 _RESHAPING = {"view", "reshape", "unflatten"}
 _SIZED = {
-    *(prefix + name for prefix in ("", "new_") for name in ("zeros", "ones", "full", "empty")),
-    *("expand", "repeat", "arange", "eye", "rand", "randn", "randint", "randperm"),
-}
+    "zeros", "ones", "full", "empty", "new_zeros", "new_ones", "new_full", "new_empty",
+    "expand", "repeat", "arange", "eye", "rand", "randn", "randint", "randperm",
+}  # fmt: skip
 
 
 def _set(args: list[Any], kwargs: dict[str, Any], position: int, name: str, value: Any) -> None:

@@ -36,9 +36,9 @@ _IN_PLACE = frozenset(
 _KEEP_STATISTICS = ("batch_norm", "instance_norm", "moving_avg_obs")
 _KEEPS_VALUES = frozenset({"requires_grad_", "detach_", "share_memory_", "set_"})
 _PLAIN = (
-    *(Tensor, Number, np.generic, np.ndarray, str, range, NoneType, EllipsisType),
-    *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Generator),
-)
+    Tensor, Number, np.generic, np.ndarray, str, range, NoneType, EllipsisType,
+    torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Generator,
+)  # fmt: skip
 
 
 def name_of(function: Any) -> str:
@@ -52,10 +52,6 @@ def name_of(function: Any) -> str:
 def is_collective(function: Any) -> bool:
     module = getattr(function, "__module__", None) or ""
     return module.startswith("torch.distributed") or private.is_collective_operator(function)
-
-
-def is_operator(function: Any) -> bool:
-    return (getattr(function, "__module__", None) or "").startswith("torch._ops")
 
 
 def can_be_replayed(name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> bool:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from lightning_nndebug.backends.source import replayed_line
 from lightning_nndebug.errors import Unavailable, describe
 from lightning_nndebug.recording.memory import shape_of
-from lightning_nndebug.recording.screen import Screen, refuse_writes
+from lightning_nndebug.recording.screen import Screen
 from lightning_nndebug.recording.tape import (
     Call,
     Context,
@@ -138,7 +138,7 @@ class Player:
         for edit in self._edits:
             edit(call, args, kwargs)
         if call.written:
-            refuse_writes([self.values[slot] for slot in call.written], self.recording.memory)
+            self._screen.refuse_writes([self.values[slot] for slot in call.written])
         with as_unavailable(f"a replay of {call.name} ({call.line})"):
             result = self._run(call, args, kwargs)
             if call.name in _LEAVES_MEMORY_AS_IT_IS:

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from lightning_nndebug.backends import autograd, private
+from lightning_nndebug.backends import private
 from lightning_nndebug.backends.batch import digest, first_float
-from lightning_nndebug.backends.generators import generator_states
+from lightning_nndebug.backends.generators import CPU, generator_states
 from lightning_nndebug.backends.source import caller
 from lightning_nndebug.errors import Unavailable
 from lightning_nndebug.recording import effects
@@ -73,7 +73,7 @@ class Recorder:
     ) -> None:
         parameters = list(model.parameters())
         self._model = model
-        devices = list(dict.fromkeys([torch.device("cpu"), *(p.device for p in parameters)]))
+        devices = list(dict.fromkeys([CPU, *(p.device for p in parameters)]))
         self.recording = recording = Recording(devices)
         self.events: list[Event] = recording.events
         self.forces_grad = False
@@ -165,7 +165,7 @@ class Recorder:
         if name == "data=":
             for leaf in self.slots.leaves_under(args[0]):
                 leaf.is_written = True
-        versions = [(tensor, autograd.times_written(tensor)) for tensor in operands]
+        versions = [(tensor, private.times_written(tensor)) for tensor in operands]
         return partial(self._after, call, versions)
 
     def _is_unused_weight(self, tensor: Tensor) -> bool:
@@ -194,7 +194,7 @@ class Recorder:
     def _after(self, call: Call, versions: list[tuple[Tensor, int]], result: Any) -> None:
         for tensor, version in versions:
             if (
-                autograd.times_written(tensor) != version
+                private.times_written(tensor) != version
                 and self.slots.of(tensor) not in call.written
             ):
                 if not all(leaf.is_copy for leaf in self.slots.leaves_under(tensor)):
@@ -238,7 +238,7 @@ class Recorder:
         """A collective, or a call into the user's code. A replay takes its outcome as given."""
         if name == "set_":
             self.slots.forget(operands[0])
-        if not (written or effects.is_operator(function)):
+        if not (written or private.is_operator(function)):
             return None
         if not written:
             return self._spend_on_result

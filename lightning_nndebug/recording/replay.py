@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from lightning_nndebug.backends import private
 from lightning_nndebug.backends.generators import seeded_states
-from lightning_nndebug.backends.quiet import muted_warnings
 from lightning_nndebug.errors import Unavailable
 from lightning_nndebug.recording.memory import memory_size
+from lightning_nndebug.recording.patches import muted_warnings
 from lightning_nndebug.recording.player import Edit, Observer, Player
 from lightning_nndebug.recording.screen import Screen
 from lightning_nndebug.recording.tape import Leaf, Recording, Slot, slots_in

@@ -1,4 +1,4 @@
-"""Stands below a replayed call, where each of its operators shows with its schema."""
+"""Stands below the calls of a replay or a side run, where each operator shows with its schema."""
 
 from collections.abc import Container
 from functools import cache
@@ -6,22 +6,50 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_nndebug.backends import private
-from lightning_nndebug.backends.generators import generator_states, set_generator_states
+from lightning_nndebug.backends.generators import (
+    CPU,
+    generator_states,
+    generators_kept,
+    set_generator_states,
+)
 from lightning_nndebug.errors import Unavailable
 from lightning_nndebug.recording.memory import Memory, memory_of
 from lightning_nndebug.recording.tape import tensors_in
 
 # Their schemas do not say that they update the running statistics.
 _HIDE_THEIR_WRITES = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"}
-_CPU = torch.device("cpu")
+_WOULD_WRITE = "a replay would write to a tensor of the real run"
 
 
-def refuse_writes(written: Any, memory: Container[Memory]) -> None:
-    if any(each in memory for tensor in tensors_in(written) for each in memory_of(tensor)):
-        raise Unavailable("a replay would write to a tensor of the real run")
+class Shield(private.EagerDispatchMode):
+    """Refuses collectives, and writes to this memory."""
+
+    def __init__(self, memory: Container[Memory]) -> None:
+        super().__init__()
+        self._memory = memory
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if private.is_collective_operator(func):
+            return self.on_collective(func, args)
+        written = private.written_by_schema(func, args, kwargs)
+        if any(map(self.protects, tensors_in(written))):
+            return self.on_write(func, args, kwargs, written)
+        return self.call(func, args, kwargs)
+
+    def protects(self, tensor: Tensor) -> bool:
+        return any(each in self._memory for each in memory_of(tensor))
+
+    def on_collective(self, func: Any, args: Any) -> Any:
+        raise Unavailable("the step exchanges tensors with other ranks")
+
+    def on_write(self, func: Any, args: Any, kwargs: dict[str, Any], written: list[Any]) -> Any:
+        raise Unavailable(_WOULD_WRITE)
+
+    def call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        return func(*args, **kwargs)
 
 
 @cache
@@ -32,8 +60,8 @@ def _with_generator(operator: Any) -> Any:
     return next((each for each in overloads if private.arguments_of(each) == wanted), None)
 
 
-class Screen(TorchDispatchMode):
-    """Stops a collective or a write to the user's memory, and gives noise a stream of its own.
+class Screen(Shield):
+    """The shield of a replay, which also gives noise a stream of its own.
 
     Attributes:
         states: Of that stream, per device.
@@ -41,22 +69,17 @@ class Screen(TorchDispatchMode):
     """
 
     def __init__(self, memory: Container[Memory]) -> None:
-        super().__init__()
+        super().__init__(memory)
         self.states: dict[torch.device, Tensor] = {}
         self.has_drawn = False
-        self._memory = memory
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Nothing is compiled in a replay, and that wrapper is slow.
+    def refuse_writes(self, written: Any) -> None:
+        if any(map(self.protects, tensors_in(written))):
+            raise Unavailable(_WOULD_WRITE)
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if private.is_collective_operator(func):
-            raise Unavailable("the step exchanges tensors with other ranks")
-        refuse_writes(private.written_by_schema(func, args, kwargs), self._memory)
+    def call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if func.overloadpacket.__name__ in _HIDE_THEIR_WRITES:
-            refuse_writes(args[3:5], self._memory)
+            self.refuse_writes(args[3:5])
         if torch.Tag.nondeterministic_seeded not in func.tags:
             return func(*args, **kwargs)
         names = private.arguments_of(func)
@@ -69,7 +92,7 @@ class Screen(TorchDispatchMode):
         return self._draw(func, args, kwargs, self._device_of(given))
 
     def _device_of(self, given: dict[str, Any]) -> torch.device:
-        device = given.get("device") or next((t.device for t in tensors_in(given)), _CPU)
+        device = given.get("device") or next((t.device for t in tensors_in(given)), CPU)
         for known in self.states:
             if known.type == device.type and device.index in (None, known.index):
                 return known
@@ -77,15 +100,13 @@ class Screen(TorchDispatchMode):
 
     def _draw(self, func: Any, args: Any, kwargs: dict[str, Any], device: torch.device) -> Any:
         # A thread that loads data may be drawing from the CPU's global generator right now.
-        if device == _CPU and (overload := _with_generator(func)) is not None:
+        if device == CPU and (overload := _with_generator(func)) is not None:
             generator = torch.Generator().set_state(self.states[device])
             result = overload(*args, **kwargs | {"generator": generator})
             self.states[device] = generator.get_state()
             return result
-        real = generator_states([device])
-        set_generator_states({device: self.states[device]})
-        try:
-            return func(*args, **kwargs)
-        finally:
+        with generators_kept([device]):
+            set_generator_states({device: self.states[device]})
+            result = func(*args, **kwargs)
             self.states |= generator_states([device])
-            set_generator_states(real)
+        return result

@@ -6,7 +6,7 @@ from itertools import count
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from lightning_nndebug.backends import autograd
+from lightning_nndebug.backends import private
 from lightning_nndebug.backends.select import is_named
 from lightning_nndebug.errors import Unavailable
 from lightning_nndebug.recording.memory import Memory, copy_size, memory_of, memory_size, place_of
@@ -34,7 +34,7 @@ class Slots:
         self.hidden: set[Slot] = set()
         self._recording = recording
         self._room = room
-        self._last_node = autograd.latest_node()
+        self._last_node = private.latest_node()
         self._on_alias = on_alias
         self._numbers = count()
         self._known = WeakIdKeyDictionary()
@@ -76,11 +76,11 @@ class Slots:
         slot = self.known(tensor)
         if slot is not None:
             return slot
-        twin = None if isinstance(tensor, nn.Parameter) else self._places.get(place_of(tensor))
-        if twin is None:
+        original = None if isinstance(tensor, nn.Parameter) else self._places.get(place_of(tensor))
+        if original is None:
             return self.leaf(tensor)
         slot = self.made(tensor)
-        self._on_alias(twin, slot, tensor)
+        self._on_alias(original, slot, tensor)
         return slot
 
     def leaf(self, tensor: Tensor) -> Slot:
@@ -93,7 +93,7 @@ class Slots:
             self._recording.memory.setdefault(memory, []).append(leaf)
         slot = self._outside[id(tensor)] = self._new(tensor)
         self._recording.leaves[slot] = leaf
-        if tensor.grad_fn is not None and autograd.number_of(tensor.grad_fn) > self._last_node:
+        if tensor.grad_fn is not None and private.number_of(tensor.grad_fn) > self._last_node:
             self.hidden.add(slot)
         return slot
 

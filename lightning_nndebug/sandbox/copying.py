@@ -19,9 +19,11 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset
 
 from lightning_nndebug.backends import private
-from lightning_nndebug.backends.values import is_dense, is_wrapper
+from lightning_nndebug.backends.values import declared_parts, is_dense, is_wrapper
 from lightning_nndebug.errors import Unavailable, describe
 
+# In training: a weight, its gradient and two moments.
+COPIES_PER_WEIGHT = 4
 # Other data that is larger than this is shared with a copy that only reads.
 _MOST_COPIED_BYTES = 2**20
 # Many small pieces add up. Beyond this total, they are shared too.
@@ -49,9 +51,9 @@ def require_room(size: int) -> None:
 
 
 def _training_bytes(model: nn.Module) -> int:
-    """On the host: a copy, its gradients and two optimizer moments."""
+    """On the host."""
     held = (p for p in model.parameters() if not is_lazy(p) and p.is_cpu)
-    return sum(p.numel() * p.element_size() * (4 if p.requires_grad else 1) for p in held)
+    return sum(_bytes(p) * (COPIES_PER_WEIGHT if p.requires_grad else 1) for p in held)
 
 
 def _is_bulk(value: Any) -> bool:
@@ -127,7 +129,7 @@ def _read_only(array: np.ndarray) -> np.ndarray:
 def _dressed_as(tensor: Tensor, values: Tensor) -> Tensor:
     """Of the same class and with the same attributes, which quantized weights depend on."""
     if type(values) is Tensor and type(tensor) is not Tensor:
-        values = Tensor._make_subclass(type(tensor), values)
+        values = private.as_subclass(type(tensor), values)
     vars(values).update({**vars(tensor), **vars(values)})  # A wrapper has its own inner tensors.
     return values.requires_grad_(tensor.requires_grad and tensor.is_leaf)
 
@@ -146,11 +148,10 @@ def _needs_cloning(tensor: Tensor) -> bool:
 
 
 def _clone(tensor: Tensor) -> Tensor:
-    if is_wrapper(tensor) and is_dense(tensor) and hasattr(tensor, "__tensor_flatten__"):
+    if is_wrapper(tensor) and is_dense(tensor) and (parts := declared_parts(tensor)):
         # Not every wrapper's own clone gives a wrapper, or one with memory of its own.
-        names, context = tensor.__tensor_flatten__()
-        inner = {name: getattr(tensor, name) for name in names}
-        inner = {n: _clone(t) if isinstance(t, Tensor) else t for n, t in inner.items()}
+        names, context = tensor.__tensor_flatten__()  # type: ignore[attr-defined]
+        inner = {n: _clone(parts[n]) if n in parts else getattr(tensor, n) for n in names}
         rebuild = type(tensor).__tensor_unflatten__  # type: ignore[attr-defined]
         return _dressed_as(tensor, rebuild(inner, context, tensor.shape, tensor.stride()).detach())
     return _dressed_as(tensor, tensor.detach().clone())
@@ -163,22 +164,24 @@ def _may_lead_back(value: Any) -> bool:
     return bool(value.__closure__ or value.__defaults__) and not is_torchs
 
 
-def _twin(function: FunctionType) -> FunctionType:
+def _clone_function(function: FunctionType) -> FunctionType:
     """The same function with cells of its own. deepcopy shares functions, and with them whatever
     a hook such as ``lambda m, i, o: self.outputs.append(o)`` closes over."""
     cells = tuple(CellType() for _ in function.__closure__ or ())
     for cell, original in zip(cells, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # A variable that has no value yet.
             cell.cell_contents = original.cell_contents
-    twin = FunctionType(function.__code__, function.__globals__, None, function.__defaults__, cells)
-    twin.__kwdefaults__ = function.__kwdefaults__
-    return update_wrapper(twin, function)  # type: ignore[return-value]
+    cloned = FunctionType(
+        function.__code__, function.__globals__, None, function.__defaults__, cells
+    )
+    cloned.__kwdefaults__ = function.__kwdefaults__
+    return update_wrapper(cloned, function)  # type: ignore[return-value]
 
 
-def _redirect(twin: FunctionType, memo: dict[int, Any]) -> None:
-    """Point a twin's variables at the copies of what they held."""
-    twin.__defaults__ = tuple(memo.get(id(value), value) for value in twin.__defaults__ or ())
-    for cell in twin.__closure__ or ():
+def _redirect(cloned: FunctionType, memo: dict[int, Any]) -> None:
+    """Point a cloned function's variables at the copies of what they held."""
+    cloned.__defaults__ = tuple(memo.get(id(value), value) for value in cloned.__defaults__ or ())
+    for cell in cloned.__closure__ or ():
         with suppress(ValueError):
             held = cell.cell_contents
             is_method = isinstance(held, MethodType) and id(held.__self__) in memo
@@ -201,7 +204,7 @@ def _memo(
             held = attribute.values() if isinstance(attribute, dict) else attribute
             for value in held if isinstance(attribute, list | tuple | dict) else [attribute]:
                 if _may_lead_back(value):
-                    memo[id(value)] = _twin(value)
+                    memo[id(value)] = _clone_function(value)
     return memo
 
 
@@ -222,8 +225,8 @@ def _drop_compiled_code(model: nn.Module) -> None:
     for module in model.modules():
         for name, value in list(vars(module).items()):
             if private.is_compiled_function(value) and hasattr(type(module), name):
-                if name == "forward" and hasattr(module, "_orig_mod"):
-                    vars(module)["forward"] = module._orig_mod
+                if name == "forward" and (inner := private.uncompiled(module)) is not module:
+                    vars(module)["forward"] = inner
                 else:
                     del vars(module)[name]
 
@@ -268,14 +271,14 @@ def copy_model(
         memo = _memo(model, (*_DATA_SOURCES, *shared_types), views or {})
         if views is not None:
             memo.update({id(optimizer.state): defaultdict(dict) for optimizer in optimizers})
-        twins = [value for value in memo.values() if isinstance(value, FunctionType)]
+        cloned_functions = [value for value in memo.values() if isinstance(value, FunctionType)]
         _copy_scripted(model, memo)
         with _classes_kept(optimizers):
             clone, optimizer_clones = copy.deepcopy((model, list(optimizers)), memo)
     except Exception as error:
         raise Unavailable(f"the model cannot be copied: {describe(error)}") from error
-    for twin in twins:
-        _redirect(twin, memo)
+    for cloned in cloned_functions:
+        _redirect(cloned, memo)
     _drop_compiled_code(clone)
     if views is None:
         for optimizer, optimizer_clone in zip(optimizers, optimizer_clones, strict=True):

@@ -1,10 +1,10 @@
-"""A copy of the model that runs the user's step: for the explicit tools, and for a skipped step."""
+"""Runs the user's step on a copy, apart from the real run."""
 
 import gc
 import random
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from typing import Any
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,10 +15,11 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from lightning_nndebug.backends import private
+from lightning_nndebug.backends.generators import CPU, generators_kept
 from lightning_nndebug.backends.optimizers import parameters_of
-from lightning_nndebug.backends.quiet import muted_warnings
 from lightning_nndebug.backends.values import is_dense
 from lightning_nndebug.errors import Unavailable
+from lightning_nndebug.recording.patches import muted_warnings
 from lightning_nndebug.sandbox.copying import copy_model, shared_data
 from lightning_nndebug.sandbox.fence import Fence
 
@@ -28,12 +29,10 @@ _THROUGH_CLOSURE = "the training step reaches the real model through a closure"
 @contextmanager
 def isolated(device: torch.device) -> Iterator[None]:
     """Keep the global random streams, warnings and compiled code out of a side run."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
     with ExitStack() as stack:
-        stack.callback(random.setstate, python_state)
-        stack.callback(np.random.set_state, numpy_state)
-        devices = [] if device.type == "cpu" else [device]
-        stack.enter_context(torch.random.fork_rng(devices, device_type=device.type))
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
+        stack.enter_context(generators_kept({CPU} if device.type == "meta" else {CPU, device}))
         stack.enter_context(muted_warnings())
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(torch.enable_grad())
@@ -45,15 +44,6 @@ def give_back_memory(device: torch.device) -> None:
     if device.type != "cpu":
         gc.collect()
         torch.get_device_module(device).empty_cache()
-
-
-def reseed(device: torch.device, seed: int = 0) -> None:
-    """Make the next forward pass draw the same noise as the last. Only inside ``isolated``."""
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.default_generator.manual_seed(seed)
-    if device.type != "cpu":
-        torch.get_device_module(device).manual_seed(seed)
 
 
 def refusing_calls_to(model: nn.Module) -> AbstractContextManager[Any]:
@@ -73,7 +63,30 @@ def refusing_calls_to(model: nn.Module) -> AbstractContextManager[Any]:
 
 
 class StopStep(BaseException):
-    """Leaves the user's step, past any ``except Exception`` in it."""
+    """Raised by a hook to end the run, past any ``except Exception`` in the user's step."""
+
+
+def do_nothing(*args: Any, **kwargs: Any) -> None:
+    return None
+
+
+class Hooks(NamedTuple):
+    """What one run of a sandbox calls on its way.
+
+    Attributes:
+        before_backward: With each loss.
+        at_step: With an optimizer where it would step, also in a run without updates.
+        before_update: With an optimizer once its gradients are complete and unscaled.
+        after_update: With that optimizer after its step.
+    """
+
+    before_backward: Callable[[Tensor], object] = do_nothing
+    at_step: Callable[[Optimizer], object] = do_nothing
+    before_update: Callable[[Optimizer], object] = do_nothing
+    after_update: Callable[[Optimizer], object] = do_nothing
+
+
+NO_HOOKS = Hooks()
 
 
 class Sandbox:
@@ -90,10 +103,7 @@ class Sandbox:
         batch_index: The batch's index in its epoch, for a step that takes one.
         loss_factor: What a returned loss is divided by, as under accumulation.
         closure: Computes the current step's loss and gradients once more, for LBFGS.
-        before_backward: Called with each loss.
-        at_step: Called with an optimizer where it would step, also in a run without updates.
-        before_update: Called with an optimizer once its gradients are complete and unscaled.
-        after_update: Called with that optimizer after its step.
+        updates: How many times an optimizer has stepped.
     """
 
     def __init__(
@@ -115,10 +125,8 @@ class Sandbox:
         self.batch_index = 0
         self.loss_factor = 1.0
         self.clip_norm: float | None = None
-        self.at_step: Callable[[Optimizer], None] = lambda optimizer: None
-        self.before_backward: Callable[[Tensor], None] = lambda loss: None
-        self.before_update: Callable[[Optimizer], object] = lambda optimizer: None
-        self.after_update: Callable[[Optimizer], None] = lambda optimizer: None
+        self.updates = 0
+        self._hooks = NO_HOOKS
         self._step = step
         self._originals = [p for p in model.parameters() if not is_lazy(p)]
         self._real_states = [optimizer.state for optimizer in optimizers]
@@ -127,17 +135,21 @@ class Sandbox:
         self._backward = self._update = self._repeating = False
         self.closure: Callable[[], Any] | None = None
 
-    def run(self, batch: Any, backward: bool = False, update: bool = False) -> list[Tensor]:
+    def run(
+        self, batch: Any, hooks: Hooks = NO_HOOKS, *, backward: bool = False, update: bool = False
+    ) -> list[Tensor]:
         """Run one training step as far as asked, and return the losses that it produced."""
         self._losses, self._backward, self._update = [], backward or update, update
-        with ExitStack() as stack:
+        self._hooks, self.closure = hooks, lambda: self._evaluate(batch)
+        with suppress(StopStep), ExitStack() as stack:
             if self._shared or (dist.is_available() and dist.is_initialized()):
                 stack.enter_context(Fence(self._shared))
             if self._unproven is not None:
                 stack.enter_context(refusing_calls_to(self._unproven))
-            self._run(batch)
-        self._unproven = None  # One clean pass is proof enough, and the hook is slow.
-        losses, self._losses, self.closure = self._losses, [], None
+            if self._evaluate(batch) is not None:
+                self.update(self.optimizers[0])
+            self._unproven = None  # One clean pass is proof enough, and the hook is slow.
+        losses, self._losses, self._hooks, self.closure = self._losses, [], NO_HOOKS, None
         return losses
 
     def release(self) -> None:
@@ -154,11 +166,6 @@ class Sandbox:
         for optimizer in self.optimizers:
             if not any(optimizer.state is state for state in self._real_states):
                 optimizer.state.clear()
-
-    def _run(self, batch: Any) -> None:
-        self.closure = lambda: self._evaluate(batch)
-        if self._evaluate(batch) is not None:
-            self.update(self.optimizers[0])
 
     def _evaluate(self, batch: Any) -> Tensor | None:
         with self.autocast():
@@ -180,7 +187,7 @@ class Sandbox:
     def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
         if not self._repeating:
             self._losses.append(loss)
-            self.before_backward(loss)
+            self._hooks.before_backward(loss)
         if not self._backward:
             return
         # A closure over the real model is not copied, and would fill the real gradients.
@@ -197,12 +204,12 @@ class Sandbox:
             raise Unavailable(_THROUGH_CLOSURE)
 
     def update(self, optimizer: Optimizer) -> None:
-        self.at_step(optimizer)
+        self._hooks.at_step(optimizer)
         if not self._update:
             return
         if self.scaler is not None:
             self.scaler.unscale_(optimizer)
-        self.before_update(optimizer)
+        self._hooks.before_update(optimizer)
         if self.clip_norm:
             nn.utils.clip_grad_norm_(parameters_of(optimizer), self.clip_norm)
         if isinstance(optimizer, torch.optim.LBFGS):
@@ -212,4 +219,5 @@ class Sandbox:
         else:
             self.scaler.step(optimizer)
             self.scaler.update()
-        self.after_update(optimizer)
+        self.updates += 1
+        self._hooks.after_update(optimizer)

@@ -15,11 +15,9 @@ from lightning_nndebug.integrations.lightning.first_batch import on_first_batch
 from lightning_nndebug.measure.schedule import base_rate
 from lightning_nndebug.output.report.plots import curve_svg
 from lightning_nndebug.output.table import Table, Tabulated
-from lightning_nndebug.sandbox.run import Sandbox
 from lightning_nndebug.thresholds import require_positive
 from lightning_nndebug.tools.blame import owning_up, raise_unless_theirs
-from lightning_nndebug.tools.stepping import losses_of, plain_copy, take_step
-from lightning_nndebug.tools.trace import fewer_rows
+from lightning_nndebug.tools.trial import Trial
 
 DEFAULT_RATES = tuple(float(f"{digit}e{power}") for power in range(-7, 2) for digit in (1, 3))[:-1]
 _HARMLESS_RATE = 1e-6  # An exception at such a rate is the step's own fault.
@@ -132,12 +130,12 @@ def _has_diverged(start: float, loss: float) -> bool:
 @owning_up("sweep_learning_rate")
 def _sweep(rates: list[float], steps: int, samples: int, fit: Fit, batch: Any) -> RateSweep:
     own_rate = max(map(base_rate, groups_with_a_rate(fit.optimizers)), default=0.0)
-    sandbox = plain_copy(fit)
-    batch = fewer_rows(fit, sandbox, batch, samples)
-    first = losses_of(fit, sandbox, batch)
+    trial = Trial(fit)
+    batch = trial.fewer_rows(batch, samples)
+    first = trial.losses(batch)
     # No seed of ours reaches a generator that the step keeps outside the model.
-    starts = [sum(first, 0.0), *(sum(losses_of(fit, sandbox, batch)) for _ in range(_REPEATS - 1))]
-    sandbox.release()
+    starts = [sum(first, 0.0), *(sum(trial.losses(batch)) for _ in range(_REPEATS - 1))]
+    trial.sandbox.release()
     start, obstacle = starts[0], None
     if not groups_with_a_rate(fit.optimizers):
         obstacle = "no optimizer has a rate to set"
@@ -149,33 +147,27 @@ def _sweep(rates: list[float], steps: int, samples: int, fit: Fit, batch: Any) -
         return RateSweep([], [], start, steps, own_rate, None, obstacle)
     losses: list[float] = []
     for rate in rates:
-        losses.append(
-            _loss_after(fit, _copy_at(fit, rate, own_rate), batch, steps, rate > _HARMLESS_RATE)
-        )
+        trial = Trial(fit)
+        for group in groups_with_a_rate(trial.optimizers):
+            group["lr"] = rate * group["lr"] / own_rate if own_rate else rate
+        losses.append(_loss_after(trial, batch, steps, rate > _HARMLESS_RATE))
         if len(losses) > 1 and _has_diverged(max(starts), min(losses[-2:])):
             break
     rates = rates[: len(losses)]
     return RateSweep(rates, losses, start, steps, own_rate, *_suggest(rates, losses, starts))
 
 
-def _copy_at(fit: Fit, rate: float, own_rate: float) -> Sandbox:
-    sandbox = plain_copy(fit)
-    for group in groups_with_a_rate(sandbox.optimizers):
-        group["lr"] = rate * group["lr"] / own_rate if own_rate else rate
-    return sandbox
-
-
-def _loss_after(fit: Fit, sandbox: Sandbox, batch: Any, steps: int, may_diverge: bool) -> float:
-    take_step(fit, sandbox, batch)
+def _loss_after(trial: Trial, batch: Any, steps: int, may_diverge: bool) -> float:
+    trial.step(batch)
     try:
-        stays_finite = all(isfinite(take_step(fit, sandbox, batch)) for _ in range(steps - 1))
-        loss = sum(losses_of(fit, sandbox, batch)) if stays_finite else inf
+        stays_finite = all(isfinite(trial.step(batch)) for _ in range(steps - 1))
+        loss = sum(trial.losses(batch)) if stays_finite else inf
     except Exception as error:
         raise_unless_theirs(error, "sweep_learning_rate")
         if not may_diverge:
             raise
         loss = inf  # Many losses and distributions refuse the NaN that a high rate leads to.
-    sandbox.release()
+    trial.sandbox.release()
     return loss if isfinite(loss) else inf
 
 

@@ -124,7 +124,7 @@ def test_logits_too_large_for_one_piece_are_paired_too(monkeypatch):
         return np.array(kept[-1])
 
     whole = pairings()
-    monkeypatch.setattr(pairing, "_PIECE", 40)
+    monkeypatch.setattr(pairing, "PIECE", 40)
 
     assert whole.shape == (3, 2)
     assert pairings() == pytest.approx(whole, rel=1e-5)

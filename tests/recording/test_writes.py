@@ -159,7 +159,7 @@ def test_a_write_that_nothing_foretold_ends_the_recording(monkeypatch):
 
 def test_a_write_that_nothing_shows_is_stopped_below_the_replay(monkeypatch):
     monkeypatch.setattr(effects, "written_by", lambda *args: [])
-    monkeypatch.setattr("lightning_nndebug.backends.autograd.times_written", lambda tensor: 0)
+    monkeypatch.setattr("lightning_nndebug.backends.private.times_written", lambda tensor: 0)
 
     assert "would write" in train_on_replays(Writer([("buffer", "data", "method")]))
 

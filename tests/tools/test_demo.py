@@ -67,10 +67,10 @@ def test_the_nan_batch_is_survived_in_every_epoch(demo):
 
 
 def test_the_detach_is_traced_to_its_line(demo):
-    source = (ROOT / "lightning_nndebug/tools/demo_digits.py").read_text().splitlines()
+    source = (ROOT / "lightning_nndebug/tools/demo/digits.py").read_text().splitlines()
     number = next(number for number, line in enumerate(source, 1) if ".detach()" in line)
 
-    assert f"demo_digits.py:{number}" in demo[1].stdout
+    assert f"digits.py:{number}" in demo[1].stdout
 
 
 def test_without_the_extra_one_line_says_what_to_install(monkeypatch, capsys):

@@ -209,7 +209,7 @@ def test_a_layer_that_cannot_be_summarised_is_not_the_models_fault(monkeypatch, 
     [
         "examine.exact_norm",
         "examine.operands._label_range",
-        "examine.rehearsal.rehearsal.Monitor.end_batch",
+        "examine.Rehearsal.stop",
     ],
 )
 def test_an_error_of_ours_within_the_step_is_raised_as_ours(part, monkeypatch):

@@ -180,7 +180,7 @@ def test_a_stopped_gradient_is_shown_with_its_line_and_is_no_failure():
 
     assert result.passed
     assert with_status(result, "stopped")[0] == "net.4.0"
-    assert "test_gradient_check.py:" in str(result)
+    assert "test_gradcheck.py:" in str(result)
 
 
 def test_a_branch_under_no_grad_is_no_failure():

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Sequence
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from math import hypot, inf, nan
 
@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_nndebug.backends import autograd
+from lightning_nndebug.backends import private
 from lightning_nndebug.backends.batch import map_tensors, tensors
+from lightning_nndebug.backends.generators import CPU, set_generator_states
 from lightning_nndebug.backends.norms import exact_norm, norms_of
 from lightning_nndebug.backends.optimizers import (
     fresh_optimizer,
@@ -22,7 +23,7 @@ from lightning_nndebug.backends.optimizers import (
 from lightning_nndebug.checks.non_finite.culprit import Culprit, is_bad
 from lightning_nndebug.checks.non_finite.tracer import Tracer
 from lightning_nndebug.core.undo.window import WindowBatch
-from lightning_nndebug.sandbox.run import Sandbox, StopStep
+from lightning_nndebug.sandbox.run import Hooks, Sandbox, StopStep
 
 
 @dataclass
@@ -62,10 +63,8 @@ def rerun(
     optimizer = sandbox.optimizers[index]
     spoiled: list[Tensor] = []
     gradients: list[Tensor] = []
-    losses: list[Tensor] = []
 
     def before_backward(loss: Tensor) -> None:
-        losses.append(loss.detach())
         if is_bad(loss):
             spoiled.append(loss)
             raise StopStep
@@ -74,16 +73,16 @@ def rerun(
         if stepping is optimizer:
             raise StopStep
 
-    sandbox.scaler, sandbox.before_backward, sandbox.at_step = None, before_backward, at_step
+    sandbox.scaler = None
     for batch, position, (on_host, on_device) in batches:
         batch, sandbox.batch_index = map_tensors(batch), position
-        writes = [(tensor, autograd.times_written(tensor)) for tensor in tensors(batch)]
-        torch.set_rng_state(on_host)
-        if on_device is not None and device.type != "cpu":
-            torch.get_device_module(device).set_rng_state(on_device, device)
-        with suppress(StopStep), tracer.following(batch, position) if tracer else nullcontext():
-            sandbox.run(batch, backward=True)
-        result.edits_batch |= any(autograd.times_written(t) > before for t, before in writes)
+        writes = [(tensor, private.times_written(tensor)) for tensor in tensors(batch)]
+        states = {} if on_device is None else {device: on_device}
+        set_generator_states({**states, CPU: on_host})
+        with tracer.following(batch, position) if tracer else nullcontext():
+            losses = sandbox.run(batch, Hooks(before_backward, at_step), backward=True)
+        result.losses += [float(loss.detach().sum()) * sandbox.loss_factor for loss in losses]
+        result.edits_batch |= any(private.times_written(t) > before for t, before in writes)
         loss_is_bad = bool(spoiled)
         gradients = [p.grad for p in parameters_of(optimizer) if p.grad is not None]
         spoiled += filter(is_bad, reversed(gradients))
@@ -97,7 +96,6 @@ def rerun(
         result.grad_norm = hypot(*norms_of(gradients))
         if result.grad_norm == inf:
             result.grad_norm = hypot(*map(exact_norm, gradients))
-    result.losses = [float(loss.sum()) * sandbox.loss_factor for loss in losses]
     return result
 
 

@@ -8,12 +8,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
-from lightning_nndebug.backends import autograd, private
+from lightning_nndebug.backends import private
 from lightning_nndebug.backends.source import calling_line
+from lightning_nndebug.backends.values import is_dense
 from lightning_nndebug.checks.non_finite import causes
 from lightning_nndebug.checks.non_finite.culprit import Culprit, Stage, bad_inputs, is_bad, is_mask
 from lightning_nndebug.core.model import ModuleStack, Names
@@ -39,10 +38,10 @@ class _Suspect(NamedTuple):
 
 
 def _is_dense(value: object) -> bool:
-    return isinstance(value, Tensor) and value.layout is torch.strided and not value.is_nested
+    return isinstance(value, Tensor) and is_dense(value)
 
 
-class Tracer(TorchDispatchMode):
+class Tracer(private.DispatchMode):
     """Hands the blame on from arguments to results, so that a value that is masked away takes its
     blame with it, and whatever reaches the loss or a gradient knows where it came from."""
 
@@ -80,20 +79,20 @@ class Tracer(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        node = autograd.latest_node()
+        node = private.latest_node()
         if node not in self._places:
             self._places[node] = self._place()
         operation = func.overloadpacket.__name__.strip("_")
         # A view shares its source's blame, and fresh memory holds whatever was there before.
         if func.is_view or "empty" in operation or operation == "resize":
             return func(*args, **kwargs)
-        arguments = tree_leaves((args, kwargs))
+        arguments = private.leaves((args, kwargs))
         if operation.endswith("batch_norm") and any(value is True for value in arguments):
             arguments = arguments[:3]  # In training, the running statistics are only written.
-        in_place = autograd.writes_in_place(func)
+        in_place = private.writes_in_place(func)
         suspects = self._suspects(operation, arguments) if in_place else []
         result = func(*args, **kwargs)
-        for value in tree_leaves(result):
+        for value in private.leaves(result):
             if isinstance(value, float) and not isfinite(value):  # From ``item``.
                 self._read_out[str(value)] = self._suspects(operation, arguments)[0].taint
             elif _is_dense(value) and is_bad(value):
@@ -152,7 +151,7 @@ class Tracer(TorchDispatchMode):
             return gravest.taint
         # Here an infinity has turned into NaN.
         only_masks = all(suspect.is_mask for suspect in suspects)
-        if only_masks and causes.normalises_rows(operation) and autograd.running_node() is None:
+        if only_masks and causes.normalises_rows(operation) and private.running_node() is None:
             return _Taint(self._culprit(operation, "masked-row"))
         if gravest.taint.deliberate:
             return _Taint(self._culprit(operation, "mask-arithmetic"))
@@ -165,7 +164,7 @@ class Tracer(TorchDispatchMode):
         return replace(culprit, cause=explain(culprit.what, arguments, result))
 
     def _culprit(self, operation: str, cause: str) -> Culprit:
-        node = autograd.running_node()
+        node = private.running_node()
         if node is None:
             stage, where, line = self._place()
             return Culprit(stage, operation, cause, where, line)

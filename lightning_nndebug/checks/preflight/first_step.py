@@ -1,6 +1,5 @@
 """Gets the recording of the first step: from the real fit, or from a copy on request."""
 
-from contextlib import suppress
 from typing import Any
 
 from lightning_nndebug.backends.batch import map_tensors
@@ -12,7 +11,7 @@ from lightning_nndebug.core.sampler import Sampler
 from lightning_nndebug.errors import Unavailable, why_not
 from lightning_nndebug.measure.schedule import base_rate
 from lightning_nndebug.recording.tape import Recording
-from lightning_nndebug.sandbox.run import Sandbox, StopStep
+from lightning_nndebug.sandbox.run import Hooks, Sandbox, StopStep
 
 
 class FirstStepProbe(Probe):
@@ -76,11 +75,9 @@ class CopyFit(Fit):
         def stop(optimizer: Any) -> None:
             raise StopStep
 
-        sandbox.before_backward, sandbox.at_step = note_loss, stop
         sampler.begin(batch)
         try:
-            with suppress(StopStep):
-                sandbox.run(batch, backward=True)
+            sandbox.run(batch, Hooks(before_backward=note_loss, at_step=stop), backward=True)
         except Exception as error:  # The user's step may raise anything.
             sampler.close()
             raise Unavailable(why_not(error)) from error

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from lightning_nndebug.backends.batch import row_count
+from lightning_nndebug.backends.values import MASK_MAGNITUDE, PIECE
 from lightning_nndebug.checks.preflight.outputs import Output, Rows, fewer_rows, trace
 from lightning_nndebug.core.fit import Fit
 from lightning_nndebug.core.forward import ForwardPass
@@ -14,12 +15,9 @@ from lightning_nndebug.measure.objective import supervised
 from lightning_nndebug.recording.edits import FixedStatistics
 from lightning_nndebug.recording.replay import Replay
 from lightning_nndebug.recording.tape import Leave, flattened
-from lightning_nndebug.tools.gradcheck.differences import MASK_MAGNITUDE
 
 # Few enough to be cheap, and unlikely to equal any other dimension.
 _ROWS = 7
-# Logits are compared in pieces, since they may take most of a device's memory.
-_PIECE = 2**22
 UNSEEN_PART = "the batch passes through code that cannot be recorded"
 
 
@@ -27,7 +25,7 @@ def changed(before: Tensor, after: Tensor) -> Tensor | None:
     """Which elements differ by more than rounding. None if the shapes differ."""
     if before.shape != after.shape:
         return None
-    olds, news = (tensor.reshape(-1).split(_PIECE) for tensor in (before, after))
+    olds, news = (tensor.reshape(-1).split(PIECE) for tensor in (before, after))
     rounding = 2e-5 if before.element_size() > 2 else 4 * torch.finfo(before.dtype).eps
     limit = rounding * torch.stack([_largest(old.float()) for old in olds]).max()
     masks = [(new.float() - old.float()).abs() > limit for old, new in zip(olds, news, strict=True)]

@@ -24,11 +24,9 @@ from lightning_nndebug.measure.schedule import base_rate
 from lightning_nndebug.recording.memory import copy_size
 from lightning_nndebug.recording.player import as_unavailable
 from lightning_nndebug.recording.replay import Replay, stand_in
-from lightning_nndebug.sandbox.copying import require_room
+from lightning_nndebug.sandbox.copying import COPIES_PER_WEIGHT, require_room
 
 _ADAM_RATE = 3e-4
-# A weight, its gradient and two moments.
-_COPIES_PER_WEIGHT = 4
 
 
 class NeedsAllRows(Exception):
@@ -80,7 +78,7 @@ class Training:
         }
         on_host = [leaf.value for leaf in trained.values() if leaf.value.is_cpu]
         graph = int(replay.recording.graph_bytes * rows.share) if fit.device.type == "cpu" else 0
-        require_room(_COPIES_PER_WEIGHT * sum(map(copy_size, on_host)) + graph)
+        require_room(COPIES_PER_WEIGHT * sum(map(copy_size, on_host)) + graph)
         self.rewrites_weights = any(leaf.is_written for leaf in trained.values())
         self.stand_ins = {
             key: stand_in(leaf, copies=key in trained)

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from lightning_nndebug.backends import private
-from lightning_nndebug.backends.autograd import times_written
 from lightning_nndebug.backends.batch import thin
+from lightning_nndebug.backends.private import times_written
 
 Slot = tuple[nn.Module, str]
 # Both are several times faster than flattening each tensor first.

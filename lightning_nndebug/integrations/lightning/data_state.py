@@ -11,6 +11,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from lightning_nndebug.backends.generators import rewinder
+from lightning_nndebug.backends.private import forget_workers
 
 # The data itself is never walked: a data set may hold millions of objects.
 _MOST_OBJECTS = 10_000
@@ -34,7 +35,7 @@ def _keep_attributes(holder: Any, stack: ExitStack) -> None:
         if type(value) in (list, dict) or (is_order and value.flags.writeable):
             stack.callback(_refill, value, value.copy())
     if isinstance(holder, DataLoader):
-        holder._iterator = None  # Persistent workers would remember this iteration.
+        forget_workers(holder)  # Persistent workers would remember this iteration.
 
 
 @contextmanager

@@ -13,11 +13,13 @@ import torch
 from torch.nn.parameter import is_lazy
 from torch.utils.data import DataLoader, Dataset
 
+from lightning_nndebug.backends.private import uncompiled
 from lightning_nndebug.errors import NNDebugError, Unavailable
 from lightning_nndebug.integrations.arguments import listed
 from lightning_nndebug.integrations.lightning.any_callback import AnyCallback
 from lightning_nndebug.integrations.lightning.data_state import data_restored
 from lightning_nndebug.integrations.lightning.fit import TrainerFit
+from lightning_nndebug.integrations.lightning.private import forget_compilation
 from lightning_nndebug.integrations.lightning.sandbox import lightning_package, shared_types
 from lightning_nndebug.sandbox.copying import copy_model
 from lightning_nndebug.sandbox.run import isolated, refusing_calls_to
@@ -116,7 +118,8 @@ def _fit_a_copy(
             datamodule.on_exception = lambda exception: None  # Our early stop is no failure.
         try:
             clone, _ = copy_model(model, shared_types=shared_types(package))
-            vars(clone).update(configure_callbacks=list, _compiler_ctx=None)
+            vars(clone)["configure_callbacks"] = list
+            forget_compilation(clone)
             # The hook may hand out a data set that nothing else leads to, such as a global one.
             source = clone if datamodule is None else datamodule
             hook: Any = source.train_dataloader
@@ -143,7 +146,7 @@ def on_first_batch(
     Raises:
         NNDebugError: If the model cannot be copied or run on the side.
     """
-    model = getattr(model, "_orig_mod", model)  # What torch.compile has wrapped.
+    model = uncompiled(model)
     package = lightning_package(model)
     if not isinstance(model, package.LightningModule):
         raise TypeError(f"model must be a LightningModule, got {type(model).__name__}.")

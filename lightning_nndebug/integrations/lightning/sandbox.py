@@ -14,19 +14,22 @@ from torch.optim import Optimizer
 
 from lightning_nndebug.backends.optimizers import side_run_scaler
 from lightning_nndebug.errors import Unavailable
-from lightning_nndebug.sandbox.run import Sandbox
-
-_READABLE = frozenset(
-    {
-        *("accumulate_grad_batches", "current_epoch", "datamodule", "default_root_dir"),
-        *("estimated_stepping_batches", "fast_dev_run", "global_step", "gradient_clip_val"),
-        *("gradient_clip_algorithm", "is_last_batch", "log_every_n_steps", "max_epochs"),
-        *("max_steps", "num_training_batches", "precision", "train_dataloader", "training"),
-        *("sanity_checking", "validating", "testing", "predicting", "val_dataloaders", "state"),
-        *("global_rank", "local_rank", "node_rank", "is_global_zero"),
-        *("world_size", "num_devices", "num_nodes"),
-    }
+from lightning_nndebug.integrations.lightning.private import (
+    attach,
+    forget_compilation,
+    logged_metrics,
+    toggled_off,
 )
+from lightning_nndebug.sandbox.run import Sandbox, do_nothing
+
+_READABLE = {
+    "accumulate_grad_batches", "current_epoch", "datamodule", "default_root_dir",
+    "estimated_stepping_batches", "fast_dev_run", "global_step", "gradient_clip_val",
+    "gradient_clip_algorithm", "is_last_batch", "log_every_n_steps", "max_epochs", "max_steps",
+    "num_training_batches", "precision", "train_dataloader", "training", "sanity_checking",
+    "validating", "testing", "predicting", "val_dataloaders", "state", "global_rank",
+    "local_rank", "node_rank", "is_global_zero", "world_size", "num_devices", "num_nodes",
+}  # fmt: skip
 
 
 def lightning_package(instance: object) -> Any:
@@ -42,20 +45,15 @@ def shared_types(package: Any) -> tuple[type, ...]:
     return package.Trainer, package.LightningDataModule, package.loggers.Logger, package.Callback
 
 
-def toggled_off(module: Any) -> dict[Tensor, bool]:
-    """The parameters that ``toggle_optimizer`` has frozen for now, each with its true flag."""
-    return module._param_requires_grad_state
-
-
-def _nothing(*args: Any, **kwargs: Any) -> None:
-    return None
-
-
 def _gather_alone(world_size: int, data: Any, *args: Any, **kwargs: Any) -> Any:
     """As if every rank held this one's data."""
     if world_size == 1:
         return data
     return apply_to_collection(data, Tensor, lambda tensor: torch.stack([tensor] * world_size))
+
+
+class DeniedToACopy(AttributeError):
+    """The step has asked for a part of the Trainer through which it could change the real fit."""
 
 
 class _StandInTrainer:
@@ -68,7 +66,7 @@ class _StandInTrainer:
     def __getattr__(self, name: str) -> Any:
         if name in _READABLE:
             return getattr(self._real, name)
-        raise AttributeError(f"trainer.{name} is not available to a copy of the model")
+        raise DeniedToACopy(f"trainer.{name} is not available to a copy of the model")
 
 
 class _Proxy:
@@ -125,7 +123,7 @@ class TrainerSandbox(Sandbox):
         logger = package.loggers.logger.DummyLogger()
         steppers = [self._stepper(optimizer) for optimizer in self.optimizers]
         schedulers = [
-            _Proxy(config.scheduler, step=_nothing) for config in trainer.lr_scheduler_configs
+            _Proxy(config.scheduler, step=do_nothing) for config in trainer.lr_scheduler_configs
         ]
         stand_in = _StandInTrainer(
             trainer,
@@ -136,17 +134,17 @@ class TrainerSandbox(Sandbox):
                 _Proxy(config, scheduler=scheduler)
                 for config, scheduler in zip(trainer.lr_scheduler_configs, schedulers, strict=True)
             ],
-            callback_metrics=dict(trainer._logger_connector._callback_metrics),
+            callback_metrics=dict(logged_metrics(trainer)),
             lightning_module=self.model,
         )
         for module in self.model.modules():
             if isinstance(module, package.LightningModule):
+                attach(module, stand_in)
+                forget_compilation(module)
                 vars(module).update(
-                    _trainer=stand_in,
-                    _compiler_ctx=None,
-                    log=_nothing,
-                    log_dict=_nothing,
-                    print=_nothing,
+                    log=do_nothing,
+                    log_dict=do_nothing,
+                    print=do_nothing,
                     all_gather=partial(_gather_alone, trainer.world_size),
                     clip_gradients=self._clip,
                     manual_backward=self.backward,

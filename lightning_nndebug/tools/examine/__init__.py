@@ -1,6 +1,5 @@
 """One training step on one batch, laid out in tables."""
 
-import os
 from collections import Counter
 from collections.abc import Iterator
 from math import isfinite
@@ -11,9 +10,11 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from lightning_nndebug.backends import private
 from lightning_nndebug.backends.batch import digest, main_output, map_tensors, of_any_layout, thin
+from lightning_nndebug.backends.generators import reseed
 from lightning_nndebug.backends.norms import exact_norm
-from lightning_nndebug.backends.optimizers import groups_with_a_rate, parameters_of
+from lightning_nndebug.backends.optimizers import parameters_of
 from lightning_nndebug.backends.values import (
     computable,
     is_sparse,
@@ -22,28 +23,27 @@ from lightning_nndebug.backends.values import (
     values_of,
     weight_values,
 )
+from lightning_nndebug.checks.preflight.rehearsal import Rehearsal
 from lightning_nndebug.core.criteria import guessing_loss
 from lightning_nndebug.core.diagnosis import fold
 from lightning_nndebug.core.fit import Fit
 from lightning_nndebug.core.forward import ForwardPass
 from lightning_nndebug.core.model import Names, is_layer
-from lightning_nndebug.core.probe import Interest, Probe
-from lightning_nndebug.errors import describe
+from lightning_nndebug.core.probe import Probe
+from lightning_nndebug.errors import describe, raise_if_asked
 from lightning_nndebug.integrations.lightning.first_batch import on_first_batch
 from lightning_nndebug.measure.activations import STATISTICS, summarise
 from lightning_nndebug.measure.objective import main_criterion, supervised
-from lightning_nndebug.measure.schedule import base_rate
 from lightning_nndebug.measure.wiring import user_attributes
 from lightning_nndebug.names import clean_name
 from lightning_nndebug.rules.rule import some
-from lightning_nndebug.sandbox.run import Sandbox, reseed
+from lightning_nndebug.sandbox.run import Hooks
 from lightning_nndebug.thresholds import Thresholds
 from lightning_nndebug.tools.blame import owning_up, raise_unless_theirs
 from lightning_nndebug.tools.examine import batch as examine_batch
 from lightning_nndebug.tools.examine.operands import OperandWatch
-from lightning_nndebug.tools.examine.rehearsal import Rehearsal
 from lightning_nndebug.tools.examine.result import Examination, LayerOutput, ParameterStep
-from lightning_nndebug.tools.stepping import plain_copy, take_step
+from lightning_nndebug.tools.trial import Trial
 
 _MOST_ELEMENTS = 2**20
 _MOST_CALLS = 3
@@ -105,50 +105,46 @@ class _Step:
     """One watched step of a copy, and what is left of it if it raises."""
 
     def __init__(self, fit: Fit, original: Any) -> None:
-        self.sandbox = sandbox = fit.sandbox()
+        trial = Trial(fit, plain=False)
+        self.sandbox = sandbox = trial.sandbox
         self.layers = _Layers(fit)
         self.error: Exception | None = None
         self.notes: list[str] = []
-        self._parameters = {clean_name(n): p for n, p in sandbox.model.named_parameters()}
+        self._parameters = trial.names.parameters
         self._before: dict[str, Tensor] = {
             n: p for n, p in fit.parameters.items() if not is_lazy(p)
         }
         self._gradients: dict[str, float] = {}
-        self._has_stepped = False
-        names, batch = Names(sandbox.model), map_tensors(original)
-        self.tensors = dict(_every_tensor(sandbox, names, batch))
-        interests = [(self.layers, Interest(modules=None, lineage=True))]
-        self.forward = ForwardPass(names, batch, interests, self._probe_failed)
-        self.operands = OperandWatch(self.forward, self._name_of)
-        sandbox.clip_norm = fit.history.plan.clip_norm
-        sandbox.before_backward = lambda loss: self.forward.losses.append(loss.detach())
-        sandbox.before_update = self._before_update
-        sandbox.after_update = lambda optimizer: setattr(self.forward, "paused", False)
-        for group in groups_with_a_rate(sandbox.optimizers):
-            group["lr"] = base_rate(group)  # A warm-up may start at zero.
+        batch = map_tensors(original)
+        self.tensors = dict(_every_tensor(trial.names, batch))
+        self.forward = forward = trial.trace(batch, self.layers, self._probe_failed)
+        self.operands = OperandWatch(forward, self._name_of)
+        hooks = Hooks(
+            before_backward=lambda loss: forward.losses.append(loss.detach()),
+            before_update=self._before_update,
+            after_update=lambda optimizer: setattr(forward, "paused", False),
+        )
         reseed(fit.device)
         try:
-            with self.operands, self.forward:
-                sandbox.run(batch, update=True)
-            if fit.several_passes and not self._has_stepped:  # It accumulates by hand.
-                sandbox.before_backward, sandbox.batch_index = lambda loss: None, 1
-                sandbox.after_update = lambda optimizer: None
-                take_step(fit, sandbox, original)
+            with self.operands, forward:
+                sandbox.run(batch, hooks, update=True)
+            if fit.several_passes and not sandbox.updates:  # It accumulates by hand.
+                sandbox.batch_index = 1
+                trial.step(original, Hooks(before_update=self._before_update))
         except Exception as error:  # The user's code may raise anything.
             raise_unless_theirs(error, "examine")
             self.error = error
 
     def _probe_failed(self, probe: Probe, error: Exception) -> None:
-        if os.environ.get("NNDEBUG_RAISE_INTERNAL_ERRORS"):
-            raise error
+        raise_if_asked(error)
         self.notes.append(f"Some layers are left out, after an internal error ({describe(error)}).")
 
     def _name_of(self, tensor: Tensor) -> str | None:
-        whole = tensor if tensor._base is None else tensor._base
+        whole = private.base_of(tensor)
         return next((n for n, t in self.tensors.items() if t is tensor or t is whole), None)
 
     def _before_update(self, optimizer: Optimizer) -> None:
-        self.forward.paused = self._has_stepped = True
+        self.forward.paused = True
         held = _held([optimizer])
         for name, parameter in self._parameters.items():
             if id(parameter) in held and parameter.grad is not None:
@@ -183,9 +179,9 @@ def _held(optimizers: list[Optimizer]) -> set[int]:
     return set(map(id, parameters_of(*optimizers)))
 
 
-def _every_tensor(sandbox: Sandbox, names: Names, batch: Any) -> Iterator[tuple[str, Tensor]]:
+def _every_tensor(names: Names, batch: Any) -> Iterator[tuple[str, Tensor]]:
     yield from of_any_layout(batch, "batch")
-    for name, tensor in (*sandbox.model.named_parameters(), *sandbox.model.named_buffers()):
+    for name, tensor in (*names.root.named_parameters(), *names.root.named_buffers()):
         yield clean_name(name), tensor
     for name, value in user_attributes(names.modules):
         if isinstance(value, nn.Module):  # One that a plain list hides is not moved either.
@@ -211,11 +207,20 @@ def _non_finite(step: _Step, batch: Any, parameters: list[ParameterStep]) -> lis
 
 def _exact_faults(fit: Fit, batch: Any) -> list[str]:
     """The rules that a few more steps settle, so that a layer which starts at zero is no fault."""
-    sandbox = plain_copy(fit)
-    rehearsal = Rehearsal(fit, sandbox, Thresholds())
+    sandbox = Trial(fit).sandbox
+    own = Fit(sandbox.model, sandbox.optimizers)
+    own.several_passes = fit.several_passes
+    rehearsal = Rehearsal(own, Thresholds(), fit.history.ignore)
+    monitor = rehearsal.monitor
+    hooks = Hooks(
+        before_backward=monitor.before_backward,
+        before_update=lambda optimizer: monitor.before_update(own.optimizers.index(optimizer)),
+        after_update=lambda optimizer: monitor.after_update(own.optimizers.index(optimizer)),
+    )
     try:
         while rehearsal.is_watching:
-            rehearsal.step(map_tensors(batch))
+            with rehearsal.watching(copied := map_tensors(batch)):
+                sandbox.run(copied, hooks, update=True)
             sandbox.batch_index += 1
     except Exception as error:
         raise_unless_theirs(error, "examine")

@@ -4,10 +4,9 @@ A wrong backward spoils the gradient of every layer before it. Run alone, on the
 had in the step, only the culprit and the modules that contain it disagree.
 """
 
-import copy
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, nullcontext, suppress
-from dataclasses import dataclass, replace
+from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -16,18 +15,19 @@ from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 from torch.nn.parameter import is_lazy
 
-from lightning_nndebug.backends import private
+from lightning_nndebug.backends.autograd import upstream
 from lightning_nndebug.backends.batch import map_tensors, tensors
+from lightning_nndebug.backends.generators import reseed
 from lightning_nndebug.backends.select import is_named
 from lightning_nndebug.backends.values import is_ordinary
 from lightning_nndebug.core.fit import Fit
-from lightning_nndebug.core.model import ModuleStack, Names, is_layer
+from lightning_nndebug.core.model import is_layer
 from lightning_nndebug.errors import Unavailable, why_not
 from lightning_nndebug.integrations.lightning.first_batch import on_first_batch
 from lightning_nndebug.measure.wiring import user_attributes
-from lightning_nndebug.sandbox.run import reseed
 from lightning_nndebug.thresholds import require_positive
 from lightning_nndebug.tools.blame import owning_up, raise_unless_theirs
+from lightning_nndebug.tools.gradcheck.calls import ModuleCall, recording_calls, state_rewinder
 from lightning_nndebug.tools.gradcheck.differences import (
     FAILS_OVER,
     PASSES_UNDER,
@@ -37,12 +37,10 @@ from lightning_nndebug.tools.gradcheck.differences import (
     differentiate,
     jitter,
 )
-from lightning_nndebug.tools.gradcheck.float64 import in_float64, widen
+from lightning_nndebug.tools.gradcheck.modes import StopGradients, in_float64, widen
 from lightning_nndebug.tools.gradcheck.result import STEP, GradientCheck, LayerGradient, Status
-from lightning_nndebug.tools.gradcheck.stop_gradients import StopGradients
 from lightning_nndebug.tools.gradcheck.verdict import judge
-from lightning_nndebug.tools.trace import fewer_rows
-from lightning_nndebug.tools.weights import convert_weights, is_quantized_layer
+from lightning_nndebug.tools.trial import Trial, convert_weights, is_quantized_layer
 
 _TOOL = "check_gradients"
 
@@ -84,46 +82,6 @@ def check_gradients(
     )
 
 
-@dataclass
-class _Call:
-    """A copy of the arguments that a module received, and those that need a gradient."""
-
-    arguments: tuple[Any, dict[str, Any]]
-    inputs: list[Tensor]
-
-    @classmethod
-    def copy_of(cls, arguments: Any) -> "_Call":
-        copies = {
-            id(t): widen(t.detach().clone()).requires_grad_(t.requires_grad)
-            for t in tensors(arguments)
-        }
-        inputs = [
-            t
-            for t in copies.values()
-            if t.requires_grad and t.is_floating_point() and is_ordinary(t)
-        ]
-        return cls(copy.deepcopy(arguments, dict(copies)), inputs)
-
-    def repeat(self, module: nn.Module) -> Any:
-        clones = {id(tensor): tensor.clone() for tensor in tensors(self.arguments)}
-        args, kwargs = copy.deepcopy(self.arguments, clones)  # The module may work in place.
-        return module(*args, **kwargs)
-
-
-def _rewinder(model: nn.Module) -> Callable[[], None]:
-    """What puts back the buffers and attributes that a forward pass changes."""
-    saved = [(m, dict(vars(m)), dict(private.own_buffers(m))) for m in model.modules()]
-
-    def rewind() -> None:
-        for module, attributes, buffers in saved:
-            vars(module).update(attributes)
-            private.own_buffers(module).update(
-                {key: None if b is None else b.detach().clone() for key, b in buffers.items()}
-            )
-
-    return rewind
-
-
 def _widen_attribute(value: Any) -> None:
     """``double()`` does not reach a tensor or a module that was never registered."""
     for tensor in filter(is_ordinary, tensors(value)):
@@ -153,23 +111,19 @@ def _why_unchecked(error: Exception) -> str:
 
 
 def _custom_functions(outputs: Sequence[Tensor]) -> tuple[str, ...]:
-    pending, seen = [output.grad_fn for output in outputs], {}
-    while pending:
-        node = pending.pop()
-        if node is not None and id(node) not in seen:
-            seen[id(node)] = node
-            pending.extend(following for following, _ in node.next_functions)
-    kinds = {type(node) for node in seen.values() if isinstance(node, BackwardCFunction)}
+    seen: set[Any] = set()
+    nodes = [node for output in outputs for node in upstream(output.grad_fn, seen)]
+    kinds = {type(node) for node in nodes if isinstance(node, BackwardCFunction)}
     return tuple(sorted(kind.__name__.removesuffix("Backward") for kind in kinds))
 
 
 class _Checker:
     def __init__(self, fit: Fit, batch: Any, samples: int) -> None:
         self._fit = fit
-        self._sandbox = sandbox = fit.sandbox()
-        self._names = Names(sandbox.model)
+        trial = Trial(fit, plain=False)
+        self._sandbox, self._names = trial.sandbox, trial.names
         self._generator = torch.Generator().manual_seed(0)
-        self._batch = fewer_rows(fit, sandbox, batch, samples)
+        self._batch = trial.fewer_rows(batch, samples)
         # By design, the gradient of such a table is not the derivative, or not in every row.
         tables = [
             m for m in self._names.modules.values() if isinstance(m, nn.Embedding | nn.EmbeddingBag)
@@ -218,36 +172,13 @@ class _Checker:
     def _run_step(self) -> list[Tensor]:
         return self._sandbox.run(map_tensors(self._batch))
 
-    def _record_calls(self) -> tuple[dict[str, _Call], int]:
-        """One call of each module, in the order in which they ended, and the count of losses."""
-        calls: dict[str, _Call] = {}
-        stack = ModuleStack(self._names)
-        ended: dict[str, None] = {}
-
-        def before(name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
-            self._callers.setdefault(name, {STEP}).update(set(stack.running) - {name, ""})
-            needed = sum(tensor.requires_grad for tensor in tensors((args, kwargs)))
-            if name not in calls or (needed and not calls[name].inputs):
-                # Arguments that cannot be copied leave the module to the one that calls it.
-                with suppress(TypeError, RuntimeError):
-                    calls[name] = _Call.copy_of((args, kwargs))
-
-        def after(module: nn.Module, args: Any, output: Any) -> None:
-            ended.setdefault(self._names.of_module[id(module)])
-
-        with stack.following(), ExitStack() as hooks:
-            for name, module in self._names.modules.items():
-                if name and not isinstance(module, torch.jit.ScriptModule):
-                    hooks.enter_context(
-                        module.register_forward_pre_hook(
-                            partial(before, name), prepend=True, with_kwargs=True
-                        )
-                    )
-                    hooks.enter_context(module.register_forward_hook(after, always_call=True))
+    def _record_calls(self) -> tuple[dict[str, ModuleCall], int]:
+        """Also the count of losses."""
+        with recording_calls(self._names, self._callers) as calls:
             losses = self._run_step()
-        return {name: calls[name] for name in ended if name in calls}, len(losses)
+        return calls, len(losses)
 
-    def _check_module(self, name: str, call: _Call) -> LayerGradient | None:
+    def _check_module(self, name: str, call: ModuleCall) -> LayerGradient | None:
         module = self._names.modules[name]
         if obstacle := _obstacle(module):
             return LayerGradient(name, "not checked", note=obstacle)
@@ -295,7 +226,7 @@ class _Checker:
         groups: dict[str, list[Tensor]],
     ) -> LayerGradient | None:
         groups = {label: group for label, group in groups.items() if group}
-        rewind, stops = _rewinder(module), StopGradients()
+        rewind, stops = state_rewinder(module), StopGradients()
 
         def evaluate(context: Any) -> list[Tensor]:
             rewind()

@@ -8,20 +8,20 @@ import torch
 from torch import Tensor
 
 from lightning_nndebug.backends.batch import thin
+from lightning_nndebug.backends.values import MASK_MAGNITUDE
 from lightning_nndebug.errors import Unavailable
+from lightning_nndebug.tools.blame import runs_users_code
 
 PASSES_UNDER, FAILS_OVER = 1e-5, 1e-3
 # A step across a kink of ReLU or max spoils the estimate. A smaller one crosses fewer.
 _STEPS = (1e-4, 1e-6, 1e-8)
 _ROUNDING = 1e-13
 _JITTER = 1e-3
-# A value this large is a mask's fill, such as the lowest float, and no result.
-MASK_MAGNITUDE = 1e30
 UNREPEATABLE = "it gives another result each time"
 
 
+@runs_users_code
 def differentiate(outputs: Sequence[Tensor], weights: Sequence[Tensor] | None = None) -> None:
-    """A function of its own, by which an error is known to come from the user's backward."""
     torch.autograd.backward(outputs, weights)
 
 

@@ -17,8 +17,7 @@ from lightning_nndebug.tools.blame import owning_up, raise_unless_theirs
 from lightning_nndebug.tools.precision.result import PrecisionComparison
 from lightning_nndebug.tools.precision.run import Descent, descend, descend_twice
 from lightning_nndebug.tools.precision.verdict import judge
-from lightning_nndebug.tools.trace import fewer_rows
-from lightning_nndebug.tools.weights import convert_weights, is_quantized_layer
+from lightning_nndebug.tools.trial import Trial, convert_weights, is_quantized_layer
 
 _TOOL = "compare_precision"
 _FULL = ("32-true", "64-true")
@@ -92,7 +91,7 @@ def _in_full(
     """Also gives the other fit these weights, since ``setup`` may have drawn different ones."""
     convert_weights(fit.model, torch.float32)
     _give_weights(fit.model, other.model)
-    batch = fewer_rows(fit, fit.sandbox(), batch, samples)
+    batch = Trial(fit, plain=False).fewer_rows(batch, samples)
     return descend_twice(fit, batch, steps), batch
 
 

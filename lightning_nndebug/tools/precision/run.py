@@ -11,12 +11,11 @@ from torch.optim import Optimizer
 from lightning_nndebug.backends.batch import thin
 from lightning_nndebug.backends.optimizers import parameters_of
 from lightning_nndebug.backends.values import computable, is_sparse, weight_values
+from lightning_nndebug.checks.preflight.outputs import Outputs
 from lightning_nndebug.core.fit import Fit
-from lightning_nndebug.core.model import Names
 from lightning_nndebug.errors import Unavailable
-from lightning_nndebug.sandbox.run import Sandbox
-from lightning_nndebug.tools.stepping import losses_of, plain_copy, take_step
-from lightning_nndebug.tools.trace import trace
+from lightning_nndebug.sandbox.run import Hooks
+from lightning_nndebug.tools.trial import Trial
 
 _SAMPLED_ELEMENTS = 2**16
 # A GPU adds up in another order each time, which moves a loss by far less than this.
@@ -66,12 +65,12 @@ class Descent:
         return self.losses[0] - min(self.losses)
 
 
-def _first_step(fit: Fit, batch: Any, descent: Descent, scale: float | None) -> Sandbox:
-    sandbox = plain_copy(fit)
+def _first_step(fit: Fit, batch: Any, descent: Descent, scale: float | None) -> Trial:
+    trial = Trial(fit)
     before: dict[Tensor, Tensor] = {}
-    names = Names(sandbox.model).of_parameter
+    names = trial.names.of_parameter
     if scale is not None:
-        sandbox.scaler = torch.amp.GradScaler(fit.device.type, init_scale=scale)
+        trial.sandbox.scaler = torch.amp.GradScaler(fit.device.type, init_scale=scale)
     descent.gradients, descent.updates = {}, {}
 
     def before_update(optimizer: Optimizer) -> None:
@@ -79,21 +78,20 @@ def _first_step(fit: Fit, batch: Any, descent: Descent, scale: float | None) -> 
             if id(p) in names and p.grad is not None and p not in before:
                 descent.gradients[names[id(p)]], before[p] = _sample(p.grad), _sample(p)
 
-    sandbox.before_update = before_update
-    descent.losses = [take_step(fit, sandbox, batch)]
-    sandbox.before_update = lambda optimizer: None
+    descent.losses = [trial.step(batch, Hooks(before_update=before_update))]
     descent.updates = {names[id(p)]: _sample(p) - values for p, values in before.items()}
-    return sandbox
+    return trial
 
 
 def _look(fit: Fit, batch: Any) -> Descent:
-    descent, sandbox = Descent(), plain_copy(fit)
-    forward, outputs = trace(fit, sandbox, batch, every_module=True)
-    for output in outputs:
+    descent, trial, outputs = Descent(), Trial(fit), Outputs(fit, every_module=True)
+    with trial.trace(batch, outputs):
+        losses = trial.losses(batch)
+    for output in outputs.found:
         if output.name not in descent.outputs and weight_values(output.value) is not None:
             descent.outputs[output.name] = _sample(output.value)
-    descent.is_noisy = losses_of(fit, sandbox, batch, 1) != [loss.item() for loss in forward.losses]
-    sandbox.release()
+    descent.is_noisy = trial.losses(batch, 1) != losses
+    trial.sandbox.release()
     return descent
 
 
@@ -112,15 +110,15 @@ def descend(fit: Fit, batch: Any, steps: int) -> Descent:
     """Train on the batch without dropout, weight decay or schedule, and with the same noise."""
     descent = _look(fit, batch)
     scale = fit.backend.scaler and fit.backend.scaler.get_scale()
-    sandbox = _first_step(fit, batch, descent, scale)
+    trial = _first_step(fit, batch, descent, scale)
     # A loss scaler's first overflows are routine: it lowers its scale until they end.
     while scale and scale > 2**-8 and descent.is_finite and not descent.has_finite_gradients:
         scale /= 4
-        sandbox.release()
-        sandbox = _first_step(fit, batch, descent, scale)
+        trial.sandbox.release()
+        trial = _first_step(fit, batch, descent, scale)
     while len(descent.losses) < steps and descent.is_finite:
-        descent.losses.append(take_step(fit, sandbox, batch))
+        descent.losses.append(trial.step(batch))
     if descent.is_finite:
-        descent.losses.append(sum(losses_of(fit, sandbox, batch), 0.0))
-    sandbox.release()
+        descent.losses.append(sum(trial.losses(batch), 0.0))
+    trial.sandbox.release()
     return descent

@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
+from lightning_nndebug.backends.values import MASK_MAGNITUDE
 from lightning_nndebug.facts.run import Verdict
 from lightning_nndebug.rules.rule import place
-from lightning_nndebug.tools.gradcheck.differences import MASK_MAGNITUDE
 from lightning_nndebug.tools.precision.result import PrecisionComparison
 from lightning_nndebug.tools.precision.run import Descent
 

@@ -1,17 +1,49 @@
-"""Holds detached values still, so that finite differences see what autograd is meant to see."""
+"""Makes finite differences comparable with autograd: in float64, and with detached values held."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from lightning_nndebug.backends.private import in_custom_function
+from lightning_nndebug.backends import private
 from lightning_nndebug.backends.source import calling_line
 from lightning_nndebug.backends.values import is_dense
 from lightning_nndebug.core.lineage import copies_only_shape, operands
 from lightning_nndebug.errors import Unavailable
 from lightning_nndebug.tools.gradcheck.differences import UNREPEATABLE
+
+_NARROW = (torch.float32, torch.float16, torch.bfloat16)
+
+
+def widen(value: Any) -> Any:
+    """A float tensor or dtype as float64. Anything else as it is."""
+    if isinstance(value, Tensor):
+        return value.double() if value.dtype in _NARROW else value
+    return torch.float64 if isinstance(value, torch.dtype) and value in _NARROW else value
+
+
+class _Widening(private.DispatchMode):
+    # Below autograd, so that it also reaches hand-written backward code and recomputation.
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not (func.is_view or private.writes_in_place(func)):
+            args, kwargs = map(widen, args), {key: widen(value) for key, value in kwargs.items()}
+        return func(*args, **kwargs)
+
+
+@contextmanager
+def in_float64() -> Iterator[None]:
+    """Turn ``x.float()``, ``softmax(dtype=float32)`` and new tensors into float64."""
+    default = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float64)
+    try:
+        with _Widening():
+            yield
+    finally:
+        torch.set_default_dtype(default)
 
 
 def _is_constant(value: object) -> bool:
@@ -49,7 +81,7 @@ class StopGradients(TorchFunctionMode):
         if (
             not any(map(_is_constant, parts))
             or copies_only_shape(getattr(func, "__name__", ""))
-            or in_custom_function()
+            or private.in_custom_function()
         ):
             return result
         if self._passes == 1:
