@@ -1,11 +1,13 @@
 """What a rule reports, and what a fit concludes."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from html import escape
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 Severity = Literal["info", "warning", "error"]
 SEVERITIES: tuple[Severity, ...] = ("info", "warning", "error")
+Verdict = Literal["pass", "fail", "inconclusive"]
 _COLOURS = {"info": "#1f6feb", "warning": "#d97706", "error": "#dc2626"}
 
 
@@ -14,7 +16,7 @@ class Finding:
     """One cause, with its place, evidence and fix.
 
     Attributes:
-        rule: The rule's id, as ``nndebug explain`` takes it.
+        rule: The rule's id, as ``nndebug explain`` takes it. Empty for a tool's own finding.
         severity: ``"info"`` needs no action.
         step: When it was found, on the loggers' x axis.
         where: The user's own module or parameter name, if the fault has a place.
@@ -55,11 +57,12 @@ class Finding:
     @property
     def heading(self) -> str:
         place = f" in {self.where}" if self.where else ""
-        return f"{self.severity} [{self.rule}]{place}, step {self.step}"
+        rule = f" [{self.rule}]" if self.rule else ""
+        return f"{self.severity}{rule}{place}, step {self.step}"
 
     @property
     def details(self) -> list[str]:
-        lines = [self.message, f"Fix: {self.fix}"]
+        lines = [self.message, f"Fix: {self.fix}"] if self.fix else [self.message]
         if self.symptoms:
             lines.append("Also explains: " + ", ".join(symptom.rule for symptom in self.symptoms))
         return lines
@@ -79,6 +82,55 @@ class Findings(list[Finding]):
 
     def _repr_html_(self) -> str:
         return "".join(finding._repr_html_() for finding in self) or "<p>No findings.</p>"
+
+
+@dataclass(frozen=True, repr=False)
+class Result(ABC):
+    """What an experiment found. It reads as its headline, its remarks and its findings.
+
+    Attributes:
+        findings: Root cause first.
+    """
+
+    findings: Findings = field(default_factory=Findings, kw_only=True)
+
+    @property
+    @abstractmethod
+    def headline(self) -> str: ...
+
+    def _remarks(self) -> list[str]:
+        return []
+
+    def __str__(self) -> str:
+        return "\n".join(["\n  ".join([self.headline, *self._remarks()]), *map(str, self.findings)])
+
+    def __repr__(self) -> str:
+        return f"<{self.headline}>"
+
+    def _repr_html_(self) -> str:
+        cards = "".join(finding._repr_html_() for finding in self.findings)
+        return paragraphs_html(self.headline, *self._remarks()) + cards
+
+
+@dataclass(frozen=True, repr=False)
+class Judged(Result):
+    """A result that comes to a verdict, for a reason."""
+
+    title: ClassVar[str]
+    verdict: Verdict
+    reason: str
+
+    @property
+    def passed(self) -> bool:
+        return self.verdict == "pass"
+
+    @property
+    def headline(self) -> str:
+        return f"{self.title}: {self.verdict}; {self.reason}."
+
+
+def paragraphs_html(heading: str, *lines: str) -> str:
+    return f"<p><b>{escape(heading)}</b></p>" + "".join(f"<p>{escape(line)}</p>" for line in lines)
 
 
 def not_checked_lines(reasons: dict[str, str]) -> list[str]:

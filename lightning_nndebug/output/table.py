@@ -1,23 +1,23 @@
-"""Shows a result as a headline and tables, in a terminal or a notebook."""
+"""Tables for a terminal, a notebook or Markdown, and results that are shown as tables."""
 
 import shutil
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
+import textwrap
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from html import escape
-from io import StringIO
+from itertools import starmap, zip_longest
+from typing import Any
 
-import rich.box
-import rich.table
-from rich.console import Console
-from rich.text import Text
+from rich.cells import cell_len
 
-from lightning_nndebug.facts.run import Verdict
+from lightning_nndebug.finding import Result, paragraphs_html
 from lightning_nndebug.names import common_prefix, owner
-from lightning_nndebug.output.text import printable
+from lightning_nndebug.output.text import printable, wrapped
 
 _NARROWEST, _WIDEST = 80, 100
 _NAME_WIDTH = 26
+_GAP = "  "
 
 
 def cell(value: object) -> str:
@@ -38,9 +38,17 @@ def _shortened(name: str, above: str) -> str:
     return name if rest == name else f"..{rest}"
 
 
+def _folded(text: str, width: int) -> list[str]:
+    """Never cut, since a cut name is useless."""
+    lines = text.split("\n")
+    if cell_len(text) <= width:
+        return lines
+    return [part for line in lines for part in textwrap.wrap(line, width, break_on_hyphens=False)]
+
+
 @dataclass(frozen=True)
 class Table:
-    """A table of plain values. One without rows is not shown.
+    """A table of plain values.
 
     Attributes:
         lists_modules: Whether the first column walks through a model, so that a terminal may
@@ -52,17 +60,32 @@ class Table:
     rows: Sequence[Sequence[object]]
     lists_modules: bool = False
 
-    def as_rich(self) -> rich.table.Table:
-        table = rich.table.Table(box=rich.box.SIMPLE_HEAD, show_edge=False, padding=(0, 0, 0, 1))
-        for column in self.columns:
-            table.add_column(Text(cell(column)), overflow="fold")  # A cut name is useless.
-        above = ""
-        for row in self.rows:
-            first, *others = map(cell, row)
-            shown = _shortened(first, above) if self.lists_modules else first
-            table.add_row(*map(Text, (shown, *others)))
-            above = first
-        return table
+    def as_text(self, width: int | None = None, numbers_right: bool = False) -> str:
+        """Without its title. The widest columns are folded until it fits ``width``.
+
+        Args:
+            numbers_right: Align all columns but the first to the right.
+        """
+        rows = [list(map(cell, row)) for row in self.rows]
+        if self.lists_modules:
+            for row, above in zip(rows, ["", *(row[0] for row in rows)], strict=False):
+                row[0] = _shortened(row[0], above)
+        rows = [list(map(cell, self.columns)), *rows] if any(self.columns) else rows
+        widths = [max(map(cell_len, "\n".join(c).split("\n"))) for c in zip(*rows, strict=True)]
+        while width and max(widths) > 1 and sum(widths) + len(_GAP) * (len(widths) - 1) > width:
+            widths[widths.index(max(widths))] -= 1
+
+        def padded(column: int, text: str) -> str:
+            space = " " * (widths[column] - cell_len(text))
+            return space + text if numbers_right and column else text + space
+
+        lines = (x for row in rows for x in zip_longest(*map(_folded, row, widths), fillvalue=""))
+        return "\n".join(_GAP.join(starmap(padded, enumerate(line))).rstrip() for line in lines)
+
+    def as_markdown(self, show: Callable[[Any], str]) -> str:
+        """Without its title. ``show`` gives a value as Markdown, and so must escape it."""
+        head, *body = (list(map(show, row)) for row in (self.columns, *self.rows))
+        return "\n".join(f"| {' | '.join(row)} |" for row in (head, ["---"] * len(head), *body))
 
     def as_html(self) -> str:
         def line(tag: str, values: Sequence[object]) -> str:
@@ -70,53 +93,33 @@ class Table:
             return f"<tr>{cells}</tr>"
 
         body = line("th", self.columns) + "".join(line("td", row) for row in self.rows)
-        return f"<p><b>{escape(cell(self.title))}</b></p><table>{body}</table>"
+        return f"{paragraphs_html(cell(self.title))}<table>{body}</table>"
 
 
-class Tabulated(ABC):
-    """A result that reads as its tables, followed by what they come to."""
-
-    @property
-    @abstractmethod
-    def headline(self) -> str: ...
+class Tabulated(Result):
+    """A result that reads as its tables. Its headline and remarks then tell its findings."""
 
     @abstractmethod
-    def _tables(self) -> list[Table]: ...
+    def _tables(self) -> list[Table]:
+        """One without rows is not shown."""
 
-    def _remarks(self) -> list[str]:
-        return []
+    def _conclusion(self) -> list[str]:
+        return list(map(cell, (self.headline, *self._remarks())))
 
     def __str__(self) -> str:
         width = min(max(shutil.get_terminal_size((_WIDEST, 0)).columns, _NARROWEST), _WIDEST)
-        page = StringIO()
-        console = Console(file=page, width=width, color_system=None, force_jupyter=False)
-        for table in self._tables():
-            if table.rows:
-                console.print(Text(cell(table.title)), table.as_rich(), "", sep="")
-        for line in (self.headline, *self._remarks()):
-            console.print(Text(cell(line)))
-        return "\n".join(line.rstrip() for line in page.getvalue().splitlines())
+        blocks = [
+            f"{wrapped(cell(table.title), width)}\n"
+            f"{textwrap.indent(table.as_text(width - len(_GAP)), _GAP)}\n"
+            for table in self._tables()
+            if table.rows
+        ]
+        conclusion = [part for line in self._conclusion() for part in _folded(line, width)]
+        return "\n".join([*blocks, *conclusion])
 
     def _repr_html_(self) -> str:
         tables = "".join(table.as_html() for table in self._tables() if table.rows)
-        remarks = "".join(f"<p>{escape(cell(line))}</p>" for line in self._remarks())
-        return self._headline_html() + remarks + tables
-
-    def _headline_html(self) -> str:
-        return f"<p><b>{escape(cell(self.headline))}</b></p>"
+        return paragraphs_html(*self._conclusion()) + tables
 
     def __repr__(self) -> str:
-        return f"<{cell(self.headline)}>"
-
-
-@dataclass(frozen=True, repr=False)
-class Judged(Tabulated):
-    """A result that comes to a verdict, with its reason and, for a fault, its place."""
-
-    verdict: Verdict
-    reason: str
-    where: str | None
-
-    @property
-    def passed(self) -> bool:
-        return self.verdict == "pass"
+        return cell(super().__repr__())

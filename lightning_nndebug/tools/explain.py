@@ -7,6 +7,7 @@ import re
 from difflib import get_close_matches
 
 from lightning_nndebug.errors import InputError
+from lightning_nndebug.output.table import Table
 from lightning_nndebug.output.text import wrapped
 from lightning_nndebug.rules import RULES
 from lightning_nndebug.rules.rule import RUNGS, Rule
@@ -53,21 +54,22 @@ def explain(rule_id: str | None = None) -> str:
 
 def rules_page() -> str:
     """The text of docs/rules.md."""
-    table = ["| Rung | Rule | Meaning |", "|---|---|---|"]
-    entries = []
+    rows, entries = [], []
     for rung, rules in _by_rung().items():
         entries.append(f"## {rung.capitalize()}")
         for rule in rules:
             described = sections(rule)
             meaning = described.pop("Meaning")
-            cell = meaning.replace("|", r"\|")
-            table.append(f"| {rung} | [`{rule.id}`](#{rule.id}) | {cell} |")
+            rows.append((rung, f"[`{rule.id}`](#{rule.id})", meaning))
             points = [
                 wrapped(f"**{h}:** {text}", _PAGE_WIDTH, "- ", "  ")
                 for h, text in described.items()
             ]
             entries += [f"### {rule.id}", wrapped(meaning, _PAGE_WIDTH), "\n".join(points)]
-    return "\n\n".join([_PAGE_HEAD.rstrip(), "\n".join(table), *entries]) + "\n"
+    table = Table("", ("Rung", "Rule", "Meaning"), rows).as_markdown(
+        lambda t: t.replace("|", r"\|")
+    )
+    return "\n\n".join([_PAGE_HEAD.rstrip(), table, *entries]) + "\n"
 
 
 def _nearest(typed: str) -> str:
@@ -79,17 +81,12 @@ def _nearest(typed: str) -> str:
 
 
 def _overview() -> str:
-    column = max(map(len, RULES)) + 4
-    lines = []
+    rows = []
     for rung, rules in _by_rung().items():
-        lines.append(rung.capitalize())
-        for rule in rules:
-            meaning, start = sections(rule)["Meaning"], f"  {rule.id}".ljust(column)
-            lines.append(wrapped(meaning, _TERMINAL_WIDTH, start, " " * column))
-        lines.append("")
-    return "\n".join(
-        [*lines, "'nndebug explain RULE' gives the evidence, the fix and false alarms."]
-    )
+        listed = [(f"  {rule.id}", sections(rule)["Meaning"]) for rule in rules]
+        rows += [(rung.capitalize(), ""), *listed, ("", "")]
+    table = Table("", ("", ""), rows).as_text(_TERMINAL_WIDTH)
+    return f"{table}\n'nndebug explain RULE' gives the evidence, the fix and false alarms."
 
 
 def _by_rung() -> dict[str, list[Rule]]:

@@ -11,6 +11,7 @@ from typing import Any
 
 from lightning_nndebug.backends.optimizers import groups_with_a_rate
 from lightning_nndebug.core.fit import Fit
+from lightning_nndebug.finding import paragraphs_html
 from lightning_nndebug.integrations.lightning.first_batch import on_first_batch
 from lightning_nndebug.measure.schedule import base_rate
 from lightning_nndebug.output.report.plots import curve_svg
@@ -28,7 +29,7 @@ _BAR_WIDTH = 40
 
 @dataclass(frozen=True, repr=False)
 class RateSweep(Tabulated):
-    """The loss on one batch after the same number of steps at each rate.
+    """The loss on one batch after the same number of steps at each learning rate.
 
     Attributes:
         rates: Those tried, rising. The sweep ends once two in a row have diverged.
@@ -77,14 +78,14 @@ class RateSweep(Tabulated):
             note = "suggested" if rate == self.suggestion else note
             rows.append((rate, loss, "#" * round(_BAR_WIDTH * height), note))
         title = f"Loss after {self.steps} steps on one batch, from {self.start_loss:.3g}"
-        return [Table(title, ("rate", "loss", "", ""), rows)]
+        return [Table(title, ("learning rate", "loss", "", ""), rows)]
 
     def _repr_html_(self) -> str:
         """The plot takes the place of the bars."""
         (table,) = self._tables()
         rows = [(rate, loss, note) for rate, loss, _, note in table.rows]
-        numbers = Table(table.title, ("rate", "loss", ""), rows).as_html()
-        return self._headline_html() + (self.svg() + numbers if rows else "")
+        numbers = Table(table.title, ("learning rate", "loss", ""), rows).as_html()
+        return paragraphs_html(self.headline) + (self.svg() + numbers if rows else "")
 
 
 def sweep_learning_rate(

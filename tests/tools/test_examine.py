@@ -116,6 +116,8 @@ def test_a_tensor_on_another_device_is_named_with_the_layer_that_meets_it():
     assert result.misplaced == {"net.1.offset": "meta"}
     assert "net.1.offset on meta" in result.problems[0]
     assert "inside net.1" in result.problems[0]
+    (finding,) = result.findings
+    assert (finding.where, finding.fix.startswith("Register a constant")) == ("net.1", True)
     assert [layer.name for layer in result.layers] == ["net.0"]
 
 

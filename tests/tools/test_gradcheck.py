@@ -89,6 +89,7 @@ def test_the_wrong_layer_is_named_and_not_those_before_it(factor):
     (row,) = (layer for layer in result.layers if layer.name == "net.4.1")
     assert row.backward == pytest.approx(factor * row.numerical, rel=1e-5)
     assert "Cube" in str(result)
+    assert [finding.where for finding in result.findings] == ["net.4.1"]
 
 
 def test_a_difference_between_the_limits_is_inconclusive():

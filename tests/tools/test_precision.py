@@ -61,6 +61,9 @@ def test_an_overflow_is_placed():
     result = nnd.compare_precision(model, loader(), **float16())
 
     assert (result.verdict, result.where) == ("fail", "net.1")
+    assert [(f.where, f.fix) for f in result.findings] == [
+        ("net.1", "Compute that part in float32.")
+    ]
     assert "output of net.1" in result.reason
 
 
@@ -70,6 +73,9 @@ def test_rounding_that_wipes_out_a_layers_output_is_placed():
     result = nnd.compare_precision(model, loader(), precision="bf16-mixed")
 
     assert (result.verdict, result.where) == ("fail", "net.1")
+    assert [(f.where, f.fix) for f in result.findings] == [
+        ("net.1", "Compute that part in float32.")
+    ]
 
 
 def test_updates_that_round_away_fail_only_with_half_weights():

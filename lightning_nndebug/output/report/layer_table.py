@@ -1,10 +1,10 @@
 """The latest numbers of each tensor and of each watched layer."""
 
-from dataclasses import dataclass
 from typing import Any
 
 from lightning_nndebug.output.record_reader import Run
 from lightning_nndebug.output.report.timeline import by_depth
+from lightning_nndebug.output.table import Table
 
 _TENSOR_COLUMNS = {
     "grad_norm": "gradient norm",
@@ -18,16 +18,8 @@ _OUTPUT_COLUMNS = {
 }
 
 
-@dataclass(frozen=True)
-class Table:
-    """Rows by name, in order of execution. A row lacks the columns that were not measured."""
-
-    title: str
-    columns: list[str]
-    rows: dict[str, dict[str, Any]]
-
-
 def layer_tables(run: Run) -> list[Table]:
+    """A row per name, in order of execution. What was not measured is an empty string."""
     tensors: dict[str, dict[str, Any]] = {
         name: {"state": _state(trainable, optimized), "elements": size}
         for name, (size, trainable, optimized) in run.parameters.items()
@@ -53,4 +45,6 @@ def _table(run: Run, title: str, columns: dict[str, str], rows: dict[str, dict[s
             for name, value in zip(names, values.tolist(), strict=True):
                 no_gradient = topic == "grad_norm" and value < 0
                 rows.setdefault(name, {})[heading] = "none" if no_gradient else value
-    return Table(title, headings, {name: rows[name] for name in by_depth(list(rows), run.order)})
+    ordered = by_depth(list(rows), run.order)
+    body = [(name, *(rows[name].get(heading, "") for heading in headings)) for name in ordered]
+    return Table(title, ["name", *headings], body)

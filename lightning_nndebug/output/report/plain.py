@@ -11,6 +11,7 @@ from lightning_nndebug.names import spread_evenly
 from lightning_nndebug.output.record_reader import Run
 from lightning_nndebug.output.report.layer_table import layer_tables
 from lightning_nndebug.output.report.verdict import Rung, Verdict
+from lightning_nndebug.output.table import Table
 from lightning_nndebug.output.text import markdown_text
 from lightning_nndebug.thresholds import Thresholds
 
@@ -70,9 +71,16 @@ def to_json(run: Run, verdict: Verdict) -> str:
         "preflight": result and {"verdict": result.verdict, "reason": result.reason},
         "versions": run.versions,
         "settings": run.settings,
-        "layers": {table.title: table.rows for table in layer_tables(run)},
+        "layers": {table.title: _by_name(table) for table in layer_tables(run)},
     }
     return orjson.dumps(report, option=orjson.OPT_INDENT_2).decode()
+
+
+def _by_name(table: Table) -> dict[object, dict[str, object]]:
+    return {
+        name: {key: value for key, value in zip(table.columns[1:], row, strict=True) if value != ""}
+        for name, *row in table.rows
+    }
 
 
 def to_markdown(run: Run, verdict: Verdict) -> str:
@@ -108,5 +116,4 @@ def _bullets(lines: list[str]) -> str:
 
 
 def _table(headings: tuple[str, ...], rows: list[Any]) -> str:
-    body = [[markdown_text(brief(cell)) for cell in row] for row in rows]
-    return "\n".join(f"| {' | '.join(row)} |" for row in [headings, ["---"] * len(headings), *body])
+    return Table("", headings, rows).as_markdown(lambda value: markdown_text(brief(value)))

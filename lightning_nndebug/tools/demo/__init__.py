@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rich import get_console
-from rich.table import Table
 
 from lightning_nndebug.errors import InputError
+from lightning_nndebug.output.table import Table
 from lightning_nndebug.tools.demo import digits
 
 if TYPE_CHECKING:
@@ -43,14 +43,14 @@ def run_demo() -> None:
         "dead_relus": (digits.NegativeBiases, "Most biases of one layer start far below zero."),
         "nan_batch": (digits.DigitClassifier, "One pixel of one training image is NaN."),
     }
-    console = get_console()
-    table = Table("Run", "Accuracy", "Finding", "Where", box=None, pad_edge=False)
+    console, rows = get_console(), []
     for name, (model_class, story) in runs.items():
         console.print(f"\n[bold reverse] {name} [/] {story}", highlight=False)
         seed_everything(0, verbose=False)
         loaders = digits.digit_loaders(missing_pixel=name == "nan_batch")
-        table.add_row(name, *_train(name, model_class(), loaders))
-    console.print("", table, "")
+        rows.append((name, *_train(name, model_class(), loaders)))
+    table = Table("", ("Run", "Accuracy", "Finding", "Where"), rows)
+    print(f"\n{table.as_text(console.width)}\n")
     print(
         f"See the curves and findings:  tensorboard --logdir {shlex.quote(str(FOLDER.absolute()))}"
     )

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from lightning_nndebug.errors import InputError
 from lightning_nndebug.names import owner
+from lightning_nndebug.output.table import Table
 from lightning_nndebug.output.text import printable
 
 _JSON_VERSION = 1
@@ -232,11 +233,8 @@ def _size(layer: LayerDiff) -> str:
 def _table(layers: Sequence[LayerDiff]) -> list[str]:
     if not layers:
         return []
-    rows = [("Layer", "Changed", "Largest change")] + [
-        (_shown(layer.name), f"{layer.changed}/{layer.compared}", _size(layer)) for layer in layers
-    ]
-    names, counts = (max(len(row[column]) for row in rows) for column in (0, 1))
-    return [f"{name:<{names}}  {count:>{counts}}  {size:>14}" for name, count, size in rows]
+    rows = [(_shown(x.name), f"{x.changed}/{x.compared}", _size(x)) for x in layers]
+    return [Table("", ("Layer", "Changed", "Largest change"), rows).as_text(numbers_right=True)]
 
 
 def _listing(title: str, lines: Sequence[str]) -> list[str]:

@@ -31,6 +31,7 @@ from lightning_nndebug.core.forward import ForwardPass
 from lightning_nndebug.core.model import Names, is_layer
 from lightning_nndebug.core.probe import Probe
 from lightning_nndebug.errors import describe, raise_if_asked
+from lightning_nndebug.finding import Finding, Findings
 from lightning_nndebug.integrations.lightning.first_batch import on_first_batch
 from lightning_nndebug.measure.activations import STATISTICS, summarise
 from lightning_nndebug.measure.objective import main_criterion, supervised
@@ -42,7 +43,7 @@ from lightning_nndebug.thresholds import Thresholds
 from lightning_nndebug.tools.blame import owning_up, raise_unless_theirs
 from lightning_nndebug.tools.examine import batch as examine_batch
 from lightning_nndebug.tools.examine.operands import OperandWatch
-from lightning_nndebug.tools.examine.result import Examination, LayerOutput, ParameterStep
+from lightning_nndebug.tools.examine.result import Examination, LayerOutput, ParameterStep, fault
 from lightning_nndebug.tools.trial import Trial
 
 _MOST_ELEMENTS = 2**20
@@ -189,23 +190,25 @@ def _every_tensor(names: Names, batch: Any) -> Iterator[tuple[str, Tensor]]:
         yield from of_any_layout(value, name)
 
 
-def _non_finite(step: _Step, batch: Any, parameters: list[ParameterStep]) -> list[str]:
+def _non_finite(step: _Step, batch: Any, parameters: list[ParameterStep]) -> Finding | None:
     if not all(loss.isfinite().all() for loss in step.forward.losses):
+        seen = "The loss is not finite"
         if spoiled := examine_batch.non_finite_tensors(batch):
-            return [f"The loss is not finite, and neither is {some(spoiled)}. Clean the data."]
+            return fault(f"{seen}, and neither is {some(spoiled)}.", "Clean the data.", spoiled[0])
         if layer := step.layers.first_non_finite:
-            return [f"The loss is not finite. The first output that is not comes from {layer}."]
-        return ["The loss is not finite, though no layer's output is to blame. Check its formula."]
+            return fault(f"{seen}. The first output that is not comes from {layer}.", where=layer)
+        return fault(f"{seen}, though no layer's output is to blame.", "Check its formula.")
     spoiled = [p.name for p in reversed(parameters) if not isfinite(p.gradient or 0.0)]
     if spoiled and step.sandbox.scaler is None:  # Under a loss scaler, overflows are routine.
-        return [
-            f"The loss is finite, and the gradient of {some(spoiled)} is not. Look for an "
-            "infinite derivative, such as that of sqrt at zero."
-        ]
-    return []
+        return fault(
+            f"The loss is finite, and the gradient of {some(spoiled)} is not.",
+            "Look for an infinite derivative, such as that of sqrt at zero.",
+            spoiled[0],
+        )
+    return None
 
 
-def _exact_faults(fit: Fit, batch: Any) -> list[str]:
+def _exact_faults(fit: Fit, batch: Any) -> list[Finding]:
     """The rules that a few more steps settle, so that a layer which starts at zero is no fault."""
     sandbox = Trial(fit).sandbox
     own = Fit(sandbox.model, sandbox.optimizers)
@@ -224,23 +227,24 @@ def _exact_faults(fit: Fit, batch: Any) -> list[str]:
             sandbox.batch_index += 1
     except Exception as error:
         raise_unless_theirs(error, "examine")
-        return [f"The first step went through, and a later one raised {describe(error)}"]
-    return [
-        f"[{finding.rule}] {finding.message} {finding.fix}" for finding in fold(rehearsal.findings)
-    ]
+        return [fault(f"The first step went through, and a later one raised {describe(error)}")]
+    return fold(rehearsal.findings)
 
 
 @owning_up("examine")
 def _examine(fit: Fit, batch: Any) -> Examination:
     step = _Step(fit, batch)
     forward, parameters = step.forward, list(step.parameter_steps())
-    problems = [*step.operands.problems]
+    findings = Findings(step.operands.findings)
     if step.error is not None:
-        problems.append(step.operands.explain(step.error))
+        findings.append(step.operands.explain(step.error))
     elif not _held(fit.optimizers):
-        problems.append("No optimizer holds a parameter. Return one from configure_optimizers.")
+        fix = "Return one from configure_optimizers."
+        findings.append(fault("No optimizer holds a parameter.", fix))
+    elif non_finite := _non_finite(step, batch, parameters):
+        findings.append(non_finite)
     else:
-        problems += _non_finite(step, batch, parameters) or _exact_faults(fit, batch)
+        findings += _exact_faults(fit, batch)
     is_scalar = all(loss.numel() == 1 and not loss.is_meta for loss in forward.losses)
     main = main_criterion(forward) if is_scalar and forward.lineage.broadcast is None else None
     criteria = [c for c in (main, *supervised(forward), step.operands.criterion) if c is not None]
@@ -248,7 +252,7 @@ def _examine(fit: Fit, batch: Any) -> Examination:
     counts = examine_batch.class_counts(criteria[0] if criteria else None)
     guess = guessing_loss(main, main.target_rows()) if main else None
     return Examination(
-        problems=problems,
+        findings=findings,
         notes=step.notes,
         error=None if step.error is None else describe(step.error),
         batch=examine_batch.describe_batch(batch, step.layers.inputs, targets),

@@ -2,11 +2,17 @@
 
 from dataclasses import astuple, dataclass, field
 
+from lightning_nndebug.finding import Finding
 from lightning_nndebug.output.table import Table, Tabulated, cell
 from lightning_nndebug.rules.rule import counted
 
 _MOST_CLASSES = 10
 _MOST_SAMPLE_COLUMNS = 5
+
+
+def fault(message: str, fix: str = "", where: str | None = None) -> Finding:
+    """A finding that comes from no rule."""
+    return Finding(severity="error", where=where, message=message, fix=fix)
 
 
 @dataclass(frozen=True)
@@ -69,7 +75,6 @@ class Examination(Tabulated):
     """One training step on one batch, as far as it went.
 
     Attributes:
-        problems: What is wrong, each with its fix.
         error: What the step raised.
         class_counts: How often each label occurs among the targets.
         samples: Per tensor of the batch, the start of its first five samples.
@@ -81,7 +86,6 @@ class Examination(Tabulated):
         notes: What the tables lack through a fault of ours.
     """
 
-    problems: list[str]
     error: str | None
     batch: list[BatchTensor]
     class_counts: dict[int, int]
@@ -97,8 +101,14 @@ class Examination(Tabulated):
     notes: list[str] = field(default_factory=list)
 
     @property
+    def problems(self) -> list[str]:
+        """Each finding as one line, with its fix."""
+        parts = ((f.rule and f"[{f.rule}]", f.message, f.fix) for f in self.findings)
+        return [" ".join(filter(None, each)) for each in parts]
+
+    @property
     def passed(self) -> bool:
-        return not self.problems
+        return not self.findings
 
     @property
     def headline(self) -> str:

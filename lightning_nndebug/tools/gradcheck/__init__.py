@@ -38,8 +38,13 @@ from lightning_nndebug.tools.gradcheck.differences import (
     jitter,
 )
 from lightning_nndebug.tools.gradcheck.modes import StopGradients, in_float64, widen
-from lightning_nndebug.tools.gradcheck.result import STEP, GradientCheck, LayerGradient, Status
-from lightning_nndebug.tools.gradcheck.verdict import judge
+from lightning_nndebug.tools.gradcheck.result import (
+    STEP,
+    GradientCheck,
+    LayerGradient,
+    Status,
+    judge,
+)
 from lightning_nndebug.tools.trial import Trial, convert_weights, is_quantized_layer
 
 _TOOL = "check_gradients"

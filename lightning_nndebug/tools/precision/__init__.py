@@ -14,9 +14,8 @@ from lightning_nndebug.integrations.lightning.first_batch import on_first_batch
 from lightning_nndebug.integrations.lightning.fit import TrainerFit
 from lightning_nndebug.thresholds import require_positive
 from lightning_nndebug.tools.blame import owning_up, raise_unless_theirs
-from lightning_nndebug.tools.precision.result import PrecisionComparison
+from lightning_nndebug.tools.precision.result import Outcome, PrecisionComparison, judge
 from lightning_nndebug.tools.precision.run import Descent, descend, descend_twice
-from lightning_nndebug.tools.precision.verdict import judge
 from lightning_nndebug.tools.trial import Trial, convert_weights, is_quantized_layer
 
 _TOOL = "compare_precision"
@@ -74,7 +73,7 @@ def _in_low(fit: TrainerFit, batch: Any, full: Descent, steps: int) -> Precision
     except Exception as error:  # The user's code, which has just run in float32.
         raise_unless_theirs(error, _TOOL)
         reason = f"the step runs in float32, and here it raises {describe(error)}"
-        return PrecisionComparison("fail", reason.rstrip("."), None, precision, [], full.losses)
+        return Outcome("fail", reason.rstrip(".")).comparison(precision, [], full.losses)
     return judge(low, full, precision)
 
 

@@ -13,6 +13,7 @@ from lightning_nndebug.checks.non_finite.culprit import Culprit, update_culprit
 from lightning_nndebug.checks.non_finite.rerun import EDITED, rerun, update_ruins
 from lightning_nndebug.core.run import SPIKE
 from lightning_nndebug.errors import InputError, NNDebugError, why_not
+from lightning_nndebug.finding import Finding, Findings, Result
 from lightning_nndebug.forensics import scene
 from lightning_nndebug.forensics.capture import Capture
 from lightning_nndebug.integrations.lightning.first_batch import on_first_batch
@@ -29,14 +30,15 @@ _OPTIMIZERS = {
 }
 
 
-@dataclass(frozen=True)
-class Replay:
+@dataclass(frozen=True, repr=False)
+class Replay(Result):
     """What a captured step did when it was run again.
 
     Attributes:
         repeated: Whether it was not finite again; for a spike, whether the gradient norm reached
             half of the captured one.
         culprit: Where the NaN or infinity began, if there was one.
+        findings: The culprit as a finding.
         loss: The mean over the window's batches, up to the first that failed.
         grad_norm: Unclipped. NaN if a loss or a gradient was not finite.
         notes: How the replay differed from the run.
@@ -49,20 +51,21 @@ class Replay:
     grad_norm: float
     notes: list[str]
 
-    def __str__(self) -> str:
-        then = self.capture
-        what = "gradient spike" if then.kind == SPIKE else "non-finite step"
-        lines = [
-            f"The {what} of step {then.step} {'repeats' if self.repeated else 'does not repeat'}.",
-            f"Loss: {self.loss:.6g} now, {then.loss:.6g} then.",
-            f"Gradient norm: {self.grad_norm:.6g} now, {then.grad_norm:.6g} then.",
+    @property
+    def headline(self) -> str:
+        what = "gradient spike" if self.capture.kind == SPIKE else "non-finite step"
+        outcome = "repeats" if self.repeated else "does not repeat"
+        return f"The {what} of step {self.capture.step} {outcome}."
+
+    def _remarks(self) -> list[str]:
+        return [
+            f"Loss: {self.loss:.6g} now, {self.capture.loss:.6g} then.",
+            f"Gradient norm: {self.grad_norm:.6g} now, {self.capture.grad_norm:.6g} then.",
+            *self.notes,
         ]
-        if self.culprit is not None:
-            lines += [str(self.culprit), f"Fix: {self.culprit.fix}"]
-        return "\n  ".join([*lines, *self.notes])
 
     def __repr__(self) -> str:
-        """What a notebook shows. It would break a long line in the middle of a word."""
+        """A notebook's plain text, which would break a long line in the middle of a word."""
         return "\n".join(
             wrapped(line, NOTEBOOK_WIDTH, "", "    ") for line in str(self).splitlines()
         )
@@ -172,4 +175,11 @@ def _run(capture: Capture, fit: TrainerFit, notes: list[str]) -> Replay:
         notes = [*notes, f"The values of {note}."]
     loss = sum(result.losses) / len(result.losses) if result.losses else nan
     notes = [*notes, EDITED] if result.edits_batch else notes
-    return Replay(capture, repeated, culprit, loss, result.grad_norm, notes)
+    findings = Findings([] if culprit is None else [_finding(culprit, capture.step)])
+    return Replay(capture, repeated, culprit, loss, result.grad_norm, notes, findings=findings)
+
+
+def _finding(culprit: Culprit, step: int) -> Finding:
+    return Finding(
+        rule="non-finite", step=step, where=culprit.where, message=str(culprit), fix=culprit.fix
+    )
