@@ -14,6 +14,7 @@ import torch
 from torch.optim import LBFGS, Optimizer
 
 from lightning_nndebug.backends.optimizers import parameters_of
+from lightning_nndebug.backends.select import is_named
 from lightning_nndebug.core.boundary import Boundary, contained
 from lightning_nndebug.core.meter import Reading
 from lightning_nndebug.core.monitor import Monitor
@@ -231,7 +232,7 @@ class Gate:
             self._scaler.unscale_(optimizer)
 
     def _index(self, optimizer: Any) -> int | None:
-        optimizer = getattr(optimizer, "_optimizer", optimizer)  # Lightning's wrapper.
+        optimizer = optimizer.optimizer if is_named(optimizer, "LightningOptimizer") else optimizer
         optimizers = self._fit.optimizers
         return optimizers.index(optimizer) if optimizer in optimizers else None
 

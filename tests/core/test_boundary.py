@@ -12,6 +12,7 @@ import sys
 from dataclasses import replace
 from functools import cache
 from importlib import import_module
+from operator import attrgetter
 
 import lightning as L
 import pytest
@@ -211,6 +212,19 @@ def test_an_error_on_the_way_turns_the_monitor_off_once(target, after, monkeypat
     assert printed.count("failed and is now off") == printed.count("1 problem found") == 1
     assert rules(trainer) == ["internal-error"]
     assert driver_of(trainer).summary.checked == []
+
+
+def test_a_lightning_that_has_moved_its_logged_values_costs_only_those(monkeypatch):
+    moved = attrgetter("fit_loop._renamed")
+    monkeypatch.setattr(f"{PACKAGE}.integrations.lightning.private._LOGGED_VALUES", moved)
+
+    trainer, state = short_fit(nnd.default_callbacks(preflight=False))
+
+    summary = driver_of(trainer).summary
+    assert_identical(state, bare())
+    assert (rules(trainer), "non-finite" in summary.checked) == ([], True)
+    assert "validation-not-finite" in summary.not_checked
+    assert "self.log" in summary.notes[0]
 
 
 def test_a_check_that_fails_takes_no_other_with_it(monkeypatch, capsys):

@@ -116,6 +116,8 @@ def test_a_tensor_on_another_device_is_named_with_the_layer_that_meets_it():
     assert result.misplaced == {"net.1.offset": "meta"}
     assert "net.1.offset on meta" in result.problems[0]
     assert "inside net.1" in result.problems[0]
+    (finding,) = result.findings
+    assert (finding.where, finding.fix.startswith("Register a constant")) == ("net.1", True)
     assert [layer.name for layer in result.layers] == ["net.0"]
 
 
@@ -209,7 +211,7 @@ def test_a_layer_that_cannot_be_summarised_is_not_the_models_fault(monkeypatch, 
     [
         "examine.exact_norm",
         "examine.operands._label_range",
-        "examine.rehearsal.rehearsal.Monitor.end_batch",
+        "examine.Rehearsal.stop",
     ],
 )
 def test_an_error_of_ours_within_the_step_is_raised_as_ours(part, monkeypatch):

@@ -73,7 +73,7 @@ def eval_mode(
             fix="Pass training=self.training to F.dropout, and do not call .train() in validation.",
             evidence={"layers": active},
         )
-    idle = [*wiring.idle_layers, *graph.idle_dropout]
+    idle = [*wiring.idle_layers, *sorted(graph.idle_dropout)]
     for root in run.not_ignored(wiring.eval_roots):
         layers = [name for name in idle if is_within(name, root)]
         matrices = {

@@ -2,8 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
-from html import escape
+from dataclasses import dataclass
 from typing import TypeVar
 
 import torch
@@ -29,57 +28,37 @@ from lightning_nndebug.core.fit import Fit
 from lightning_nndebug.core.reporter import Reporter
 from lightning_nndebug.core.sink import Sink
 from lightning_nndebug.errors import Unavailable, describe
-from lightning_nndebug.finding import Finding, Findings, Verdict
+from lightning_nndebug.finding import Finding, Findings, Judged
 from lightning_nndebug.recording.replay import Replay, replaying
 from lightning_nndebug.recording.tape import Recording
 from lightning_nndebug.sandbox.run import give_back_memory
 from lightning_nndebug.thresholds import Thresholds
 
 T = TypeVar("T")
-PREFLIGHT_RULES = cannot_overfit, batch_mixing, future_leak
-_RULE_IDS = [rule.id for rule in PREFLIGHT_RULES]
+_RULE_IDS = cannot_overfit.id, batch_mixing.id, future_leak.id
 
 
-@dataclass(frozen=True)
-class PreflightResult:
+@dataclass(frozen=True, repr=False)
+class PreflightResult(Judged):
     """The outcome of the pre-flight.
 
     Attributes:
         curve: The loss on the one batch at every step. A restart at another rate follows on.
         accuracy: On that batch at the end, for a loss that classifies.
         majority_accuracy: What always answering with its most common class gives.
-        findings: Root cause first.
         not_checked: The experiments that could not run, each with the reason.
     """
 
-    verdict: Verdict
-    reason: str
-    curve: list[float] = field(repr=False)
+    title = "Pre-flight"
+    curve: list[float]
     accuracy: float | None
     majority_accuracy: float | None
-    findings: Findings
     not_checked: dict[str, str]
 
     @classmethod
     def unchecked(cls, reason: str) -> "PreflightResult":
         skipped = dict.fromkeys(_RULE_IDS, reason)
-        return cls(
-            "inconclusive", f"not checked, because {reason}", [], None, None, Findings(), skipped
-        )
-
-    @property
-    def passed(self) -> bool:
-        return self.verdict == "pass"
-
-    @property
-    def headline(self) -> str:
-        return f"Pre-flight: {self.verdict}; {self.reason}."
-
-    def __str__(self) -> str:
-        return "\n".join([self.headline, *map(str, self.findings)])
-
-    def _repr_html_(self) -> str:
-        return f"<p><b>{escape(self.headline)}</b></p>{self.findings._repr_html_()}"
+        return cls("inconclusive", f"not checked, because {reason}", [], None, None, skipped)
 
 
 def _attempt(facts: Facts, kinds: Sequence[type[Fact]], work: Callable[[], T]) -> T | None:
@@ -148,8 +127,8 @@ def run_preflight(
         overfit.curve,
         overfit.accuracy,
         overfit.majority_accuracy,
-        Findings(f for cause in reporter.diagnosis.findings for f in (cause, *cause.symptoms)),
         {r: unchecked[r] for r in _RULE_IDS if r in unchecked},
+        findings=Findings(f for c in reporter.diagnosis.findings for f in (c, *c.symptoms)),
     )
     reporter.status(result.headline)
     return result

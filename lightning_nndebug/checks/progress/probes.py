@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_nndebug.backends.values import whole_values
+from lightning_nndebug.backends.values import PIECE, whole_values
 from lightning_nndebug.checks.loss.rules import Baseline, Objective
 from lightning_nndebug.checks.progress.rules import Pairing
 from lightning_nndebug.core.criteria import plain_operands
@@ -18,8 +18,6 @@ from lightning_nndebug.core.forward import ForwardPass
 from lightning_nndebug.core.probe import Interest, Probe
 
 _LAST_STEP = 2000
-# A second loss needs as much memory as the first, so a large one is taken in pieces.
-_PIECE = 2**22
 _CLEAR_GAIN = 1.1
 _STANDARD_ERRORS = 5
 _FEWEST_PAIRINGS = 16
@@ -36,9 +34,10 @@ def _exchanged_loss(
 ) -> float:
     # Half a batch away is another sample, also where the positions were flattened.
     exchanged = target.roll(len(target) // 2, 0)
-    if prediction.numel() <= _PIECE:
+    # A second loss needs as much memory as the first, so a large one is taken in pieces.
+    if prediction.numel() <= PIECE:
         return loss(prediction, exchanged).item()
-    rows = max(1, _PIECE // prediction.shape[1:].numel())
+    rows = max(1, PIECE // prediction.shape[1:].numel())
 
     def total(wanted: Tensor) -> Tensor:
         pieces = zip(prediction.split(rows), wanted.split(rows), strict=True)
@@ -76,7 +75,7 @@ class PairingProbe(Probe):
         run, pairings = self.run, self.facts[Pairing].losses
         has_others = result.ndim == 0 < target.ndim and len(target) > 1 and not prediction.is_meta
         if has_others and (
-            prediction.numel() <= _PIECE or _is_divisible(prediction, target, kwargs)
+            prediction.numel() <= PIECE or _is_divisible(prediction, target, kwargs)
         ):
             options = {
                 k: whole_values(v) if isinstance(v, Tensor) else v for k, v in kwargs.items()

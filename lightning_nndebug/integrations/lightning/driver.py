@@ -33,6 +33,11 @@ from lightning_nndebug.integrations.lightning.spawn import hand_over, ignore_ter
 from lightning_nndebug.integrations.lightning.steps import TrainerSteps, real_optimizers
 from lightning_nndebug.integrations.outputs import console_only
 
+_NO_LOGGED_VALUES = (
+    "This release of Lightning keeps what self.log gets out of our sight: it was not checked, and "
+    "keeps the NaN of a skipped step."
+)
+
 
 def _stage(trainer: Any) -> Stage:
     return (
@@ -103,6 +108,7 @@ class Driver(AnyCallback):
     def _open(self, trainer: Any, checks: list[Check]) -> None:
         console = partial(console_only, trainer.is_global_zero)
         self.boundary = Boundary(checks, RULES, console, is_on=bool(checks))
+        self._sees_logged = bool(checks) and private.shows_logged_values(trainer)
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         self.summary, self.evaluated = None, []
@@ -157,7 +163,9 @@ class Driver(AnyCallback):
         if not self._steps.needs_after_backward:
             vars(self)["on_after_backward"] = None  # Lightning passes over it then.
         self._load(trainer, self._state if private.logger_step(trainer) else {})
-        if self._monitor.window is not None:
+        if not self._sees_logged:
+            self._monitor.reporter.notes.append(_NO_LOGGED_VALUES)
+        elif self._monitor.window is not None:
             self._logged = LoggedValues(trainer, self._fit)
 
     def _load(self, trainer: Any, state: dict[str, Any]) -> None:
@@ -264,7 +272,8 @@ class Driver(AnyCallback):
 
     @contained
     def _end_evaluation(self, trainer: Any) -> None:
-        logged = {} if trainer.sanity_checking else private.evaluation_metrics(trainer)
+        is_seen = self._sees_logged and not trainer.sanity_checking
+        logged = private.evaluation_metrics(trainer) if is_seen else {}
         self._monitor.end_evaluation(Evaluation(_stage(trainer), logged))
 
     on_test_start, on_test_end = on_validation_start, on_validation_end

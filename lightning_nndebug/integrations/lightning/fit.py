@@ -7,7 +7,7 @@ from typing import Any
 from lightning_nndebug.backends.select import backend_for, is_named
 from lightning_nndebug.core.fit import Fit, LoopState
 from lightning_nndebug.core.run import Plan
-from lightning_nndebug.integrations.lightning.private import toggled_off
+from lightning_nndebug.integrations.lightning.private import hyperparameter_options, toggled_off
 from lightning_nndebug.integrations.lightning.sandbox import TrainerSandbox
 from lightning_nndebug.integrations.outputs import loggers_and_writers, run_folder
 from lightning_nndebug.sandbox.run import Sandbox
@@ -137,10 +137,9 @@ class TrainerFit(Fit):
         names = ("precision", "accumulate_grad_batches", *PROGRESS)
         settings = {"trainer": {name: getattr(self.trainer, name) for name in names}}
         state = LoopState(settings, toggled_off(module), None if module.hparams_initial else {})
-        if getattr(module, "_log_hyperparams", False):
+        is_logged, argument = hyperparameter_options(module)
+        if is_logged:
             given = module.hparams_initial.items()
             state.hyperparameters = {k: v for k, v in given if not str(k).startswith("_")}
-            # The user passed them as one argument, such as a configuration.
-            if (argument := getattr(module, "_hparams_name", None)) not in (None, "kwargs"):
-                state.argument = argument, type(module.hparams)
+            state.argument = (argument, type(module.hparams)) if argument else None
         return state

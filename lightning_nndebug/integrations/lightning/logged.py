@@ -11,6 +11,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_nndebug.core.fit import Fit
+from lightning_nndebug.integrations.lightning import private
 
 # A larger state, such as FID's covariance, is not worth a copy at every step.
 _MOST_VALUES = 2**16
@@ -49,7 +50,7 @@ class _MetricState:
             setattr(metric, name, value.clone())
         for name, length in self._lengths.items():
             del getattr(metric, name)[length:]
-        metric._update_count, metric._computed = self.count, None
+        private.set_update_count(metric, self.count)
 
 
 def _can_turn_bad(metric: Metric) -> bool:
@@ -63,8 +64,7 @@ class LoggedValues:
     """What ``self.log`` and the module's metrics held before the current window."""
 
     def __init__(self, trainer: Any, fit: Fit) -> None:
-        self._results = trainer.fit_loop._results
-        self._connector = trainer._logger_connector
+        self._trainer, self._results = trainer, private.training_results(trainer)
         self._fit = fit
         self._layout = -1
         self._totals: dict[str, tuple[Any, Any]] = {}
@@ -80,7 +80,7 @@ class LoggedValues:
             if result.is_tensor and result.meta.on_epoch
         }
         self._taken_back.clear()
-        self._latest = dict(self._connector._callback_metrics)
+        self._latest = dict(private.logged_metrics(self._trainer))
         if self._layout != self._fit.layout:
             self._layout = self._fit.layout
             metrics = (m for m in self._fit.modules.values() if isinstance(m, Metric))
@@ -91,7 +91,7 @@ class LoggedValues:
 
     def mend(self) -> None:
         """After a window that did not train. May be called again, for what was logged since."""
-        values = self._connector._callback_metrics
+        values = private.logged_metrics(self._trainer)
         for key, result in self._results.items():
             meta = result.meta
             if (
@@ -108,7 +108,7 @@ class LoggedValues:
             state.mend()
 
     def _take_back(self, key: str, result: Any) -> None:
-        value, count = self._totals.get(key, (result._defaults["value"].clone(), 0))
+        value, count = self._totals.get(key, (private.empty_total(result), 0))
         result.value = value.to(result.value.device)
         if result.meta.is_mean_reduction:
             result.cumulated_batch_size = result.cumulated_batch_size * 0 + count

@@ -1,8 +1,13 @@
-"""Lightning's private names, in one place."""
+"""The private names of Lightning and of torchmetrics, in one place."""
 
+from operator import attrgetter
 from typing import Any
 
 from torch import Tensor
+
+_LOGGED_VALUES = attrgetter(
+    "fit_loop._results", "_evaluation_loop._results", "_logger_connector._callback_metrics"
+)
 
 
 def toggled_off(module: Any) -> dict[Tensor, bool]:
@@ -51,3 +56,30 @@ def evaluation_metrics(trainer: Any) -> dict[str, float]:
         for n in names
         if isinstance(values.get(n), Tensor) and values[n].numel() == 1
     }
+
+
+def shows_logged_values(trainer: Any) -> bool:
+    """Asked once, at set-up. Without these names, a fit is watched without what the user logs."""
+    try:
+        return bool(_LOGGED_VALUES(trainer))
+    except AttributeError:
+        return False
+
+
+def training_results(trainer: Any) -> dict[str, Any]:
+    """What ``self.log`` has accumulated, by its key."""
+    return trainer.fit_loop._results
+
+
+def empty_total(result: Any) -> Tensor:
+    return result._defaults["value"].clone()
+
+
+def set_update_count(metric: Any, count: int) -> None:
+    metric._update_count, metric._computed = count, None
+
+
+def hyperparameter_options(module: Any) -> tuple[bool, str | None]:
+    """Whether they are logged, and the one argument, such as a configuration, that held them."""
+    name = getattr(module, "_hparams_name", None)
+    return getattr(module, "_log_hyperparams", False), None if name == "kwargs" else name
