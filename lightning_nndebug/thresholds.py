@@ -22,7 +22,7 @@ class Thresholds:
         spike_ratio: Factor over its usual level at which a gradient norm is a spike.
         min_weight_change: A tensor has changed once an element has moved by more than this.
         max_update_ratio: Size of one update, relative to the weights, over which a run that
-            trains badly is blamed on its rate.
+            trains badly is blamed on its learning rate.
         max_input_scale: Root-mean-square input that the first layer may receive.
         overfit_loss: Loss under which the pre-flight has memorised its batch.
         overfit_steps: Most steps that the pre-flight takes.

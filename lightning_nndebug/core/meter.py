@@ -1,4 +1,4 @@
-"""The loss, gradient norm and rate of every optimizer step: one pass and one transfer."""
+"""The loss, gradient norm and learning rate of every optimizer step: one pass and one transfer."""
 
 from collections.abc import Callable
 from math import hypot, inf, isfinite, nan
@@ -119,7 +119,7 @@ class StepMeter:
         return Reading(index, *reader.read(extras), losses, raw)
 
     def redate(self, reading: Reading) -> Reading:
-        """Give a reading that was taken before its step that step's rate and number."""
+        """Give a reading that was taken before its step that step's learning rate and number."""
         groups = self._fit.optimizers[reading.index].param_groups
         reading.raw = *reading.raw[:-2], _rate(groups), self._fit.run.step
         return reading

@@ -112,7 +112,7 @@ def test_a_rate_that_only_works_when_lowered_is_no_pass():
     result = preflight(Classifier(mlp(norm=False), torch.optim.SGD, lr=1e6))
 
     assert result.verdict == "inconclusive"
-    assert "lower rate" in result.reason
+    assert "lower learning rate" in result.reason
 
 
 class Noisy(Dataset):

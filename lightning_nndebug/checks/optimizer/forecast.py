@@ -49,7 +49,7 @@ def _inert_copy(value: Any, known: dict[int, Any]) -> Any:
 
 
 def forecast(scheduler: Any, calls: int) -> list[float]:
-    """The highest rate before each of the next calls.
+    """The highest learning rate before each of the next calls.
 
     Raises:
         Unavailable: If the scheduler holds code of which a call might be noticed.

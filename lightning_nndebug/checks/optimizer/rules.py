@@ -111,10 +111,10 @@ def lr_too_high(
         One update changes the typical weight matrix by a large share of its initial size, and the
         loss blows up or stays at guessing, or the units die. Or the loss stays at guessing while
         the early layers lose their gradient, or while the pre-flight could memorise its batch only
-        at a lower rate.
+        at a lower learning rate.
 
     Fix:
-        Divide the rate by ten or a hundred, and add a warm-up.
+        Divide the learning rate by ten or a hundred, and add a warm-up.
 
     False alarms:
         Weights that start very small make any update look large, so harm is required as well.
@@ -131,7 +131,7 @@ def lr_too_high(
     )
     trial = _preflight_at(overfit, rate)
     if harm is None and loss.is_stalled and trial and trial.needed_lower_rate:
-        harm = f"{loss}, and the pre-flight could memorise one batch only at a lower rate"
+        harm = f"{loss}, and the pre-flight could memorise one batch only at a lower learning rate"
     # A pretrained transformer collapses at updates that a fresh network would shrug off.
     is_sizeable = ratio > limits.max_update_ratio / 20
     if (
@@ -146,9 +146,9 @@ def lr_too_high(
         return None
     lower = rate / (10 if limits.max_update_ratio < ratio < 1 else 100)
     return Finding(
-        message=f"At a rate of {rate:.3g}, one update changes a typical weight matrix by up to "
-        f"{ratio:.0%} of its initial size, and {harm}.",
-        fix=f"Try a rate of {lower:.1g}, with a warm-up.",
+        message=f"At a learning rate of {rate:.3g}, one update changes a typical weight matrix by "
+        f"up to {ratio:.0%} of its initial size, and {harm}.",
+        fix=f"Try a learning rate of {lower:.1g}, with a warm-up.",
         evidence={"rate": rate, "update_ratio": ratio, **loss.evidence},
     )
 
@@ -172,13 +172,13 @@ def lr_too_low(
     """The updates are too small for the run to get anywhere.
 
     Evidence:
-        The model is no better than guessing, the rate is no longer rising, and at this pace no
-        weight matrix would move by a good part of its size in the planned run. If the pre-flight
-        ran, it must have been as slow on one batch. A pretrained model beats guessing anyway, so
-        there the whole run must be too short to lower that batch's loss by 1%.
+        The model is no better than guessing, the learning rate is no longer rising, and at this
+        pace no weight matrix would move by a good part of its size in the planned run. If the
+        pre-flight ran, it must have been as slow on one batch. A pretrained model beats guessing
+        anyway, so there the whole run must be too short to lower that batch's loss by 1%.
 
     Fix:
-        Multiply the rate by ten or more. Rates do not carry over between optimizers.
+        Multiply the learning rate by ten or more. Rates do not carry over between optimizers.
 
     False alarms:
         A cautious fine-tune on a hard task, when the pre-flight is off. The finding is withdrawn
@@ -206,9 +206,9 @@ def lr_too_low(
     if travel * stretch > 0.25 or (not loss.baseline and (travel > 0.02 or run.resumed)):
         return None
     return Finding(
-        message=f"After {loss.track.count} steps of {loss.track.kind} at a rate of "
+        message=f"After {loss.track.count} steps of {loss.track.kind} at a learning rate of "
         f"{rates[-1]:.3g}, the weights have moved by {travel:.2%} of their size, and {loss}.",
-        fix=f"Try a rate of {rates[-1] * (10 if travel > 0.02 else 100):.1g}. "
+        fix=f"Try a learning rate of {rates[-1] * (10 if travel > 0.02 else 100):.1g}. "
         "nnd.sweep_learning_rate(model, loader) suggests one.",
         evidence={"rate": rates[-1], "travel": travel, **loss.evidence},
         derived=True,

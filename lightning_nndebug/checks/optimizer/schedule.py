@@ -67,8 +67,8 @@ def lr_schedule(run: Run, learning: Learning, schedules: Schedules) -> Finding |
     """The scheduler does not do what it was set up for.
 
     Evidence:
-        A copy of the scheduler, run over the planned steps, or else the rates really used: a
-        warm-up that outlasts the run, a rate under 1% of its peak for most of it, a cycle that
+        A copy of the scheduler, run over the planned steps, or else the learning rates really used:
+        a warm-up that outlasts the run, a rate under 1% of its peak for most of it, a cycle that
         ends at the wrong time, a plateau scheduler that waits for the wrong direction or is fed
         single batches, or a scheduler that is never stepped. A function of yours is run ahead only
         if it reaches nothing but numbers and mathematical functions.
@@ -83,7 +83,7 @@ def lr_schedule(run: Run, learning: Learning, schedules: Schedules) -> Finding |
     # A rate that is set by hand has a schedule too, known only by the rates really used.
     scheduled = {schedule.optimizer for schedule in schedules.all}
     by_hand = [
-        Schedule("The code that sets the rate", "manual", 0.0, index)
+        Schedule("The code that sets the learning rate", "manual", 0.0, index)
         for index, track in enumerate(run.tracks)
         if index not in scheduled and track.first and track.first[0].rate != track.recent[-1].rate
     ]
@@ -123,7 +123,7 @@ def _misfit(run: Run, schedule: Schedule) -> tuple[str, str] | None:
             and calls > 4 * horizon
         ):
             return (
-                f"has T_max={horizon} but is stepped {calls} times, so the rate swings",
+                f"has T_max={horizon} but is stepped {calls} times, so the learning rate swings",
                 _PER_EPOCH,
             )
     rates = schedule.forecast
@@ -132,7 +132,8 @@ def _misfit(run: Run, schedule: Schedule) -> tuple[str, str] | None:
         if problem := _curve(schedule, rates, 1.0):
             return problem
     elif len(rates) > 1 and max(rates[len(rates) // 2 :]) < 1e-3 * max(rates):
-        return f"takes the rate to nothing in {len(rates) // 2} of its {calls} steps", _PER_EPOCH
+        steps_taken = f"{len(rates) // 2} of its {calls} steps"
+        return f"takes the learning rate to nothing in {steps_taken}", _PER_EPOCH
     track = run.tracks[schedule.optimizer]
     if run.resumed or not track.first or track.count < 20:
         return None
@@ -141,7 +142,8 @@ def _misfit(run: Run, schedule: Schedule) -> tuple[str, str] | None:
     # With no end in sight, a rate that is gone within the first epoch still cannot be meant.
     if not run.epochs and not steps and track.recent[-1].rate < 1e-3 * peak:
         return (
-            f"took the rate from {peak:.3g} to {track.recent[-1].rate:.3g} in the first epoch",
+            f"took the learning rate from {peak:.3g} to {track.recent[-1].rate:.3g} in the first "
+            "epoch",
             _PER_EPOCH,
         )
     if steps is None and not run.finished:
@@ -150,7 +152,8 @@ def _misfit(run: Run, schedule: Schedule) -> tuple[str, str] | None:
     is_rising = track.first[0].rate < peak == track.recent[-1].rate
     if not schedule.base_rate and is_rising and seen > 0.5 and peak < 0.1 * track.given_rate:
         return (
-            f"never finishes its warm-up: the rate reaches {peak:.3g} of {track.given_rate:.3g}",
+            f"never finishes its warm-up: the learning rate reaches {peak:.3g} of "
+            f"{track.given_rate:.3g}",
             "Count the warm-up in steps, with global_step, and end it a tenth into the run.",
         )
     return _curve(schedule, used, seen, peak)
@@ -159,7 +162,7 @@ def _misfit(run: Run, schedule: Schedule) -> tuple[str, str] | None:
 def _curve(
     schedule: Schedule, rates: list[float], seen: float, peak: float = 0.0
 ) -> tuple[str, str] | None:
-    """Judge the rates of the first share ``seen`` of the run."""
+    """Judge the learning rates of the first share ``seen`` of the run."""
     if not rates:
         return None
     peak, base = max(peak, *rates), schedule.base_rate
@@ -173,21 +176,23 @@ def _curve(
             else "Shorten the warm-up to a tenth of the run."
         )
         return (
-            f"is stepped per {schedule.interval} and never finishes its warm-up: the rate reaches "
-            f"{peak:.3g} of {base:.3g}",
+            f"is stepped per {schedule.interval} and never finishes its warm-up: the learning "
+            f"rate reaches {peak:.3g} of {base:.3g}",
             fix,
         )
     # A base rate of 1 is how people let the function return the rate itself.
     if seen == 1 and 0 < peak < 0.02 * base < 0.01:
         return (
-            f"never lets the rate over {peak:.3g}, although the optimizer was given {base:.3g}",
-            "Return a factor of about 1, which is multiplied by the optimizer's rate.",
+            f"never lets the learning rate over {peak:.3g}, although the optimizer was given "
+            f"{base:.3g}",
+            "Return a factor of about 1, which is multiplied by the optimizer's learning rate.",
         )
     spent = sum(rate <= 0.0101 * peak for rate in rates[rates.index(max(rates)) :]) / len(rates)
     if spent * seen > 0.5:
         fix = _PER_EPOCH if schedule.interval == "step" else "Decay more slowly or less often."
         return (
-            f"holds the rate under 1% of its peak ({peak:.3g}) for {spent * seen:.0%} of the run",
+            f"holds the learning rate under 1% of its peak ({peak:.3g}) for {spent * seen:.0%} of "
+            "the run",
             fix,
         )
     return None
@@ -208,7 +213,7 @@ def _plateau(run: Run, learning: Learning, schedule: Schedule) -> tuple[str, str
     if wanted in (None, schedule.mode):
         return _cut_by_noise(run, schedule)
     return (
-        f'has mode="{schedule.mode}" on {schedule.monitor}, so progress cuts the rate',
+        f'has mode="{schedule.mode}" on {schedule.monitor}, so progress cuts the learning rate',
         f'Pass mode="{wanted}".',
     )
 
@@ -219,7 +224,7 @@ def _cut_by_noise(run: Run, schedule: Schedule) -> tuple[str, str] | None:
     if not is_per_batch or not track.recent or track.recent[-1].rate > 0.0101 * schedule.base_rate:
         return None
     return (
-        f"is stepped after every batch, where noise looks like a plateau, and has cut the rate "
-        f"from {schedule.base_rate:.3g} to {track.recent[-1].rate:.3g}",
+        f"is stepped after every batch, where noise looks like a plateau, and has cut the learning "
+        f"rate from {schedule.base_rate:.3g} to {track.recent[-1].rate:.3g}",
         "Step it once per epoch, on the validation loss.",
     )

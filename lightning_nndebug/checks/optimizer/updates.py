@@ -31,7 +31,7 @@ def _names(run: Run, weights: Weights, chosen: np.ndarray) -> list[str]:
 
 
 def _has_thawed(run: Run, weights: Weights | None, finding: Finding) -> bool:
-    """Whether the tensors move by now, as after a first phase at a rate of zero."""
+    """Whether the tensors move by now, as after a first phase at a learning rate of zero."""
     moving = _names(run, weights, weights.update > 0) if weights else []
     return set(finding.evidence.get("parameters", [None])) <= set(moving)
 
@@ -57,14 +57,14 @@ def weights_frozen(
         never stepped.
 
     Fix:
-        Keep the order backward, step, zero_grad. Check each group's rate, and any hook that
-        drops updates or loads weights.
+        Keep the order backward, step, zero_grad. Check each group's learning rate, and any hook
+        that drops updates or loads weights.
 
     False alarms:
-        A group whose rate is zero on purpose, or an optimizer for a later phase; the finding is
-        withdrawn once it moves. So it is an error only if nothing moves or updates are undone.
-        Frozen layers, a scheduler that holds a group at zero, LoRA's zero start and updates that
-        are too small to show, as behind a gain that starts near zero, are recognised.
+        A group whose learning rate is zero on purpose, or an optimizer for a later phase; the
+        finding is withdrawn once it moves. So it is an error only if nothing moves or updates are
+        undone. Frozen layers, a scheduler that holds a group at zero, LoRA's zero start and updates
+        that are too small to show, as behind a gain that starts near zero, are recognised.
     """
     found = _never_stepped(run, wiring, flow, gradients) or _cleared_early(run, flow, gradients)
     if found is not None or weights is None:
@@ -151,7 +151,7 @@ def _unmoved(
         return Finding(
             severity="error",
             message=f"The learning rate is 0, so 0 of {len(weights.names)} tensors changed.",
-            fix="Give the optimizer a rate over zero.",
+            fix="Give the optimizer a learning rate over zero.",
             evidence={"changed": 0, "tensors": len(weights.names)},
         )
     undone = _names(run, weights, weights.is_matrix & (weights.undone >= _UPDATES_FOR_A_VERDICT))
@@ -190,8 +190,8 @@ def _unmoved(
         where=place(names),
         message=f"{len(names)} of {len(weights.names)} tensors ({some(names)}) have a gradient and "
         f"{'have stopped changing' if stopped_late else 'have not changed by a single bit'}.",
-        fix="Check the rate of their parameter group, and any code that clears the gradients, "
-        "drops the step or loads weights during training.",
+        fix="Check the learning rate of their parameter group, and any code that clears the "
+        "gradients, drops the step or loads weights during training.",
         evidence={"parameters": names[:20], "changed": int(weights.changed.sum())},
     )
 
@@ -214,10 +214,10 @@ def updates_rounded_away(
     """Updates are smaller than the spacing of 16-bit weights, so they are lost.
 
     Evidence:
-        A bfloat16 or float16 tensor has a gradient, the rate is no longer rising, and after
-        eight updates none of its elements has moved, or only the smaller half of a matrix has, or
-        few elements of the whole model have.
-        Or the loss is stuck at guessing, and a step moves under a tenth of any matrix.
+        A bfloat16 or float16 tensor has a gradient, the learning rate is no longer rising, and
+        after eight updates none of its elements has moved, or only the smaller half of a matrix
+        has, or few elements of the whole model have. Or the loss is stuck at guessing, and a step
+        moves under a tenth of any matrix.
 
     Fix:
         Keep the weights in float32 with ``precision="bf16-mixed"``, or use an optimizer with

@@ -119,7 +119,7 @@ class Weights(Fact):
         update_share: Share of them that changed in this step.
         changed: Whether any element has changed since then. Exact.
         stopped: Whether it has a gradient and is bit-identical to the last sampled step. Exact.
-        updates_seen: Updates with a gradient and a rate over zero that were sampled.
+        updates_seen: Updates with a gradient and a learning rate over zero that were sampled.
         undone: Sampled updates in a row after which it was put back to its earlier value.
         largest_change: The most that a sampled element has moved in one sampled step.
     """
@@ -208,7 +208,8 @@ def weight_scale(run: Run, learning: Learning, weights: Weights) -> Finding | No
         are down to a tenth and the loss is not falling.
 
     Fix:
-        For growth, lower the rate or add weight decay. For collapse, lower the weight decay.
+        For growth, lower the learning rate or add weight decay. For collapse, lower the weight
+        decay.
 
     False alarms:
         A penalty that is meant to empty whole layers.

@@ -57,7 +57,7 @@ class _Attempt:
 
 
 class OverfitTest:
-    """The run's own optimizer first. If that gets nowhere, a lower rate, and then Adam.
+    """The run's own optimizer first. If that gets nowhere, a lower learning rate, and then Adam.
 
     A rate meant for fine-tuning would take thousands of steps, so the rate is raised for as long
     as the loss falls smoothly.
@@ -243,7 +243,7 @@ class OverfitTest:
         at_guessing = at_guessing and not self._is_learning(attempt)
         if needed_lower_rate:
             result.needed_lower_rate = True
-            result.reason += ", but only at a lower rate than the run's"
+            result.reason += ", but only at a lower learning rate than the run's"
         elif self._is_memorised(attempt) or (
             self._is_learning(attempt)
             and (attempt.fall > 0.5 or attempt.accuracy == 1)
@@ -284,7 +284,7 @@ class OverfitTest:
 
 
 def _pace(losses: list[float], factor: float, ceiling: float) -> float:
-    """By how much to change the rate after these steps."""
+    """By how much to change the learning rate after these steps."""
     if factor > 1 and losses[-1] > losses[0]:
         return 1 / 3
     is_smooth = all(after <= before for before, after in pairwise(losses))

@@ -42,7 +42,7 @@ class Overfit(Fact):
 
     Attributes:
         curve: The loss at every step, restarts included.
-        rate: The run's own rate, as it is before any scheduler scales it.
+        rate: The run's own learning rate, as it is before any scheduler scales it.
         own_fall: Relative fall of the loss per step at the run's own rate, at first.
         needed_lower_rate: Whether the run's own rate failed and a lower one worked.
     """
@@ -68,8 +68,8 @@ def cannot_overfit(learning: Learning, overfit: Overfit | None) -> Finding | Non
     """The model cannot memorise one small batch, so something in its machinery is broken.
 
     Evidence:
-        Trained on replays of one batch without dropout, weight decay or schedule, it does no
-        better than guessing: at the run's own rate, at higher and lower ones, and with Adam. Or
+        Trained on replays of one batch without dropout, weight decay or schedule, it does no better
+        than guessing: at the run's own learning rate, at higher and lower ones, and with Adam. Or
         part of it does not train.
 
     Fix:

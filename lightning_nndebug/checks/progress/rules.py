@@ -57,7 +57,7 @@ def loss_diverges(run: Run, learning: Learning, gradients: Gradients) -> Finding
         by its sign or by the optimizer.
 
     Fix:
-        Lower the rate, clip the gradient, and check the sign of each term of the loss.
+        Lower the learning rate, clip the gradient, and check the sign of each term of the loss.
 
     False alarms:
         A term whose weight is ramped up, and a curriculum. A new head, and a loss that is on its
@@ -110,7 +110,7 @@ def loss_oscillates(learning: Learning) -> Finding | None:
         more. Noise does so on two in three.
 
     Fix:
-        Lower the rate or the momentum.
+        Lower the learning rate or the momentum.
 
     False alarms:
         Two tasks or two batches that take turns, on a plateau.

@@ -153,7 +153,7 @@ def rank_divergence(replicas: Replicas) -> Finding | None:
             message += f" They were still equal at step {replicas.weights.equal_at}."
         fix = (
             "Look for code that initialises, loads or edits weights on one rank only or from that "
-            "rank's data, and for ranks that differ in rate or skip a step alone."
+            "rank's data, and for ranks that differ in learning rate or skip a step alone."
         )
     else:
         return None
