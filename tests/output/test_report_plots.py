@@ -54,6 +54,7 @@ def test_the_users_style_and_ours_do_not_meet():
     theirs = {
         "text.usetex": True,
         "font.size": 30,
+        "axes.prop_cycle": matplotlib.cycler(color="rg"),
         "font.family": "no such font",
         "figure.facecolor": "black",
         "image.origin": "lower",

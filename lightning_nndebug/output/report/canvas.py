@@ -134,7 +134,9 @@ def isolated(name: str = "") -> Iterator[None]:
 
         style: Any = {**matplotlib.rcParamsDefault, **_STYLE, "svg.hashsalt": name}
         del style["backend"]
-        stack.enter_context(matplotlib.rc_context(style))
+        theirs = matplotlib.rcParams
+        changes = {key: value for key, value in style.items() if theirs[key] != value}
+        stack.enter_context(matplotlib.rc_context(changes))
         stack.enter_context(warnings.catch_warnings())
         # The browser has other fonts for them.
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")

@@ -24,7 +24,7 @@ PNG_SIZE = 350, 330  # TensorBoard's cards are this wide, and scale without smoo
 _SVG_SIZE = 520, 290
 _COLOURS = ("#1f6feb", "#d97706", "#15803d", "#7c3aed")
 _MOST_POINTS, _MOST_DOTS, _MOST_ROWS = 400, 30, 220
-_MOST_LABELS, _SPARSE_LABELS, _LONGEST_LABEL = 16, 10, 22
+_MOST_LABELS, _SPARSE_LABELS, _LONGEST_LABEL = 16, 8, 22
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Scale:
         if self._is_log:
             low, high = floor(np.log10(least)), ceil(np.log10(high))
         elif high - low <= (0 if whole else max(abs(high) * 1e-3, 1e-280)):
-            margin = 1.0 if whole or abs(high) < 1e-270 else abs(high) / 10
+            margin = 1.0 if abs(high) < (1e9 if whole else 1e-270) else abs(high) / 10
             low, high = low - margin * (low != 0), high + margin
         self._low, self._high = low, high
 
