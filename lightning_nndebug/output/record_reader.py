@@ -45,7 +45,7 @@ class RecordedSample:
 
 
 @dataclass
-class Run:
+class RecordedRun:
     """One fit, as its record has it. What version 1 wrote for infinity too, null, reads as NaN.
 
     Attributes:
@@ -85,7 +85,7 @@ class Run:
         return Summary(count, latest, [*fold(known), *others], [], unchecked, [])
 
 
-def read_run(run: str | os.PathLike[str] | Location, for_report: bool = False) -> Run:
+def read_run(run: str | os.PathLike[str] | Location, for_report: bool = False) -> RecordedRun:
     """Read the record that ``find_record`` picks.
 
     Args:
@@ -102,7 +102,7 @@ def read_run(run: str | os.PathLike[str] | Location, for_report: bool = False) -
         raise InputError(f"cannot read {run}: {error.strerror or describe(error)}") from None
 
 
-def _read(path: Location, file: BinaryIO, for_report: bool) -> Run:
+def _read(path: Location, file: BinaryIO, for_report: bool) -> RecordedRun:
     run = _start(path, file.readline(_LONGEST_FIRST_LINE))
     names: dict[str, list[str]] = {}
     lines = enumerate(file, 2)
@@ -129,12 +129,14 @@ def _with_fewer_samples(lines: Iterable[tuple[int, bytes]]) -> list[tuple[int, b
     return sorted(chain(others, *(group.items for group in groups.values())))
 
 
-def _start(path: Location, line: bytes) -> Run:
+def _start(path: Location, line: bytes) -> RecordedRun:
     try:
         start = json_text.loads(line.removeprefix(BOM_UTF8))
         version = {"start": int(start["version"])}[start["kind"]]
         if version <= RECORD_VERSION:
-            return Run(path, str(start["time"]), dict(start["versions"]), dict(start["settings"]))
+            return RecordedRun(
+                path, str(start["time"]), dict(start["versions"]), dict(start["settings"])
+            )
     except _MISREAD:
         problem = "is not a run record (JSON lines in UTF-8)" if line else "is empty"
         raise InputError(f"{path} {problem}") from None
@@ -148,7 +150,7 @@ def _numbers(stored: list[float | None]) -> np.ndarray:
     return np.array(stored, float).reshape(len(stored))
 
 
-def _take(run: Run, line: dict[str, Any], names: dict[str, list[str]]) -> None:
+def _take(run: RecordedRun, line: dict[str, Any], names: dict[str, list[str]]) -> None:
     match line["kind"]:
         case "model":
             stored = line["parameters"].items()

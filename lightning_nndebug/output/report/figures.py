@@ -10,7 +10,7 @@ import numpy as np
 
 from lightning_nndebug.finding import Finding
 from lightning_nndebug.names import is_within, layer_of
-from lightning_nndebug.output.record_reader import Run
+from lightning_nndebug.output.record_reader import RecordedRun
 from lightning_nndebug.output.report import plots
 from lightning_nndebug.output.report.plots import Line
 from lightning_nndebug.output.report.timeline import IDLE, PICTURED, Grid, Timeline
@@ -44,7 +44,7 @@ class Figure:
 
 
 class Figures:
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: RecordedRun) -> None:
         self._run = run
         timelines: dict[str, Timeline] = defaultdict(Timeline)
         for sample in run.samples:

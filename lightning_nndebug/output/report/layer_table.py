@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from lightning_nndebug.output.record_reader import Run
+from lightning_nndebug.output.record_reader import RecordedRun
 from lightning_nndebug.output.report.timeline import by_depth
 
 _TENSOR_COLUMNS = {
@@ -27,7 +27,7 @@ class Table:
     rows: dict[str, dict[str, Any]]
 
 
-def layer_tables(run: Run) -> list[Table]:
+def layer_tables(run: RecordedRun) -> list[Table]:
     tensors: dict[str, dict[str, Any]] = {
         name: {"state": _state(trainable, optimized), "elements": size}
         for name, (size, trainable, optimized) in run.parameters.items()
@@ -43,7 +43,9 @@ def _state(trainable: bool, optimized: bool) -> str:
     return "frozen" if not trainable else "trained" if optimized else "not in optimizer"
 
 
-def _table(run: Run, title: str, columns: dict[str, str], rows: dict[str, dict[str, Any]]) -> Table:
+def _table(
+    run: RecordedRun, title: str, columns: dict[str, str], rows: dict[str, dict[str, Any]]
+) -> Table:
     latest = {topic: layers for sample in run.samples for topic, layers in sample.layers.items()}
     headings = list(next(iter(rows.values()), ()))
     for topic, heading in columns.items():

@@ -7,7 +7,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 from markupsafe import Markup
 
-from lightning_nndebug.output.record_reader import Run
+from lightning_nndebug.output.record_reader import RecordedRun
 from lightning_nndebug.output.report.figures import Figures
 from lightning_nndebug.output.report.layer_table import layer_tables
 from lightning_nndebug.output.report.plain import brief, notable_settings, rung_details, shown
@@ -39,7 +39,7 @@ def _template() -> Template:
     return environment.get_template("report.html")
 
 
-def to_html(run: Run) -> str:
+def to_html(run: RecordedRun) -> str:
     return _template().render(
         run=run,
         not_asked=NOT_ASKED,
@@ -50,7 +50,7 @@ def to_html(run: Run) -> str:
     )
 
 
-def write_html(run: Run) -> Location:
+def write_html(run: RecordedRun) -> Location:
     """Next to the record."""
     page = to_html(run).encode()
     # Only now, since another fit may have begun in this folder while the page was drawn.

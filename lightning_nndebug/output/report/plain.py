@@ -5,7 +5,7 @@ from typing import Any
 
 from lightning_nndebug.finding import Finding, not_checked_lines
 from lightning_nndebug.names import spread_evenly
-from lightning_nndebug.output.record_reader import Run
+from lightning_nndebug.output.record_reader import RecordedRun
 from lightning_nndebug.output.report.layer_table import layer_tables
 from lightning_nndebug.output.report.verdict import Rung, Verdict
 from lightning_nndebug.output.text import markdown_text
@@ -37,7 +37,7 @@ def shown(values: dict[str, Any]) -> dict[str, str]:
     return {name: brief(value) for name, value in values.items() if value not in (None, [])}
 
 
-def notable_settings(run: Run) -> dict[str, Any]:
+def notable_settings(run: RecordedRun) -> dict[str, Any]:
     """The settings, with only those thresholds that are not at their default."""
     settings, defaults = dict(run.settings), asdict(Thresholds())
     if isinstance(limits := settings.get("thresholds"), dict):
@@ -54,7 +54,7 @@ def rung_details(rung: Rung) -> list[str]:
     return lines + not_checked_lines(rung.not_checked)
 
 
-def to_json(run: Run, verdict: Verdict) -> str:
+def to_json(run: RecordedRun, verdict: Verdict) -> str:
     summary, result = verdict.summary, run.preflight
     report = {
         "version": JSON_VERSION,
@@ -73,7 +73,7 @@ def to_json(run: Run, verdict: Verdict) -> str:
     return json_text.printed(report)
 
 
-def to_markdown(run: Run, verdict: Verdict) -> str:
+def to_markdown(run: RecordedRun, verdict: Verdict) -> str:
     summary = verdict.summary
     blocks = [f"## nndebug: {markdown_text(verdict.headline)}"]
     blocks += map(_finding, summary.findings)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from lightning_nndebug.finding import Summary
-from lightning_nndebug.output.record_reader import Run
+from lightning_nndebug.output.record_reader import RecordedRun
 from lightning_nndebug.rules import RULES
 from lightning_nndebug.rules.course import cannot_overfit
 from lightning_nndebug.rules.plain_loop import LOOP_RULES
@@ -47,7 +47,7 @@ class Verdict:
     ladder: list[Rung]
 
 
-def judge(run: Run) -> Verdict:
+def judge(run: RecordedRun) -> Verdict:
     summary = run.summary
     headline = summary.verdict
     if run.end is None:
@@ -64,7 +64,7 @@ def judge(run: Run) -> Verdict:
     return Verdict("passed" if passed else "incomplete", headline, completed, summary, ladder)
 
 
-def _applies(rule: Rule, run: Run, summary: Summary) -> bool:
+def _applies(rule: Rule, run: RecordedRun, summary: Summary) -> bool:
     """False for a rule that no choice of callbacks would have brought to this fit."""
     if rule in RANK_RULES:
         return run.settings.get("world_size") != 1
@@ -74,7 +74,7 @@ def _applies(rule: Rule, run: Run, summary: Summary) -> bool:
     return True
 
 
-def _rung(name: str, run: Run, summary: Summary) -> Rung:
+def _rung(name: str, run: RecordedRun, summary: Summary) -> Rung:
     rules = [
         rule.id for rule in RULES.values() if rule.rung == name and _applies(rule, run, summary)
     ]

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from lightning_nndebug.errors import InputError
-from lightning_nndebug.output.record_reader import Run, read_run
+from lightning_nndebug.output.record_reader import RecordedRun, read_run
 from lightning_nndebug.rules.rule import some
 from lightning_nndebug.tools.compare.layers import LayerPair, gaps
 from lightning_nndebug.tools.compare.result import Comparison, Parting, What
@@ -85,7 +85,7 @@ def _cause(
     return layer or early or now["layer"]
 
 
-def _model(a: Run, b: Run, step: int) -> Parting | None:
+def _model(a: RecordedRun, b: RecordedRun, step: int) -> Parting | None:
     left, right = ({(name, size) for name, (size, _, _) in r.parameters.items()} for r in (a, b))
     names = sorted({name for name, _ in left ^ right})
     if not (left and right and names):
@@ -93,7 +93,7 @@ def _model(a: Run, b: Run, step: int) -> Parting | None:
     return Parting("model", step, f"not in both, or of another size: {some(names)}")
 
 
-def _recorded_steps(run: Run) -> set[int]:
+def _recorded_steps(run: RecordedRun) -> set[int]:
     return {sample.step for sample in run.samples}.union(*run.steps.values())
 
 
@@ -118,7 +118,7 @@ def _layers(pairs: list[LayerPair]) -> Iterator[Parting]:
             return
 
 
-def _columns(a: Run, b: Run, tolerance: float) -> Iterator[Parting]:
+def _columns(a: RecordedRun, b: RecordedRun, tolerance: float) -> Iterator[Parting]:
     for index in sorted(a.steps.keys() & b.steps.keys()):
         theirs = b.steps[index]
         rows = [(row, theirs[step]) for step, row in a.steps[index].items() if step in theirs]
@@ -134,13 +134,13 @@ def _columns(a: Run, b: Run, tolerance: float) -> Iterator[Parting]:
                 break
 
 
-def _settings(a: Run, b: Run) -> dict[str, tuple[object, object]]:
+def _settings(a: RecordedRun, b: RecordedRun) -> dict[str, tuple[object, object]]:
     left, right = _flat(a), _flat(b)
     pairs = {name: (left.get(name), right.get(name)) for name in {**left, **right}}
     return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
 
 
-def _flat(run: Run) -> dict[str, Any]:
+def _flat(run: RecordedRun) -> dict[str, Any]:
     """Thresholds and ignored names change what is reported, and not the training."""
     settings = {**run.versions, **run.settings}
     return {name: value for name, value in settings.items() if name not in ("thresholds", "ignore")}
