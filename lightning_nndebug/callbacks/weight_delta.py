@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from functools import partial
 from itertools import count
-from pathlib import Path
 
 from torch import Tensor
 from torch.nn.parameter import is_lazy
@@ -112,7 +111,4 @@ def _next_folder(folder: Location) -> Location:
 
 
 def _save(tensors: dict[str, Tensor], file: Location) -> None:
-    if isinstance(file, Path):
-        write_whole(file, partial(write_tensors, tensors), drafts=file.parent.parent)
-    else:
-        write_tensors(tensors, file)
+    write_whole(file, partial(write_tensors, tensors), drafts=file.parent.parent)

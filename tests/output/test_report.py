@@ -173,7 +173,7 @@ def test_the_page_loads_nothing_and_names_stay_text(faulty):
     assert "&lt;img src=x onerror=alert(1)&gt;" in html
     assert "<img src=x" not in html and "\x1b" not in html
     assert all(url.startswith(("data:", "#")) for url in re.findall(r'(?:src|href)="(.*?)"', html))
-    assert not re.search(r"url\(|@import", html)
+    assert not re.search(r"url\((?!#)|@import", html)
 
 
 def test_the_ids_of_a_page_differ_and_each_reference_finds_one(faulty):
@@ -262,5 +262,5 @@ def test_a_browser_shows_the_page_and_sorts_the_table(faulty, tmp_path):
     seen = json.loads(unescape(re.search(r'data-seen="(.*?)"', dom)[1]))
     assert seen["up"] == ["3", "32", "96", "256"] == seen["down"][::-1]
     assert float(seen["norms"][0]) < float(seen["norms"][1]) and seen["norms"][2:] == ["", ""]
-    assert len(seen["pictures"]) == 3 and all(seen["pictures"])
+    assert len(seen["pictures"]) == 6 and all(seen["pictures"])  # Each with its colour bar.
     assert (seen["clipped"], seen["overflows"]) == ([], False)

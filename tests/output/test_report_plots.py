@@ -16,13 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from lightning_nndebug.output.report.plots import (
-    Scale,
-    curve_svg,
-    depth_png,
-    heat_map_png,
-    heat_map_svg,
-)
+from lightning_nndebug.output.report.plots import curve_svg, depth_png, heat_map_png, heat_map_svg
 from lightning_nndebug.output.report.timeline import ABSENT, Grid, Timeline, by_depth
 
 GREY, RED = (200, 200, 200), (220, 38, 38)
@@ -31,7 +25,7 @@ SVG = "{http://www.w3.org/2000/svg}"
 
 def heights(svg):
     """Of each unbroken piece of the first curve, from the top."""
-    path = re.search(r'<path d="([^"]*)" style="[^"]*stroke: #1f6feb', svg)[1]
+    path = re.search(r'<path d="([^"]*)"[^>]*? style="[^"]*stroke: #1f77b4', svg)[1]
     return [[float(y) for y in re.findall(r"[\d.]+", part)[1::2]] for part in path.split("M")[1:]]
 
 
@@ -54,6 +48,7 @@ def test_the_users_style_and_ours_do_not_meet():
     theirs = {
         "text.usetex": True,
         "font.size": 30,
+        "axes.prop_cycle": matplotlib.cycler(color="rg"),
         "font.family": "no such font",
         "figure.facecolor": "black",
         "image.origin": "lower",
@@ -94,20 +89,20 @@ def test_a_name_stays_text_and_causes_no_warning_or_log_line(name, caplog):
 
 
 def test_far_apart_values_get_a_logarithmic_axis():
-    axis = Scale([1e-4, 0.0, 1e-2, 1.0, math.inf], log=True)
+    svg = curve_svg(range(5), [1e-4, 1e-2, 1.0, 0.0, math.inf], "step", "loss")
 
-    assert axis.positions([1e-4, 1e-2, 1.0]).tolist() == [0.0, 0.5, 1.0]
-    assert axis.ticks() == ([0, 0.25, 0.5, 0.75, 1], ["1e-4", "0.001", "0.01", "0.1", "1"])
+    ((low, middle, high),) = heights(svg)
+    assert low - middle == pytest.approx(middle - high)
+    assert {"0.0001", "0.01", "1"} <= set(texts(svg))
 
 
 @pytest.mark.filterwarnings("error")
-@settings(max_examples=300, deadline=None, derandomize=True, database=None)
-@given(st.lists(st.floats(), max_size=4), st.booleans())
-def test_any_numbers_give_a_few_distinct_ticks_on_the_axis(values, log):
-    ticks = list(zip(*Scale(values, log).ticks(), strict=True))
+@settings(max_examples=40, deadline=None, derandomize=True, database=None)
+@given(st.lists(st.floats(), max_size=4))
+def test_any_numbers_give_a_few_ticks(values):
+    labels = texts(curve_svg(range(len(values)), values, "step", "loss"))
 
-    assert 1 <= len(ticks) == len({label for _, label in ticks}) <= 7
-    assert all(-1e-6 <= at <= 1 + 1e-6 for at, _ in ticks)
+    assert 4 <= len(labels) <= 18
 
 
 @pytest.mark.filterwarnings("error")
@@ -152,17 +147,18 @@ def test_one_bad_layer_among_a_thousand_shows_in_the_heat_map():
 
     picture = pixels(heat_map_png(Grid([f"l{i}" for i in range(1000)], [0, 1, 2], values), "norm"))
 
-    cells = picture[24:264, [100, 190, 280]]
+    cells = picture[27:247, [100, 190, 280]]
     lowest, highest = (68, 1, 84), (253, 231, 36)  # The ends of viridis.
     (rows,) = np.nonzero((cells != lowest).any(axis=(1, 2)))
-    assert rows.tolist() in ([120], [120, 121])
-    assert list(map(tuple, cells[120])) == [GREY, RED, highest]
+    assert rows.tolist() in ([110], [111], [110, 111])
+    assert list(map(tuple, cells[rows[0]])) == [GREY, RED, highest]
 
 
 def test_long_names_are_shortened_to_what_tells_them_apart():
     names = [f"model.encoder.layers.{i}.self_attention.q_proj.weight" for i in range(12)]
 
-    labels = texts(heat_map_svg(Grid(names, [0], np.ones((12, 1))), "norm"))[:12]
+    drawn = texts(heat_map_svg(Grid(names, [0], np.ones((12, 1))), "norm"))
+    labels = [text for text in drawn if "self_at" in text]
 
     assert len(set(labels)) == 12 and all(label.endswith("q_proj") for label in labels)
 

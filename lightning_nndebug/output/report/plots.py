@@ -1,30 +1,50 @@
-"""Curves and heat maps: SVG for the report, PNG for TensorBoard."""
+"""Curves and heat maps by matplotlib: SVG for the report, PNG for TensorBoard.
 
-from collections.abc import Sequence
+They are drawn in the user's process, also in mid-fit. So there is no pyplot, and matplotlib is
+imported only to draw.
+"""
+
+import logging
+import re
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from itertools import cycle, dropwhile, pairwise
-from math import ceil, floor
+from html import escape
+from io import BytesIO, StringIO
+from itertools import dropwhile, pairwise
+from math import ceil
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from lightning_nndebug.output.report.canvas import (
-    GREY,
-    INK,
-    RED,
-    Canvas,
-    Ticks,
-    isolated,
-    text_width,
-)
 from lightning_nndebug.output.report.timeline import IDLE, Grid
 from lightning_nndebug.output.text import printable
+from lightning_nndebug.recording.patches import muted_warnings
 
 PNG_SIZE = 350, 330  # TensorBoard's cards are this wide, and scale without smoothing.
 _SVG_SIZE = 520, 290
-_COLOURS = ("#1f6feb", "#d97706", "#15803d", "#7c3aed")
+_INK, _GREY, _RED = "#374151", "#c8c8c8", "#dc2626"
+_STYLE = {
+    "figure.dpi": 72,  # A point is a pixel.
+    "font.size": 11,
+    "text.parse_math": False,  # A layer's name may hold a dollar sign.
+    "text.hinting": "no_hinting",
+    "svg.fonttype": "none",
+    "xtick.major.size": 0,
+    "ytick.major.size": 0,
+    "axes.titley": 1.0,  # Or matplotlib would measure every label to place a title.
+    "axes.edgecolor": _GREY,
+    "axes.formatter.useoffset": False,
+    "grid.color": "#e5e7eb",
+    "legend.frameon": False,
+}
 _MOST_POINTS, _MOST_DOTS, _MOST_ROWS = 400, 30, 220
-_MOST_LABELS, _SPARSE_LABELS, _LONGEST_LABEL = 16, 10, 22
+_MOST_LABELS, _SPARSE_LABELS, _LONGEST_LABEL = 16, 8, 22
+_LARGEST = 1e100  # Far beyond it, matplotlib's scales overflow.
+# Two fits that end at once in two threads would each put back the other's style.
+_DRAWING = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -36,55 +56,83 @@ class Line:
     ys: ArrayLike | None
 
 
-class Scale:
-    """Spans the finite values. It takes logarithms itself: matplotlib's overflow near 1e300.
+@contextmanager
+def _axes(size: tuple[int, int], left: float, bottom: int, name: str = "") -> Iterator[Any]:
+    """Draws in our style whatever the user's is, quietly, and leaves theirs as it was.
 
     Args:
-        log: Take a logarithmic scale if the positive values are over ten times apart.
-        whole: The values are counts, so no tick falls between two of them.
+        left, bottom: Margins in pixels. A layout engine would double the time.
+        name: Goes into the ids of an SVG, which must differ within a page.
     """
+    with _DRAWING, muted_warnings(), ExitStack() as stack:
+        for logger in map(logging.getLogger, ("matplotlib", "PIL")):
+            stack.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.ERROR)
+        import matplotlib
+        from matplotlib.figure import Figure
 
-    def __init__(self, values: ArrayLike, log: bool = False, whole: bool = False) -> None:
-        numbers = np.asarray(values, float)
-        numbers = numbers[np.abs(numbers) < 1e300]
-        low, high = (numbers.min(), numbers.max()) if numbers.size else (0.0, 1.0)
-        least = numbers[numbers > 0].min(initial=1e300)
-        self._is_log = log and low >= 0 and high > 10 * least
-        self._whole = whole or self._is_log
-        if self._is_log:
-            low, high = floor(np.log10(least)), ceil(np.log10(high))
-        elif high - low <= (0 if whole else max(abs(high) * 1e-3, 1e-280)):
-            margin = 1.0 if whole or abs(high) < 1e-270 else abs(high) / 10
-            low, high = low - margin * (low != 0), high + margin
-        self._low, self._high = low, high
+        style: Any = {**matplotlib.rcParamsDefault, **_STYLE, "svg.hashsalt": name}
+        del style["backend"]
+        theirs = matplotlib.rcParams
+        stack.enter_context(
+            matplotlib.rc_context({k: v for k, v in style.items() if theirs[k] != v})
+        )
+        (width, height), top = size, 24 if size == PNG_SIZE else 16
+        area = left / width, bottom / height, 1 - (left + 24) / width, 1 - (bottom + top) / height
+        axes = Figure((width / 72, height / 72)).add_axes(area)
+        axes.xaxis.set_label_coords(0.5, -0.1)
+        axes.yaxis.set_label_coords(-0.135, 0.5)
+        yield axes
 
-    def positions(self, values: ArrayLike) -> np.ndarray:
-        """From 0 to 1 along the axis. NaN for a value that has no place on it."""
-        with np.errstate(all="ignore"):
-            scaled = np.log10(values) if self._is_log else np.asarray(values, float)
-            return np.where(np.abs(scaled) < 1e300, self._share(scaled), np.nan)
 
-    def _share(self, scaled: np.ndarray) -> np.ndarray:
-        return (scaled - self._low) / (self._high - self._low)
+def _svg(axes: Any, title: str) -> str:
+    """An element that styles nothing around it, and needs nothing from there."""
+    axes.figure.savefig(text := StringIO(), format="svg")
+    body = text.getvalue().partition("</defs>")[2]  # After a style rule for "*".
+    body = re.sub(r'<g id="[\w.]+"', "<g", re.sub(r"\n\s*", "", body))  # These repeat in each plot.
+    return (
+        '<svg xmlns="http://www.w3.org/2000/svg" xmlns:xlink="http://www.w3.org/1999/xlink" '
+        'role="img" width="{0}" viewBox="0 0 {0} {1}" style="max-width:100%">'.format(*_SVG_SIZE)
+        + f"<title>{escape(printable(title))}</title>{body}"
+    )
 
-    def ticks(self, room: float = 400) -> Ticks:
-        """The positions of round values, and labels that fit in so many pixels."""
-        from matplotlib.ticker import MaxNLocator
 
-        span = self._high - self._low
-        # The locator takes a span under 1e-14 for none.
-        unit = 1.0 if self._whole else 10.0 ** floor(np.log10(span))
-        gap = 36 if self._is_log else text_width(f"{span / 3:.2g}") + 20
-        most = int(np.clip(room // gap, 2, 6))
-        locator = MaxNLocator(most, steps=[1, 2, 5, 10], integer=self._whole)
-        values = np.round(locator.tick_values(self._low / unit, self._high / unit), 6) * unit + 0.0
-        values = values[np.abs(self._share(values) - 0.5) < 0.500001]
-        return self._share(values).tolist(), list(map(self._label, values))
+def _png(axes: Any, title: str) -> bytes:
+    axes.figure.suptitle(title, fontsize=11)
+    axes.figure.savefig(image := BytesIO(), format="png", metadata={"Software": None})
+    return image.getvalue()
 
-    def _label(self, value: float) -> str:
-        if self._is_log:
-            return f"{10**value:g}" if abs(value) < 4 else f"1e{value:.0f}"
-        return f"{value:,.0f}" if self._whole else f"{value:.5g}"
+
+def _drawable(values: ArrayLike) -> np.ndarray:
+    numbers = np.asarray(values, float)
+    numbers = np.where(np.abs(numbers) < 1 / _LARGEST, 0.0, numbers)
+    return np.where(np.isfinite(numbers), numbers.clip(-_LARGEST, _LARGEST), np.nan)
+
+
+def _is_wide(values: np.ndarray) -> bool:
+    """Whether they call for a logarithmic scale: none is negative, and they span a decade."""
+    positive = values[values > 0]
+    return positive.size > 0 and not (values < 0).any() and positive.max() > 10 * positive.min()
+
+
+def _set_ticks(axis: Any, is_log: bool, most: int, whole: bool = False) -> None:
+    """Few, and in plain text: ticks and formulas take most of a picture's time."""
+    from matplotlib import ticker
+
+    if is_log:
+        axis.set_major_formatter("{x:.3g}")
+    axis.set_minor_locator(ticker.NullLocator())
+    axis.set_major_locator(
+        ticker.LogLocator(numticks=most + 1)
+        if is_log
+        else ticker.MaxNLocator(most, steps=[1, 2, 5, 10], integer=whole, min_n_ticks=1)
+    )
+
+
+def _key(axes: Any) -> None:
+    axes.figure.legend(
+        loc="lower center", ncols=3, borderaxespad=0, columnspacing=1, handlelength=1
+    )
 
 
 def curve_svg(xs: ArrayLike, ys: ArrayLike, x_label: str, y_label: str, log_x: bool = False) -> str:
@@ -106,111 +154,124 @@ def lines_svg(
         mark: The x value of an upright line.
         name: Tells this plot's ids from those of the others in a page.
     """
-    xs = np.hstack([*(line.xs for line in lines), [] if mark is None else mark])
-    x = Scale(xs, log_x, whole=not log_x and bool(np.all(xs == np.floor(xs))))
-    y = Scale(np.hstack([line.ys for line in lines if line.ys is not None]), log=True)
-    with isolated(name):
-        x_ticks, y_ticks = x.ticks(), y.ticks()
-        plot = Canvas(_SVG_SIZE, 24 + _width_of(y_ticks), 60, 10)
-        plot.grid(x_ticks[0], y_ticks[0])
-        plot.x_labels(x_ticks, 43)
-        plot.y_labels(y_ticks)
-        plot.x_labels(([0.5], [x_label]), 26)
-        plot.text(14, plot.area.intervaly.mean(), y_label, rotation=90, rotation_mode="anchor")
-        key = {}
-        for line, colour in zip(lines, cycle(_COLOURS)):
-            across = x.positions(line.xs)
+    log_x = log_x and _is_wide(_drawable(lines[0].xs))
+    log_y = _is_wide(_drawable(np.hstack([line.ys for line in lines if line.ys is not None])))
+    with _axes(_SVG_SIZE, 76, 60, name) as axes:
+        if log_x:
+            axes.set_xscale("log")
+        if log_y:
+            axes.set_yscale("log", nonpositive="mask")
+        for line in lines:
             if line.ys is None:
-                across = np.unique(across.round(2))  # More dots would only cover each other.
-                plot.line(across, 0 * across, RED, marker="o", linestyle="")
+                floor = axes.get_xaxis_transform()
+                xs, ys = _thinned(np.asarray(line.xs), np.zeros(np.size(line.xs)))
+                axes.plot(xs, ys + 0.02, "o", color=_RED, label=line.label, transform=floor)
             else:
-                across, up = _thinned(across, y.positions(line.ys))
-                marker = "." if np.isfinite(up).sum() <= _MOST_DOTS else ""
-                plot.line(across, up, colour, marker=marker, markersize=9, alpha=0.8)
-            key[line.label] = RED if line.ys is None else colour
+                xs, ys = _thinned(_drawable(line.xs), _drawable(line.ys))
+                axes.plot(xs, ys, ".-" if len(xs) <= _MOST_DOTS else "-", label=line.label)
         if mark is not None:
-            plot.line(x.positions([mark, mark]), [0, 1], INK)
-        plot.key(key if len(lines) > 1 else {})
-        return plot.svg(f"{y_label} by {x_label}")
-
-
-def _width_of(ticks: Ticks) -> float:
-    return 14 + max(32, *map(text_width, ticks[1]))
+            axes.axvline(mark, color=_INK)
+        _set_ticks(axes.xaxis, log_x, 5, whole=all(np.all(np.mod(s.xs, 1) == 0) for s in lines))
+        _set_ticks(axes.yaxis, log_y, 4)
+        axes.set(xlabel=printable(x_label), ylabel=printable(y_label))
+        axes.grid()
+        if len(lines) > 1:
+            _key(axes)
+        return _svg(axes, f"{y_label} by {x_label}")
 
 
 def _thinned(xs: np.ndarray, ys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """A long curve keeps the lowest and the highest point of each stretch, so spikes survive."""
-    kept = np.flatnonzero(np.isfinite(xs))
-    if len(kept) > _MOST_POINTS:
-        known = np.nan_to_num(ys, nan=0.5)
-        parts = np.array_split(kept, _MOST_POINTS // 2)
-        # Among values with a NaN, argmax finds the NaN, so a gap survives too.
-        kept = np.unique([p[[known[p].argmin(), known[p].argmax(), ys[p].argmax()]] for p in parts])
+    if len(xs) <= _MOST_POINTS:
+        return xs, ys
+    low, high = np.nan_to_num(ys, nan=np.inf), np.nan_to_num(ys, nan=-np.inf)
+    parts = np.array_split(np.arange(len(xs)), _MOST_POINTS // 2)
+    # Among values with a NaN, argmax finds the NaN, so a gap survives too.
+    kept = np.unique([p[[low[p].argmin(), high[p].argmax(), ys[p].argmax()]] for p in parts])
     return xs[kept], ys[kept]
 
 
 def depth_png(grid: Grid, measure: str) -> bytes:
     """Each layer at the first and at the latest sample, the first layer on top."""
-    profiles = grid.profiles()
-    scale = Scale(list(profiles.values()), log=True)
-    rows = 1 - (np.arange(len(grid.names)) + 0.5) / len(grid.names)
-    key = dict(zip(profiles, _COLOURS, strict=False))
-    with isolated():
-        plot = _by_layer(PNG_SIZE, grid.names, 44)
-        ticks = scale.ticks(plot.area.width)
-        plot.grid(ticks[0])
-        plot.x_labels(ticks, 29)
-        dots = {"linestyle": "", "marker": "o", "markersize": 6 if len(rows) <= 60 else 3}
+    profiles = {label: _drawable(values) for label, values in grid.profiles().items()}
+    rows, is_log = np.arange(len(grid.names)), _is_wide(np.hstack(list(profiles.values())))
+    with _by_layer(PNG_SIZE, grid.names, 44) as axes:
+        if is_log:
+            axes.set_xscale("log", nonpositive="mask")
         for label, values in profiles.items():
-            plot.line(scale.positions(values), rows, key[label], **dots)
-        plot.line(0 * rows[grid.idle], rows[grid.idle], RED, linestyle="", marker="s")
-        plot.key({**key, IDLE: RED} if grid.idle.any() else key)
-        return plot.png(f"{measure} by depth")
+            axes.plot(values, rows, "o" if len(rows) <= 60 else ".", label=label)
+        if (idle := rows[grid.idle]).size:
+            edge = axes.get_yaxis_transform()
+            axes.plot(0 * idle + 0.02, idle, "s", color=_RED, label=IDLE, transform=edge)
+        _set_ticks(axes.xaxis, is_log, 2)
+        axes.grid(axis="x")
+        _key(axes)
+        return _png(axes, f"{measure} by depth")
 
 
 def heat_map_png(grid: Grid, measure: str) -> bytes:
-    with isolated():
-        return _heat_map(grid, PNG_SIZE).png(f"{measure} by layer and step")
+    with _by_layer(PNG_SIZE, grid.names, 80) as axes:
+        return _png(_heat_map(axes, grid), f"{measure} by layer and step")
 
 
 def heat_map_svg(grid: Grid, measure: str) -> str:
-    with isolated(measure):
-        return _heat_map(grid, _SVG_SIZE).svg(f"{measure} by layer and step")
+    with _by_layer(_SVG_SIZE, grid.names, 80, measure) as axes:
+        return _svg(_heat_map(axes, grid), f"{measure} by layer and step")
 
 
-def _heat_map(grid: Grid, size: tuple[int, int]) -> Canvas:
-    scale = Scale(grid.values[grid.values > 0], log=True)
-    plot = _by_layer(size, grid.names, 66)
-    plot.image(_shades(grid.values, scale), plot.area.y0, plot.area.y1)
-    plot.text(plot.area.x0 - 14, 53, "step", "right")
-    steps = list(map(str, grid.steps))
-    plot.x_labels(_spread(steps, plot.area.width // (text_width(steps[-1]) + 30)), 53)
-    plot.image(np.linspace(0, 1, 100)[None], 37, 45)
-    plot.x_labels(scale.ticks(plot.area.width), 24)
-    plot.key({"zero or none": GREY, "NaN or inf": RED})
-    return plot
+def _heat_map(axes: Any, grid: Grid) -> Any:
+    from matplotlib import colormaps
+
+    values, count = _drawable(grid.values), len(grid.steps)
+    positive = values[values > 0]
+    low, high = (positive.min(), positive.max()) if positive.size else (1.0, 1.0)
+    is_log, high = _is_wide(positive), max(high, 1.001 * low)
+    image = axes.imshow(
+        _oddest(np.where(values <= 0, low / 1e30, values), low),
+        colormaps["viridis"].with_extremes(under=_GREY, bad=_RED),
+        "log" if is_log else "linear",
+        vmin=low,
+        vmax=high,
+        aspect="auto",
+        interpolation="none",
+        extent=(-0.5, count - 0.5, len(values) - 0.5, -0.5),
+    )
+    columns = _spread(count, 3)
+    axes.set_xticks(columns, [f"step {grid.steps[column]}" for column in columns])
+    scale = axes.figure.add_axes((0.2, 0.135, 0.65, 0.025))
+    _set_ticks(axes.figure.colorbar(image, scale, orientation="horizontal").ax.xaxis, is_log, 3)
+    axes.figure.text(0.5, 0.015, "grey: zero or none; red: NaN or inf", ha="center")
+    return axes
 
 
-def _shades(values: np.ndarray, scale: Scale) -> np.ndarray:
+def _oddest(values: np.ndarray, low: float) -> np.ndarray:
     """Layers that must share a row show their oddest, so one dead layer in a thousand is seen."""
-    shades = np.nan_to_num(scale.positions(values)).clip(0, 1)
-    shades[values <= 0] = 3
-    oddness = np.where(values <= 0, shades, np.abs(shades - np.median(shades, axis=0)))
-    shades[~np.isfinite(values)] = oddness[~np.isfinite(values)] = np.nan  # argmax finds a NaN.
+    sizes = np.log(values)
+    usual = np.median(np.nan_to_num(sizes, nan=np.log(low)), axis=0)
+    oddness = np.where(values < low, np.inf, np.abs(sizes - usual))  # argmax finds a NaN first.
     edges = np.linspace(0, len(values), min(len(values), _MOST_ROWS) + 1).astype(int)
     rows = [a + oddness[a:b].argmax(axis=0) for a, b in pairwise(edges)]
-    return np.take_along_axis(shades, np.array(rows), axis=0)
+    return np.take_along_axis(values, np.array(rows), axis=0)
 
 
-def _by_layer(size: tuple[int, int], names: list[str], bottom: int) -> Canvas:
+@contextmanager
+def _by_layer(
+    size: tuple[int, int], names: list[str], bottom: int, name: str = ""
+) -> Iterator[Any]:
     """With the layers' names down the left side, the first on top."""
-    rows, labels = _spread(names, _MOST_LABELS if len(names) <= _MOST_LABELS else _SPARSE_LABELS)
+    rows = _spread(len(names), _MOST_LABELS if len(names) <= _MOST_LABELS else _SPARSE_LABELS)
+    labels = [names[row] for row in rows]
     if size == PNG_SIZE:  # Its font would show one and the same box for every Chinese character.
         labels = [label.encode("unicode_escape").decode() for label in labels]
-    ticks = [1 - row for row in rows], [_shortened(printable(label)) for label in labels]
-    plot = Canvas(size, _width_of(ticks), bottom, 24 if size == PNG_SIZE else 4)
-    plot.y_labels(ticks)
-    return plot
+    labels = [_shortened(printable(label)) for label in labels]
+    longest = max(len(label) + sum(not letter.isascii() for letter in label) for label in labels)
+    with _axes(size, 16 + 6.5 * max(longest, 4), bottom, name) as axes:
+        axes.set(yticks=[], ylim=(len(names) - 0.5, -0.5))
+        for row, label in zip(rows, labels, strict=True):  # A tick takes four times as long.
+            axes.text(
+                -0.02, row, label, ha="right", va="center", transform=axes.get_yaxis_transform()
+            )
+        yield axes
 
 
 def _shortened(name: str) -> str:
@@ -222,8 +283,7 @@ def _shortened(name: str) -> str:
     return name if len(name) <= _LONGEST_LABEL else f"{name[:10]}..{name[12 - _LONGEST_LABEL :]}"
 
 
-def _spread(labels: list[str], most: float) -> Ticks:
-    """Positions from 0 to 1 with their labels, at a fixed stride so that none crowd."""
-    stride = ceil(len(labels) / most)
-    chosen = range((len(labels) - 1) % stride // 2, len(labels), stride)
-    return [(index + 0.5) / len(labels) for index in chosen], [labels[index] for index in chosen]
+def _spread(count: int, most: int) -> range:
+    """Positions at a fixed stride, so that no labels crowd."""
+    stride = ceil(count / most)
+    return range((count - 1) % stride // 2, count, stride)

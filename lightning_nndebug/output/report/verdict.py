@@ -10,7 +10,7 @@ from lightning_nndebug.checks.ranks.rules import RANK_RULES
 from lightning_nndebug.core.rule import RUNGS, Rule
 from lightning_nndebug.finding import Summary
 from lightning_nndebug.names import counted
-from lightning_nndebug.output.record_reader import Run
+from lightning_nndebug.output.record_reader import RecordedRun
 
 State = Literal["passed", "failed", "not checked"]
 NOT_ASKED = "not among this fit's checks"
@@ -48,7 +48,7 @@ class Verdict:
     ladder: list[Rung]
 
 
-def judge(run: Run) -> Verdict:
+def judge(run: RecordedRun) -> Verdict:
     summary = run.summary
     headline = summary.verdict
     if run.end is None:
@@ -65,7 +65,7 @@ def judge(run: Run) -> Verdict:
     return Verdict("passed" if passed else "incomplete", headline, completed, summary, ladder)
 
 
-def _applies(rule: Rule, run: Run, summary: Summary) -> bool:
+def _applies(rule: Rule, run: RecordedRun, summary: Summary) -> bool:
     """False for a rule that no choice of callbacks would have brought to this fit."""
     if rule in RANK_RULES:
         return run.settings.get("world_size") != 1
@@ -75,7 +75,7 @@ def _applies(rule: Rule, run: Run, summary: Summary) -> bool:
     return True
 
 
-def _rung(name: str, run: Run, summary: Summary) -> Rung:
+def _rung(name: str, run: RecordedRun, summary: Summary) -> Rung:
     rules = [
         rule.id for rule in RULES.values() if rule.rung == name and _applies(rule, run, summary)
     ]

@@ -7,7 +7,7 @@ import numpy as np
 
 from lightning_nndebug.errors import InputError
 from lightning_nndebug.names import some
-from lightning_nndebug.output.record_reader import Run, read_run
+from lightning_nndebug.output.record_reader import RecordedRun, read_run
 from lightning_nndebug.tools.compare.layers import LayerPair, gaps
 from lightning_nndebug.tools.compare.result import Comparison, Parting, What
 
@@ -84,7 +84,7 @@ def _cause(
     return layer or early or now["layer"]
 
 
-def _model(a: Run, b: Run, step: int) -> Parting | None:
+def _model(a: RecordedRun, b: RecordedRun, step: int) -> Parting | None:
     left, right = ({(name, size) for name, (size, _, _) in r.parameters.items()} for r in (a, b))
     names = sorted({name for name, _ in left ^ right})
     if not (left and right and names):
@@ -92,7 +92,7 @@ def _model(a: Run, b: Run, step: int) -> Parting | None:
     return Parting("model", step, f"not in both, or of another size: {some(names)}")
 
 
-def _recorded_steps(run: Run) -> set[int]:
+def _recorded_steps(run: RecordedRun) -> set[int]:
     return {sample.step for sample in run.samples}.union(*run.steps.values())
 
 
@@ -117,7 +117,7 @@ def _layers(pairs: list[LayerPair]) -> Iterator[Parting]:
             return
 
 
-def _columns(a: Run, b: Run, tolerance: float) -> Iterator[Parting]:
+def _columns(a: RecordedRun, b: RecordedRun, tolerance: float) -> Iterator[Parting]:
     for index in sorted(a.steps.keys() & b.steps.keys()):
         theirs = b.steps[index]
         rows = [(row, theirs[step]) for step, row in a.steps[index].items() if step in theirs]
@@ -133,7 +133,7 @@ def _columns(a: Run, b: Run, tolerance: float) -> Iterator[Parting]:
                 break
 
 
-def _settings(a: Run, b: Run) -> dict[str, tuple[object, object]]:
+def _settings(a: RecordedRun, b: RecordedRun) -> dict[str, tuple[object, object]]:
     """Thresholds and ignored names change what is reported, and not the training."""
     left, right = (run.versions | run.settings for run in (a, b))
     names = [name for name in left | right if name not in ("thresholds", "ignore")]
