@@ -7,9 +7,11 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from tempfile import TemporaryDirectory
+from unittest.mock import patch
 
 import lightning_nndebug as nnd
 from lightning_nndebug.finding import Finding
+from lightning_nndebug.output.report_file import ReportSink
 from scorecard.fitting import fit
 from scorecard.registry import Case
 
@@ -74,7 +76,13 @@ def diagnose(
 ) -> Outcome:
     callbacks = [*nnd.default_callbacks(), *callbacks]
     console = io.StringIO()
-    with TemporaryDirectory() as root, redirect_stdout(console), redirect_stderr(console):
+    no_report = patch.object(ReportSink, "finish")  # Drawing takes longer than most of these fits.
+    with (
+        TemporaryDirectory() as root,
+        redirect_stdout(console),
+        redirect_stderr(console),
+        no_report,
+    ):
         try:
             run = case.build(seed, mended)
             findings = nnd.findings(fit(run, callbacks, root, accelerator=accelerator))

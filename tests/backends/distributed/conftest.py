@@ -11,6 +11,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from tests.conftest import spare_drawing
+
 SECONDS_PER_CALL = 150
 LOOPBACK = {
     "MASTER_ADDR": "127.0.0.1",
@@ -21,6 +23,7 @@ LOOPBACK = {
 def serve(rank, size, store, pipe):
     os.environ.update(LOOPBACK, LOCAL_RANK=str(rank), RANK=str(rank), WORLD_SIZE=str(size))
     torch.set_num_threads(1)
+    spare_drawing(pytest.MonkeyPatch())
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=size)
     linear = torch.nn.functional.linear
     while True:
