@@ -48,12 +48,13 @@ BatchNorm = nn.modules.batchnorm._BatchNorm
 Dropout = nn.modules.dropout._DropoutNd
 Loss = nn.modules.loss._Loss
 DispatchMode = TorchDispatchMode
+# The elements of tensors of one type and device, end to end. For one tensor, maybe a view.
+flatten = torch._C._nn.flatten_dense_tensors
 without_subclasses = DisableTorchFunctionSubclass
 # An owner, and the name under which it holds the function that tells of global module hooks.
 GLOBAL_HOOK_TEST = nn.modules.module, "_has_any_global_hook"
 
 _foreach_norm = torch._foreach_norm
-_flatten = torch._C._nn.flatten_dense_tensors
 _graph_task = torch._C._current_graph_task_id
 _is_in_functorch = torch._C._are_functorch_transforms_active
 _is_tracing = torch._C._is_tracing
@@ -100,11 +101,6 @@ def never_compile(function: Any) -> None:
 
 def foreach_norm(tensors: list[Tensor], dtype: torch.dtype | None = None) -> list[Tensor]:
     return list(_foreach_norm(tensors, 2, dtype))
-
-
-def flatten(tensors: list[Tensor]) -> Tensor:
-    """The elements of tensors of one type and device, end to end. For one tensor, maybe a view."""
-    return _flatten(tensors)
 
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:

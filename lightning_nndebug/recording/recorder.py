@@ -99,7 +99,7 @@ class Recorder:
         """Record no more. Without this, cycles would keep the copies until a garbage collection."""
         self.is_on = False
         self._on_error = lambda error: None
-        self.slots = Slots(Recording([]), 0, lambda *args: None)
+        vars(self).pop("slots", None)
 
     @contextmanager
     def guarded(self) -> Iterator[None]:

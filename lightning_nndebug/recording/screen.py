@@ -84,7 +84,7 @@ class Screen(Shield):
             return func(*args, **kwargs)
         names = private.arguments_of(func)
         given = dict(zip(names, args, strict=False)) | kwargs
-        # Attention and recurrences carry the tag whatever their rate, which is zero by default.
+        # Attention and recurrences carry the tag whatever their dropout, by default zero.
         is_idle = any(name in names and not given.get(name) for name in ("dropout_p", "dropout"))
         if is_idle or given.get("generator") is not None:
             return func(*args, **kwargs)

@@ -35,8 +35,8 @@ class RateSweep(Tabulated):
         rates: Those tried, rising. The sweep ends once two in a row have diverged.
         losses: The loss after the last step at each. Infinite if it left the finite numbers.
         start_loss: The loss before any step.
-        own_rate: The model's own rate, before any scheduler. The largest, if it has several.
-        suggestion: The rate to start from, or None.
+        own_rate: The model's own learning rate, before any scheduler. The largest of several.
+        suggestion: The learning rate to start from, or None.
         reason: Why that one, or why there is none.
     """
 
@@ -98,7 +98,7 @@ def sweep_learning_rate(
     samples: int = 32,
     **trainer_kwargs: Any,
 ) -> RateSweep:
-    """Train a fresh copy on one batch at each rate, and suggest one.
+    """Train a fresh copy on one batch at each learning rate, and suggest one.
 
     Each copy starts from the same weights with the model's own optimizer and clipping, and
     without dropout, weight decay or schedule. Parameter groups keep their ratios.
@@ -139,7 +139,7 @@ def _sweep(rates: list[float], steps: int, samples: int, fit: Fit, batch: Any) -
     trial.sandbox.release()
     start, obstacle = starts[0], None
     if not groups_with_a_rate(fit.optimizers):
-        obstacle = "no optimizer has a rate to set"
+        obstacle = "no optimizer has a learning rate to set"
     elif not first or (len(first) > 1 and len(fit.optimizers) > 1):
         obstacle = "the step has no single loss that should fall"
     elif not isfinite(start):
@@ -179,16 +179,16 @@ def _suggest(
     if noise > _LEAST_FALL * abs(start) and start - best < 2 * noise:
         return None, (
             f"the loss varies by {noise:.2g} with the same weights and seeds, which hides what "
-            "a rate does"
+            "a learning rate does"
         )
     if start - best <= _LEAST_FALL * abs(start):
-        return None, "no rate lowers the loss, so look for the fault elsewhere"
+        return None, "no learning rate lowers the loss, so look for the fault elsewhere"
     # One batch bears rates that a stream of batches does not, so stay well below the best.
     pairs = zip(rates, losses, strict=True)
     rate = next(rate for rate, loss in pairs if start - loss >= (start - best) / 2)
-    reason = "it is the lowest rate that gives half of the best fall"
+    reason = "it is the lowest learning rate that gives half of the best fall"
     if rate == rates[0]:
         reason += ", and lower ones were not tried"
     elif best == losses[-1]:
-        reason += ", and the loss still falls at the highest rate tried"
+        reason += ", and the loss still falls at the highest one tried"
     return rate, reason

@@ -74,7 +74,7 @@ def test_no_rate_is_suggested_if_none_helps():
     sweep = nnd.sweep_learning_rate(Stuck(1), loader())
 
     assert sweep.suggestion is None
-    assert "no rate lowers the loss" in sweep.headline
+    assert "no learning rate lowers the loss" in sweep.headline
 
 
 def test_the_plot_is_saved_and_shown_in_a_notebook(tmp_path):
