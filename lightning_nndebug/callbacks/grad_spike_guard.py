@@ -7,6 +7,7 @@ from typing import Any
 from lightning_nndebug.callbacks.base import DebugCallback
 from lightning_nndebug.callbacks.guard import Guard
 from lightning_nndebug.checks.gradients.spikes import SavedSpike, gradient_spike, is_spike
+from lightning_nndebug.checks.non_finite.inquiry import Inquiry
 from lightning_nndebug.core.events import Load, Save
 from lightning_nndebug.core.fit import Fit
 from lightning_nndebug.core.meter import Reading
@@ -58,7 +59,7 @@ class GradSpikeGuard(Guard, DebugCallback):
         if monitor.fit.backend.may_average_by_hand:
             monitor.reporter.status(
                 "GradSpikeGuard cannot see a spike that is clipped by hand: with several processes "
-                "and no DDP wrapper, gradients are judged at the optimizer's step",
+                "and no DDP wrapper, gradients are judged at the optimizer's step"
             )
 
     def veto(self, monitor: Monitor, reading: Reading) -> str | None:
@@ -77,7 +78,7 @@ class GradSpikeGuard(Guard, DebugCallback):
 
     def explain(self, monitor: Monitor, reading: Reading) -> None:
         def save() -> None:
-            inquiry = self._inquiry(monitor, reading)
+            inquiry = Inquiry(monitor, reading, self.capture)
             saved = inquiry.save(SPIKE, inquiry.rank_with_highest_loss())
             self._saved.append(saved)
             if saved.path:

@@ -2,10 +2,9 @@
 
 from collections.abc import Callable, Iterable
 
-from lightning_nndebug.checks.non_finite.inquiry import Inquiry, Saved
+from lightning_nndebug.checks.non_finite.inquiry import Saved
 from lightning_nndebug.core.check import Check
 from lightning_nndebug.core.fit import Fit
-from lightning_nndebug.core.meter import Reading
 from lightning_nndebug.core.monitor import Monitor
 from lightning_nndebug.core.run import OVERFLOW
 from lightning_nndebug.thresholds import Thresholds
@@ -37,10 +36,6 @@ class Guard(Check):
         if what not in self._failed and not monitor.ranks.attempt(what, work):
             self._failed.add(what)
         return what not in self._failed
-
-    def _inquiry(self, monitor: Monitor, reading: Reading) -> Inquiry:
-        assert monitor.window is not None
-        return Inquiry(monitor.fit, monitor.window, reading, self.capture)
 
     def window_scalars(self, fit: Fit) -> dict[str, float]:
         tracks = fit.run.tracks

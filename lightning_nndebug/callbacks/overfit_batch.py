@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from lightning_nndebug.callbacks.base import DebugCallback
 from lightning_nndebug.checks.causes import RULES
 from lightning_nndebug.checks.preflight.probes import CopyFit, FirstStepProbe
-from lightning_nndebug.checks.preflight.rules import batch_mixing, cannot_overfit, future_leak
+from lightning_nndebug.checks.preflight.rules import EXPERIMENTS
 from lightning_nndebug.core.fit import Fit
 from lightning_nndebug.core.monitor import Monitor
 from lightning_nndebug.core.probe import Probe
@@ -43,7 +43,7 @@ class OverfitBatchSanity(DebugCallback):
         >>> result.passed, result.findings
     """
 
-    rules = (cannot_overfit, batch_mixing, future_leak)
+    rules = EXPERIMENTS
 
     def __init__(
         self,

@@ -29,46 +29,22 @@ from lightning_nndebug.checks.resources.rules import data_wait, graph_retained
 from lightning_nndebug.checks.units.rules import dead_units, saturated_units, symmetric_init
 from lightning_nndebug.core.rule import Rule
 
-# Causes before their effects: exact faults, then a bad start, the learning rate, and outcomes.
+# Causes before their effects.
 _BY_PRECEDENCE = (
-    *RANK_RULES,
-    *LOOP_RULES,
-    repeated_batch,
-    constant_target,
-    future_leak,
-    target_leak,
-    input_scale,
-    batch_mixing,
-    double_softmax,
-    loss_broadcast,
-    unregistered_parameter,
-    not_in_optimizer,
-    symmetric_init,
-    gradients_not_zeroed,
-    lr_schedule,
-    saturated_units,
-    dead_units,
-    activation_scale,
-    no_gradient,
-    exploding_gradient,
-    vanishing_gradient,
-    updates_rounded_away,
-    weights_frozen,
-    lr_too_high,
-    gradient_spike,
-    non_finite,
-    validation_not_finite,
-    eval_mode,
-    constant_clipping,
-    weight_scale,
-    cannot_overfit,
-    lr_too_low,
-    loss_diverges,
-    loss_oscillates,
-    labels_unrelated,
-    overfitting,
-    data_wait,
-    graph_retained,
-)
+    # Exact faults.
+    *RANK_RULES, *LOOP_RULES,
+    repeated_batch, constant_target, future_leak, target_leak, input_scale,
+    batch_mixing, double_softmax, loss_broadcast,
+    unregistered_parameter, not_in_optimizer, symmetric_init, gradients_not_zeroed, lr_schedule,
+    # A bad start.
+    saturated_units, dead_units, activation_scale,
+    no_gradient, exploding_gradient, vanishing_gradient,
+    # The learning rate and the updates.
+    updates_rounded_away, weights_frozen, lr_too_high, gradient_spike,
+    # Outcomes.
+    non_finite, validation_not_finite, eval_mode, constant_clipping, weight_scale,
+    cannot_overfit, lr_too_low, loss_diverges, loss_oscillates, labels_unrelated, overfitting,
+    data_wait, graph_retained,
+)  # fmt: skip
 
 RULES: dict[str, Rule] = {rule.id: rule for rule in _BY_PRECEDENCE}

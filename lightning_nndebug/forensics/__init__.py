@@ -1,1 +1,1 @@
-"""Explains a bad step: runs it again on the side, and saves it for a replay."""
+"""A bad step on disk: takes it from a fit, stores it, and puts it back for a replay."""

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor, is_tensor, nn
 
 from lightning_nndebug.backends.values import is_ordinary, is_sparse, stored
 from lightning_nndebug.storage.json_text import spelt
@@ -73,13 +73,9 @@ class Encoder:
             return {"array": inner(content, "")}
         if depth < _DEEPEST:
             if isinstance(value, Mapping):
-                items = [[inner(key, key), inner(item, key)] for key, item in value.items()]
+                rows = [(inner(key, key), inner(item, key), item) for key, item in value.items()]
                 # A weight that is left out keeps its value in a replay. None would replace it.
-                items = [
-                    pair
-                    for pair, item in zip(items, value.values(), strict=True)
-                    if pair[1] is not None or not isinstance(item, Tensor)
-                ]
+                items = [[k, v] for k, v, item in rows if v is not None or not is_tensor(item)]
                 return {"dict" if type(value) is dict else "mapping": items}
             if (fields := _fields(value)) is not None:
                 kind = "namedtuple" if isinstance(value, tuple) else "object"

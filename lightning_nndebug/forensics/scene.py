@@ -57,12 +57,11 @@ def take(kind: str, fit: Fit, window: Window, index: int, step: Step) -> Capture
     capture.buffers |= {name: value for name, value in earlier.items() if name in capture.buffers}
     name_of = fit.names.of_parameter
     for optimizer in fit.optimizers:
-        capture.optimizer_groups.append(
-            [
-                {**group, "params": [name_of[id(p)] for p in group["params"] if id(p) in name_of]}
-                for group in optimizer.param_groups
-            ]
-        )
+        groups = [
+            {**group, "params": [name_of[id(p)] for p in group["params"] if id(p) in name_of]}
+            for group in optimizer.param_groups
+        ]
+        capture.optimizer_groups.append(groups)
         state = {name_of[id(p)]: held for p, held in optimizer.state.items() if id(p) in name_of}
         capture.optimizer_state.append(state)
     return capture
@@ -124,11 +123,9 @@ def restore(capture: Capture, fit: Fit) -> None:
     set_buffers(fit.model, capture.buffers)
     for name, module in fit.modules.items():
         module.training = name not in capture.evaluating
-    if len(fit.optimizers) != len(capture.settings["optimizers"]):
-        raise InputError(
-            f"the model has {len(fit.optimizers)} optimizers, and the capture "
-            f"{len(capture.settings['optimizers'])}"
-        )
+    own, captured = len(fit.optimizers), len(capture.settings["optimizers"])
+    if own != captured:
+        raise InputError(f"the model has {own} optimizers, and the capture {captured}")
     # By name, since a fine-tuning callback may have added groups that a fresh model lacks.
     for optimizer, groups in zip(fit.optimizers, capture.optimizer_groups, strict=False):
         optimizer.param_groups = [

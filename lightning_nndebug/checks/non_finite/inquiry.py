@@ -12,9 +12,8 @@ from lightning_nndebug.backends.buffers import set_buffers
 from lightning_nndebug.checks.non_finite.culprit import Culprit, bad_inputs, is_mask
 from lightning_nndebug.checks.non_finite.rerun import EDITED, Rerun, rerun, update_ruins
 from lightning_nndebug.checks.non_finite.rules import BadStep
-from lightning_nndebug.core.fit import Fit
 from lightning_nndebug.core.meter import Reading
-from lightning_nndebug.core.undo.window import Window
+from lightning_nndebug.core.monitor import Monitor
 from lightning_nndebug.errors import Unavailable, describe, why_not
 from lightning_nndebug.forensics import scene
 from lightning_nndebug.sandbox.run import isolated
@@ -39,11 +38,10 @@ class _Verdict(NamedTuple):
 class Inquiry:
     """One step, while the weights are those from before it."""
 
-    def __init__(self, fit: Fit, window: Window, reading: Reading, capture: bool) -> None:
-        self._fit = fit
-        self._window = window
-        self._reading = reading
-        self._capture = capture
+    def __init__(self, monitor: Monitor, reading: Reading, capture: bool) -> None:
+        assert monitor.window is not None
+        self._fit, self._window = monitor.fit, monitor.window
+        self._reading, self._capture = reading, capture
 
     def explain(self, bad: BadStep) -> Saved:
         """Fill in where the skipped step went wrong, and save it. A collective."""
@@ -82,13 +80,8 @@ class Inquiry:
         return _Verdict(loss_is_bad, loss, None, note)
 
     def _bad_input(self) -> Culprit | None:
-        found = (
-            culprit
-            for batch, index, _ in self._window.batches
-            for tensor, culprit in bad_inputs(batch, index)
-            if not is_mask(tensor)
-        )
-        return next(found, None)
+        found = (pair for batch, at, _ in self._window.batches for pair in bad_inputs(batch, at))
+        return next((culprit for tensor, culprit in found if not is_mask(tensor)), None)
 
     def _rerun(self) -> Rerun:
         """Once, on a copy.

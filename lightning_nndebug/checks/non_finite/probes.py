@@ -25,11 +25,7 @@ def _vast(dtype: torch.dtype) -> float:
 
 
 class _Flaws(NamedTuple):
-    """What is not finite in one tensor.
-
-    Attributes:
-        peak: The largest finite magnitude.
-    """
+    """What is not finite in one tensor, and as ``peak`` its largest finite magnitude."""
 
     has_nan: bool
     infinities: int
@@ -103,11 +99,8 @@ class RuinProbe(Probe):
         self._trained.update(
             name for name, p in parameters.items() if p.requires_grad or p.grad is not None
         )
-        return [
-            name
-            for name, p in parameters.items()
-            if name in self._trained and not (is_lazy(p) or is_packed(p))
-        ]
+        trained = ((name, p) for name, p in parameters.items() if name in self._trained)
+        return [name for name, p in trained if not (is_lazy(p) or is_packed(p))]
 
     def _suspects(self, names: list[str]) -> dict[str, _Flaws]:
         local = [self.fit.backend.local(self.fit.parameters[name]) for name in names]
@@ -140,10 +133,8 @@ class RuinProbe(Probe):
         """Returns newly non-finite weights. A collective when sharded."""
         chosen = None if names is None else set(names)
         names = [name for name in self._trained_names() if chosen is None or name in chosen]
-        bad = [
-            name for name, flaws in self._suspects(names).items() if self._is_ruined(name, flaws)
-        ]
-        bad = self.fit.backend.combine(bad, lambda shards: sorted(set().union(*shards)))
+        own = [n for n, flaws in self._suspects(names).items() if self._is_ruined(n, flaws)]
+        bad = self.fit.backend.combine(own, lambda shards: sorted(set().union(*shards)))
         if not bad or self._nans.ruined is not None:
             return None
         self._nans.ruined = BadStep(self.run.step, None, bad, len(names), in_weights=True)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from math import isfinite
+from typing import Any
 
 from lightning_nndebug.core.facts import Fact
 from lightning_nndebug.core.rule import rule
@@ -20,6 +21,7 @@ _LOSS_FIX = (
     "Look for a term of the loss that is a mean over nothing, as when every target is ignored: "
     "leave it out of such batches, or divide a sum by the count clamped to at least 1."
 )
+_MOVED = "The optimizer had moved the weights before its closure, and they stay so."
 _NOT_SKIPPED = {
     APPLIED: "The step was applied, since it could not harm the weights.",
     "repaired": "Your own code had made them so, and the step was applied.",
@@ -47,7 +49,7 @@ class BadStep:
     origin: str | None = None
     fix: str | None = None
     capture: str | None = None
-    evidence: dict[str, object] = field(default_factory=dict)
+    evidence: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass
@@ -65,9 +67,8 @@ def failures_in_a_row(track: Track) -> int:
     """The latest steps that were not finite, leaving out a loss scaler's search for its scale."""
     count = 0
     for step in reversed(track.recent):
-        if step.outcome == NON_FINITE or (
-            step.outcome == OVERFLOW and step.scale < COLLAPSED_SCALE
-        ):
+        is_collapse = step.outcome == OVERFLOW and step.scale < COLLAPSED_SCALE
+        if step.outcome == NON_FINITE or is_collapse:
             count += 1
         elif step.outcome != EMPTY:
             break
@@ -104,7 +105,7 @@ def non_finite(run: Run, nans: NonFinite, limits: Thresholds) -> Finding | None:
     failures = sum(step.outcome == NON_FINITE for step in track.recent)
     skipped = failures + sum(step.outcome == SPIKE for step in track.recent)
     in_a_row = failures_in_a_row(track)
-    spoiled = _names(bad, "buffers_spoiled")
+    spoiled = bad.evidence.get("buffers_spoiled")
     is_in_doubt = bad.evidence.keys() & {"weights_unchecked", "weights_moved"}
     is_intact = not (spoiled or is_in_doubt or bad.evidence.get("stage") == "weight")
     if bad.in_weights:
@@ -121,13 +122,11 @@ def non_finite(run: Run, nans: NonFinite, limits: Thresholds) -> Finding | None:
         what = "The step was" if track.outcomes[NON_FINITE] == 1 else "Such steps were"
         outcome = f"{what} skipped{', and the weights are intact' * is_intact}."
         if "outcome" in bad.evidence:
-            outcome = _NOT_SKIPPED.get(str(bad.evidence["outcome"]), "")
+            outcome = _NOT_SKIPPED.get(bad.evidence["outcome"], "")
     sentences = [_symptom(bad), bad.origin, outcome]
     if bad.evidence.get("weights_moved"):
-        sentences.append(
-            "The optimizer had moved the weights before its closure, and they stay so."
-        )
-    if mended := _names(bad, "buffers_put_back"):
+        sentences.append(_MOVED)
+    if mended := bad.evidence.get("buffers_put_back"):
         sentences.append(f"NaN had reached {some(mended)}, which went back to the values before.")
     if spoiled:
         sentences.append(f"NaN is left in {some(spoiled)}, which could not be put back.")
@@ -150,11 +149,6 @@ def non_finite(run: Run, nans: NonFinite, limits: Thresholds) -> Finding | None:
         },
         derived=_follows_divergence(track, bad),
     )
-
-
-def _names(bad: BadStep, key: str) -> list[str]:
-    names = bad.evidence.get(key)
-    return names if isinstance(names, list) else []
 
 
 def _nearest_place(bad: BadStep) -> str | None:

@@ -42,18 +42,11 @@ class ScheduleProbe(Probe):
         self, scheduler: Any, interval: Any, frequency: int, monitor: str | None
     ) -> Schedule:
         plan = self.run.plan
-        horizons = [
-            getattr(scheduler, key, None) for key in ("T_max", "total_steps", "total_iters")
-        ]
-        schedule = Schedule(
-            type(scheduler).__name__,
-            interval,
-            base_rate=max(map(base_rate, scheduler.optimizer.param_groups)),
-            optimizer=next(
-                (i for i, o in enumerate(self.fit.optimizers) if o is scheduler.optimizer), 0
-            ),
-            horizon=next((int(horizon) for horizon in horizons if horizon), None),
-        )
+        spans = (getattr(scheduler, key, None) for key in ("T_max", "total_steps", "total_iters"))
+        indices = (i for i, each in enumerate(self.fit.optimizers) if each is scheduler.optimizer)
+        rate = max(map(base_rate, scheduler.optimizer.param_groups))
+        horizon = next((int(span) for span in spans if span), None)
+        schedule = Schedule(type(scheduler).__name__, interval, rate, next(indices, 0), horizon)
         if isinstance(scheduler, lr_scheduler.ReduceLROnPlateau):
             schedule.mode, schedule.monitor = scheduler.mode, monitor
             return schedule

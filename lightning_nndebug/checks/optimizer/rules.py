@@ -2,6 +2,7 @@
 
 from itertools import pairwise
 from math import inf
+from typing import NamedTuple
 
 import numpy as np
 
@@ -34,7 +35,8 @@ def _largest_update(run: Run, weights: Weights, ratios: UpdateRatios, loss: Prog
     sizes = [ratio for step, ratio in ratios.by_step if step < end]
     if not loss.track.adaptive and not run.plan.clips_otherwise:
         # Under SGD the norm gives the size of every update, also between samples.
-        cap, size = run.plan.clip_norm or inf, _first_norm(weights)
+        cap = run.plan.clip_norm or inf
+        size = float(np.sqrt(weights.size @ np.square(weights.first_scale))) or inf
         sizes += [s.rate * min(s.norm, cap) / size for s in steps if s.step < end]
     return max(sizes, default=0.0)
 
@@ -44,26 +46,23 @@ def _preflight_at(overfit: Overfit | None, rate: float) -> Overfit | None:
     return overfit if overfit and overfit.rate / 3 < rate < overfit.rate * 3 else None
 
 
-def _first_norm(weights: Weights) -> float:
-    return float(np.sqrt(weights.size @ np.square(weights.first_scale))) or inf
+class _Effects(NamedTuple):
+    """Where large updates leave a trace, besides the loss."""
+
+    run: Run
+    saturations: Saturations
+    rectifiers: Rectifiers
+    nans: NonFinite
 
 
-def _harm(
-    run: Run,
-    saturations: Saturations,
-    rectifiers: Rectifiers,
-    nans: NonFinite,
-    loss: Progress,
-    limits: Thresholds,
-    ratio: float,
-) -> str | None:
+def _harm(effects: _Effects, loss: Progress, limits: Thresholds, ratio: float) -> str | None:
     """What the large updates did, if they did anything."""
+    run, saturations, rectifiers, nans = effects
     if (nans.ruined or nans.first_bad_step) and loss.now > loss.start + 10 * abs(loss.start):
         return f"the loss rose from {loss.start:.3g} to {loss.now:.3g} and then overflowed"
     peak = max(step.loss for step in (*loss.track.first, *loss.track.typical))
-    if loss.track.count >= 5 and min(
-        s.loss for s in last(loss.track.typical, 3)
-    ) > loss.start + 9 * abs(loss.start):
+    latest = min(step.loss for step in last(loss.track.typical, 3))
+    if loss.track.count >= 5 and latest > loss.start + 9 * abs(loss.start):
         return f"the loss rose from {loss.start:.3g} to {peak:.3g}"
     level = max(loss.start, loss.track.first[0].loss)
     surged = peak > level + abs(level)
@@ -73,10 +72,9 @@ def _harm(
     if loss.is_stalled and (surged or (is_huge and not loss.beats_guessing)):
         return f"{loss}, with a peak of {peak:.3g}"
     levels = [point.loss for point in loss.track.curve]
-    if len(levels) > 3 and min(levels[-2:]) > min(levels) + max(
-        abs(min(levels)), 0.1 * abs(loss.start)
-    ):
-        return f"the loss has climbed from {min(levels):.3g} back to {levels[-1]:.3g}"
+    best = min(levels, default=inf)
+    if len(levels) > 3 and min(levels[-2:]) > best + max(abs(best), 0.1 * abs(loss.start)):
+        return f"the loss has climbed from {best:.3g} back to {levels[-1]:.3g}"
     killed = dead_rectifiers(run, rectifiers, limits)
     # The larger the updates, the fewer deaths it takes to blame them.
     deaths = 0.25 if ratio > 2.5 * limits.max_update_ratio and loss.fall < 0.9 else 0.6
@@ -94,15 +92,12 @@ def _harm(
     requires=Capability.LOSS, plot="loss",
 )  # fmt: skip
 def lr_too_high(
-    run: Run,
     learning: Learning,
     matrices: Matrices,
     weights: Weights,
     ratios: UpdateRatios,
-    saturations: Saturations,
-    rectifiers: Rectifiers,
+    effects: _Effects,
     overfit: Overfit | None,
-    nans: NonFinite,
     limits: Thresholds,
 ) -> Finding | None:
     """The updates are so large that they undo what was learned.
@@ -122,24 +117,15 @@ def lr_too_high(
     loss = learning.progress
     if loss is None or not ratios.by_step:
         return None
-    ratio = _largest_update(run, weights, ratios, loss)
+    ratio = _largest_update(learning.run, weights, ratios, loss)
     rate = max(step.rate for step in (*loss.track.first, *loss.track.typical))
-    harm = (
-        _harm(run, saturations, rectifiers, nans, loss, limits, ratio)
-        if ratio > limits.max_update_ratio
-        else None
-    )
+    harm = _harm(effects, loss, limits, ratio) if ratio > limits.max_update_ratio else None
     trial = _preflight_at(overfit, rate)
     if harm is None and loss.is_stalled and trial and trial.needed_lower_rate:
         harm = f"{loss}, and the pre-flight could memorise one batch only at a lower learning rate"
     # A pretrained transformer collapses at updates that a fresh network would shrug off.
-    is_sizeable = ratio > limits.max_update_ratio / 20
-    if (
-        harm is None
-        and is_sizeable
-        and loss.is_stalled
-        and matrices.fading(loss) > limits.max_depth_ratio
-    ):
+    may_collapse = loss.is_stalled and ratio > limits.max_update_ratio / 20
+    if harm is None and may_collapse and matrices.fading(loss) > limits.max_depth_ratio:
         harm = f"the gradient no longer reaches the early layers: {loss}"
     # Large steps make weights grow. Only a penalty empties them.
     if harm is None or collapsed_matrices(learning, weights) is not None:

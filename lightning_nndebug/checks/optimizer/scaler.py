@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from lightning_nndebug.core.facts import Fact
-from lightning_nndebug.core.rule import Rule, rule
+from lightning_nndebug.core.rule import rule
 from lightning_nndebug.finding import Finding
 
 
@@ -93,4 +93,4 @@ def clipped_before_unscaling(seen: Unscaling) -> Finding | None:
     )
 
 
-LOOP_RULES: tuple[Rule, ...] = (clipped_before_unscaling, scaler_not_updated)
+LOOP_RULES = clipped_before_unscaling, scaler_not_updated

@@ -20,6 +20,7 @@ _HIGHER_IS_BETTER = {
     "acc", "accuracy", "f1", "auc", "auroc", "iou", "miou", "dice", "precision", "recall",
     "map", "r2", "psnr", "ssim", "bleu", "reward",
 }  # fmt: skip
+_Problem = tuple[str, str]  # What the scheduler does, and the fix.
 _PER_STEP = 'Return the scheduler as {"scheduler": ..., "interval": "step"}.'
 _PER_EPOCH = 'Step it with "interval": "epoch", or count its milestones in steps.'
 
@@ -90,42 +91,29 @@ def lr_schedule(run: Run, learning: Learning, schedules: Schedules) -> Finding |
     for schedule in (*schedules.all, *by_hand):
         problem = _plateau(run, learning, schedule) if schedule.mode else _misfit(run, schedule)
         if problem is not None:
-            message, fix = problem
-            return Finding(
-                message=f"{schedule.kind} {message}.",
-                fix=fix,
-                evidence={k: v for k, v in vars(schedule).items() if not isinstance(v, list)},
-            )
+            fault, fix = problem
+            evidence = {k: v for k, v in vars(schedule).items() if not isinstance(v, list)}
+            return Finding(message=f"{schedule.kind} {fault}.", fix=fix, evidence=evidence)
     return None
 
 
-def _misfit(run: Run, schedule: Schedule) -> tuple[str, str] | None:
+def _misfit(run: Run, schedule: Schedule) -> _Problem | None:
     steps, calls, horizon = run.plan.steps, schedule.planned_calls, schedule.horizon
-    if schedule.interval == "manual" and schedule.calls == 0 and run.epochs >= 3:
-        return (
-            "has never been stepped",
-            "Under manual optimization, call scheduler.step() yourself.",
-        )
-    if calls and schedule.interval == "epoch" and (schedule.calls or 0) > 3 * (run.epochs + 1):
-        return (
-            f"is stepped by Lightning once per epoch, yet has been stepped {schedule.calls} times",
-            "Remove your own call to scheduler.step().",
-        )
+    stepped = schedule.calls
+    if schedule.interval == "manual" and stepped == 0 and run.epochs >= 3:
+        fix = "Under manual optimization, call scheduler.step() yourself."
+        return "has never been stepped", fix
+    if calls and schedule.interval == "epoch" and (stepped or 0) > 3 * (run.epochs + 1):
+        fault = f"is stepped by Lightning once per epoch, yet has been stepped {stepped} times"
+        return fault, "Remove your own call to scheduler.step()."
     if steps and calls and horizon:
         if schedule.interval == "epoch" and horizon > 4 * calls and 0.5 <= horizon / steps <= 2:
-            return (
-                f"spans {horizon} steps but is stepped once per epoch, {calls} times in all",
-                _PER_STEP,
-            )
-        if (
-            schedule.kind == "CosineAnnealingLR"
-            and schedule.interval == "step"
-            and calls > 4 * horizon
-        ):
-            return (
-                f"has T_max={horizon} but is stepped {calls} times, so the learning rate swings",
-                _PER_EPOCH,
-            )
+            fault = f"spans {horizon} steps but is stepped once per epoch, {calls} times in all"
+            return fault, _PER_STEP
+        is_cosine = schedule.kind == "CosineAnnealingLR"
+        if is_cosine and schedule.interval == "step" and calls > 4 * horizon:
+            fault = f"has T_max={horizon} but is stepped {calls} times, so the learning rate swings"
+            return fault, _PER_EPOCH
     rates = schedule.forecast
     if len(rates) == calls and (len(rates) > 1 or (steps or 0) >= 50):
         # The real rates are judged too, since a scheduler may also be stepped by hand.
@@ -134,52 +122,46 @@ def _misfit(run: Run, schedule: Schedule) -> tuple[str, str] | None:
     elif len(rates) > 1 and max(rates[len(rates) // 2 :]) < 1e-3 * max(rates):
         steps_taken = f"{len(rates) // 2} of its {calls} steps"
         return f"takes the learning rate to nothing in {steps_taken}", _PER_EPOCH
-    track = run.tracks[schedule.optimizer]
+    return _misfit_in_use(run, schedule)
+
+
+def _misfit_in_use(run: Run, schedule: Schedule) -> _Problem | None:
+    """By the learning rates really used."""
+    track, steps = run.tracks[schedule.optimizer], run.plan.steps
     if run.resumed or not track.first or track.count < 20:
         return None
-    used = [point.rate for point in track.curve]
-    peak = max(*used, *(step.rate for step in track.first), track.recent[-1].rate)
+    used, now = [point.rate for point in track.curve], track.recent[-1].rate
+    peak = max(*used, *(step.rate for step in track.first), now)
     # With no end in sight, a rate that is gone within the first epoch still cannot be meant.
-    if not run.epochs and not steps and track.recent[-1].rate < 1e-3 * peak:
-        return (
-            f"took the learning rate from {peak:.3g} to {track.recent[-1].rate:.3g} in the first "
-            "epoch",
-            _PER_EPOCH,
-        )
+    if not run.epochs and not steps and now < 1e-3 * peak:
+        return f"took the learning rate from {peak:.3g} to {now:.3g} in the first epoch", _PER_EPOCH
     if steps is None and not run.finished:
         return None
     seen = 1.0 if run.finished else track.count / (steps or 1)
-    is_rising = track.first[0].rate < peak == track.recent[-1].rate
+    is_rising = track.first[0].rate < peak == now
     if not schedule.base_rate and is_rising and seen > 0.5 and peak < 0.1 * track.given_rate:
-        return (
-            f"never finishes its warm-up: the learning rate reaches {peak:.3g} of "
-            f"{track.given_rate:.3g}",
-            "Count the warm-up in steps, with global_step, and end it a tenth into the run.",
-        )
+        fix = "Count the warm-up in steps, with global_step, and end it a tenth into the run."
+        return _unfinished_warm_up(peak, track.given_rate), fix
     return _curve(schedule, used, seen, peak)
+
+
+def _unfinished_warm_up(peak: float, wanted: float) -> str:
+    return f"never finishes its warm-up: the learning rate reaches {peak:.3g} of {wanted:.3g}"
 
 
 def _curve(
     schedule: Schedule, rates: list[float], seen: float, peak: float = 0.0
-) -> tuple[str, str] | None:
+) -> _Problem | None:
     """Judge the learning rates of the first share ``seen`` of the run."""
     if not rates:
         return None
     peak, base = max(peak, *rates), schedule.base_rate
-    rising = all(a <= b for a, b in pairwise(rates)) and (
-        len(rates) == 1 or rates[-1] > rates[-2] or not peak
-    )
+    still_rises = len(rates) == 1 or rates[-1] > rates[-2] or not peak
+    rising = still_rises and all(a <= b for a, b in pairwise(rates))
     if rising and seen > 0.5 and peak < 0.5 * base * seen:
-        fix = (
-            _PER_STEP
-            if schedule.interval == "epoch"
-            else "Shorten the warm-up to a tenth of the run."
-        )
-        return (
-            f"is stepped per {schedule.interval} and never finishes its warm-up: the learning "
-            f"rate reaches {peak:.3g} of {base:.3g}",
-            fix,
-        )
+        fault = f"is stepped per {schedule.interval} and {_unfinished_warm_up(peak, base)}"
+        is_per_epoch = schedule.interval == "epoch"
+        return fault, _PER_STEP if is_per_epoch else "Shorten the warm-up to a tenth of the run."
     # A base rate of 1 is how people let the function return the rate itself.
     if seen == 1 and 0 < peak < 0.02 * base < 0.01:
         return (
@@ -190,15 +172,12 @@ def _curve(
     spent = sum(rate <= 0.0101 * peak for rate in rates[rates.index(max(rates)) :]) / len(rates)
     if spent * seen > 0.5:
         fix = _PER_EPOCH if schedule.interval == "step" else "Decay more slowly or less often."
-        return (
-            f"holds the learning rate under 1% of its peak ({peak:.3g}) for {spent * seen:.0%} of "
-            "the run",
-            fix,
-        )
+        low = f"under 1% of its peak ({peak:.3g})"
+        return f"holds the learning rate {low} for {spent * seen:.0%} of the run", fix
     return None
 
 
-def _plateau(run: Run, learning: Learning, schedule: Schedule) -> tuple[str, str] | None:
+def _plateau(run: Run, learning: Learning, schedule: Schedule) -> _Problem | None:
     words = set(re.findall("[a-z0-9]+", (schedule.monitor or "").lower()))
     # A dice loss is a loss.
     lower = bool(words & _LOWER_IS_BETTER)
@@ -212,13 +191,11 @@ def _plateau(run: Run, learning: Learning, schedule: Schedule) -> tuple[str, str
         wanted = "max" if direction > 0.9 else "min" if direction < -0.9 else None
     if wanted in (None, schedule.mode):
         return _cut_by_noise(run, schedule)
-    return (
-        f'has mode="{schedule.mode}" on {schedule.monitor}, so progress cuts the learning rate',
-        f'Pass mode="{wanted}".',
-    )
+    fault = f'has mode="{schedule.mode}" on {schedule.monitor}, so progress cuts the learning rate'
+    return fault, f'Pass mode="{wanted}".'
 
 
-def _cut_by_noise(run: Run, schedule: Schedule) -> tuple[str, str] | None:
+def _cut_by_noise(run: Run, schedule: Schedule) -> _Problem | None:
     track = run.tracks[schedule.optimizer]
     is_per_batch = (schedule.calls or 0) > max(run.age / 2, 3 * (run.epochs + 1))
     if not is_per_batch or not track.recent or track.recent[-1].rate > 0.0101 * schedule.base_rate:

@@ -1,5 +1,6 @@
 """Whether the optimizer moves the model."""
 
+from itertools import pairwise
 from math import inf
 
 import numpy as np
@@ -69,7 +70,15 @@ def weights_frozen(
     found = _never_stepped(run, wiring, flow, gradients) or _cleared_early(run, flow, gradients)
     if found is not None or weights is None:
         return found
-    return _unmoved(run, wiring, gradients, weights, schedules, limits)
+    idle = not schedules.all and all(t.first and not t.first[-1].rate for t in run.tracks)
+    if idle and run.age >= 9 and not weights.changed.any():
+        return Finding(
+            severity="error",
+            message=f"The learning rate is 0, so 0 of {len(weights.names)} tensors changed.",
+            fix="Give the optimizer a learning rate over zero.",
+            evidence={"changed": 0, "tensors": len(weights.names)},
+        )
+    return _unmoved(run, wiring, gradients, weights, limits)
 
 
 def _never_stepped(
@@ -139,21 +148,8 @@ def _should_show(
 
 
 def _unmoved(
-    run: Run,
-    wiring: Wiring,
-    gradients: Gradients,
-    weights: Weights,
-    schedules: Schedules,
-    limits: Thresholds,
+    run: Run, wiring: Wiring, gradients: Gradients, weights: Weights, limits: Thresholds
 ) -> Finding | None:
-    idle = not schedules.all and all(t.first and not t.first[-1].rate for t in run.tracks)
-    if idle and run.age >= 9 and not weights.changed.any():
-        return Finding(
-            severity="error",
-            message=f"The learning rate is 0, so 0 of {len(weights.names)} tensors changed.",
-            fix="Give the optimizer a learning rate over zero.",
-            evidence={"changed": 0, "tensors": len(weights.names)},
-        )
     undone = _names(run, weights, weights.is_matrix & (weights.undone >= _UPDATES_FOR_A_VERDICT))
     if undone:
         return Finding(
@@ -226,17 +222,10 @@ def updates_rounded_away(
     False alarms:
         None known.
     """
-    judged = np.array([_is_half(wiring, name) for name in weights.names]) & (
-        weights.updates_seen >= 8
-    )
-    if not judged.any():
-        return None
-    if any(
-        a.rate < b.rate
-        for track in run.tracks
-        if track.count > 1
-        for a, b in [last(track.recent, 2)]
-    ):
+    is_half = np.array([_is_half(wiring, name) for name in weights.names])
+    judged = is_half & (weights.updates_seen >= 8)
+    is_rising = any(a.rate < b.rate for t in run.tracks for a, b in pairwise(last(t.recent, 2)))
+    if is_rising or not judged.any():
         return None
     matrices = judged & weights.is_matrix
     mostly_lost = matrices.any() and np.median(weights.moved_share[matrices]) < 0.25
@@ -246,10 +235,7 @@ def updates_rounded_away(
     share = float(weights.moved_share[stuck].mean()) if names else 0.0
     moved = f"only {share:.0%} of the elements have" if share else "no element has"
     if not names and matrices.any() and _has_ground_to_a_halt(learning, weights, matrices):
-        names, share = (
-            _names(run, weights, matrices),
-            float(weights.update_share[matrices].mean()),
-        )
+        names, share = _names(run, weights, matrices), float(weights.update_share[matrices].mean())
         moved = f"only {share:.0%} of the elements, in the latest step, have"
     if not names:
         return None

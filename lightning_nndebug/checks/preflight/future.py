@@ -5,8 +5,8 @@ The prediction of the value at that position must stay as it was.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from math import prod
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,8 +21,7 @@ from lightning_nndebug.errors import Unavailable
 _MOST_MATCHED = 2**22
 
 
-@dataclass
-class _Alignment:
+class _Alignment(NamedTuple):
     """Along ``axis``, the target at ``t`` is batch tensor number ``leaf`` at ``t + shift``."""
 
     leaf: int
@@ -98,8 +97,7 @@ def find_future_leak(experiment: Experiment) -> Leak | None:
             if aligned.shift == 0 and (not criterion.has_labels or aligned.axis > 1):
                 continue
             for position in _positions(aligned):
-                leak = _test(experiment, number, criterion, aligned, position)
-                if leak is not None:
+                if leak := _test(experiment, number, aligned, position):
                     return leak
     return None
 
@@ -112,9 +110,8 @@ def _positions(aligned: _Alignment) -> list[int]:
     return [used[middle], used[middle - 1]] if len(used) > 2 else used[:1]
 
 
-def _test(
-    experiment: Experiment, number: int, criterion: Criterion, aligned: _Alignment, position: int
-) -> Leak | None:
+def _test(experiment: Experiment, number: int, aligned: _Alignment, position: int) -> Leak | None:
+    criterion = supervised(experiment.forward)[number]
     leaf = tensors(experiment.batch)[aligned.leaf]
     start = position + aligned.shift
     edited = leaf.clone()
@@ -130,22 +127,12 @@ def _test(
     if experiment.forward.lineage.draws_latent:
         raise Unavailable("a sampled latent may carry the whole sequence, as in a VAE")
     lookups = experiment.forward.lineage.lookups
-    if (
-        len(
-            {
-                shape
-                for sources, shape in lookups
-                if aligned.leaf in sources and len(shape) == leaf.ndim and 1 not in shape
-            }
-        )
-        > 1
-    ):
+    shapes = {shape for sources, shape in lookups if aligned.leaf in sources}
+    if sum(len(shape) == leaf.ndim and 1 not in shape for shape in shapes) > 1:
         raise Unavailable("the tokens are embedded twice, as in a sequence autoencoder")
     if aligned.shift == 0:
-        is_causal = (
-            position > 0 and not responding[:position].any() and responding[position + 1 :].any()
-        )
-        return Leak(None, shift=0) if is_causal else None
+        before, after = responding[:position], responding[position + 1 :]
+        return Leak(None, shift=0) if position > 0 and not before.any() and after.any() else None
     lengths = leaf.shape[aligned.axis], leaf.shape[aligned.axis] - 1
     for output, (mask,) in experiment.responses(variant):
         axes = [axis for axis, length in enumerate(mask.shape) if length in lengths]

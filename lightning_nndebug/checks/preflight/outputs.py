@@ -113,9 +113,8 @@ def fewer_rows(fit: Fit, replay: Replay, count: int) -> Rows | None:
         return None
     smaller = Rows(first_rows(batch, count), Fraction(count, rows), (FewerRows(rows, count),))
     try:
-        run = replay.run(
-            recording.inputs(smaller.tensors), edits=smaller.edits, share=smaller.share
-        )
+        inputs = recording.inputs(smaller.tensors)
+        run = replay.run(inputs, edits=smaller.edits, share=smaller.share)
     except Unavailable:
         return None
     return smaller if run.stale is None and all(x.isfinite().all() for x in run.losses) else None

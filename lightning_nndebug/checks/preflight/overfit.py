@@ -1,7 +1,7 @@
 """Trains on the recorded batch until it is clear whether the model can memorise it."""
 
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from itertools import pairwise
 from math import inf, isclose, isfinite
@@ -70,10 +70,8 @@ class OverfitTest:
         self, fit: Fit, replay: Replay, limits: Thresholds, status: Callable[[str], None]
     ) -> None:
         self.findings: list[Finding] = []
-        self._fit = fit
-        self._replay = replay
-        self._limits = limits
-        self._status = status
+        self._fit, self._replay = fit, replay
+        self._limits, self._status = limits, status
         self._said_at = monotonic()
         self._rows = Rows([])
         self._curve: list[float] = []
@@ -118,9 +116,8 @@ class OverfitTest:
         too_high = not all(loss <= own.losses[0] + 0.1 * abs(own.losses[0]) for loss in unraised)
         # Under manual optimization the step may clip its gradients, which is not replayed.
         too_high &= is_own and not fit.several_passes
-        result = self._judge(
-            best, too_high and best is not own and self._is_learning(best) and best.fall > 0.5
-        )
+        lower_worked = best is not own and self._is_learning(best) and best.fall > 0.5
+        result = self._judge(best, needed_lower_rate=too_high and lower_worked)
         result.rate = max(rates, default=0.0) if is_own else 0.0
         at_own_rate = own.losses[: (own.own_steps or len(own.losses)) + 1][: 2 * _STRIDE]
         if own.losses[0] and len(at_own_rate) > 1:
@@ -170,18 +167,15 @@ class OverfitTest:
         losses = attempt.losses
         while len(self._curve) < self._limits.overfit_steps or len(losses) < 2:
             batch = self._replay.recording.inputs(self._rows.tensors)
-            watched = rehearsal is not None and rehearsal.is_watching
-            if rehearsal is not None and watched:
-                with rehearsal.watching(batch):
-                    loss = training.step(batch, rehearsal.monitor)
-            else:
-                loss = training.step(batch)
+            watcher = rehearsal if rehearsal is not None and rehearsal.is_watching else None
+            with watcher.watching(batch) if watcher else nullcontext() as monitor:
+                loss = training.step(batch, monitor)
             losses.append(loss.item())
             self._curve.append(losses[-1])
             self._show_progress()
             if len(losses) % _ENOUGH_STEPS == 0:
                 self._score(training, attempt)
-            if not watched and (training.stale or self._knows(attempt)):
+            if not watcher and (training.stale or self._knows(attempt)):
                 break
             if len(losses) > 1 and len(losses) % _STRIDE == 1:
                 change = _pace(losses[-_STRIDE - 1 :], factor, ceiling)
@@ -189,7 +183,7 @@ class OverfitTest:
                     attempt.own_steps = attempt.own_steps or len(losses)
                     factor *= change
                     ceiling = factor if change < 1 else ceiling
-                    for group in training.groups():
+                    for group in training.groups:
                         group["lr"] *= change
         if rehearsal is not None:
             rehearsal.stop()
@@ -240,19 +234,16 @@ class OverfitTest:
         # is a failure only if the output cannot tell the samples apart.
         level = attempt.best / self._baseline if self._baseline else 0.0
         at_guessing = level > 0.97 and (self._ignores_input or attempt.fall < 0.2 or level > 2)
-        at_guessing = at_guessing and not self._is_learning(attempt)
+        is_learning = self._is_learning(attempt)
+        at_guessing = at_guessing and not is_learning
+        is_stuck = at_guessing or (attempt.fall == 0 and attempt.best != 0)
+        got_far = (attempt.fall > 0.5 or attempt.accuracy == 1) and attempt.losses[0] > 0
         if needed_lower_rate:
             result.needed_lower_rate = True
             result.reason += ", but only at a lower learning rate than the run's"
-        elif self._is_memorised(attempt) or (
-            self._is_learning(attempt)
-            and (attempt.fall > 0.5 or attempt.accuracy == 1)
-            and attempt.losses[0] > 0
-        ):
+        elif self._is_memorised(attempt) or (is_learning and got_far):
             result.verdict = "pass"
-        elif (at_guessing or (attempt.fall == 0 and attempt.best != 0)) and len(
-            self._curve
-        ) > 2 * _STUCK_AFTER:
+        elif is_stuck and len(self._curve) > 2 * _STUCK_AFTER:
             doubt = self._doubt(attempt)
             result.verdict = "inconclusive" if doubt else "fail"
             result.reason += ", no better than guessing" * at_guessing + doubt
@@ -265,9 +256,8 @@ class OverfitTest:
         if self._replay.recording.uses_statistics:
             return ", but the step uses statistics of the batch that it keeps on the model"
         # As that of a ratio to a detached copy does, which is one at every step.
-        if attempt.has_gradients and isclose(
-            max(attempt.losses), min(attempt.losses), abs_tol=1e-6
-        ):
+        is_flat = isclose(max(attempt.losses), min(attempt.losses), abs_tol=1e-6)
+        if attempt.has_gradients and is_flat:
             return ", but its value does not follow its gradient"
         rows = row_count(self._rows.tensors) or 0
         if rows > self._limits.overfit_samples and attempt.fall and not self._ignores_input:
@@ -277,10 +267,8 @@ class OverfitTest:
     def _show_progress(self) -> None:
         if monotonic() - self._said_at > _SECONDS_BETWEEN_STATUS:
             self._said_at = monotonic()
-            most = self._limits.overfit_steps
-            self._status(
-                f"pre-flight step {len(self._curve)} of at most {most}, loss {self._curve[-1]:.3g}"
-            )
+            step, most = len(self._curve), self._limits.overfit_steps
+            self._status(f"pre-flight step {step} of at most {most}, loss {self._curve[-1]:.3g}")
 
 
 def _pace(losses: list[float], factor: float, ceiling: float) -> float:

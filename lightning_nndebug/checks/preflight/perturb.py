@@ -124,7 +124,6 @@ def find_forgotten_start(experiment: Experiment) -> int | None:
     if all(map(Tensor.equal, tensors(variant), tensors(experiment.batch))):
         return None  # Padding on the left.
     before, after = experiment.outputs[-1].value, experiment.run(variant)[1][-1].value
-    is_forgotten = before.shape == after.shape and (
-        (after - before).abs().max() < _FLOAT32_ROUNDING * before.abs().max()
-    )
-    return length if is_forgotten else None
+    if before.shape != after.shape:
+        return None
+    return length if (after - before).abs().max() < _FLOAT32_ROUNDING * before.abs().max() else None

@@ -40,12 +40,12 @@ class Rehearsal:
         self.monitor = Monitor(fit, [_ExactFaults(thresholds, ignore=ignore)], {})
 
     @contextmanager
-    def watching(self, batch: Any) -> Iterator[None]:
+    def watching(self, batch: Any) -> Iterator[Monitor]:
         """Around one step, which gives the monitor its loss and its updates."""
         monitor, run = self.monitor, self.monitor.run
         monitor.begin_batch(Batch(batch), run.age)
         try:
-            yield
+            yield monitor
         except BaseException:
             self.stop()
             raise

@@ -157,3 +157,6 @@ def future_leak(future: FutureLeak) -> Finding | None:
         "only, and use no bidirectional layer or pooling over time.",
         evidence={"shift": leak.shift},
     )
+
+
+EXPERIMENTS = cannot_overfit, batch_mixing, future_leak

@@ -14,14 +14,7 @@ from lightning_nndebug.checks.preflight.overfit import OverfitTest
 from lightning_nndebug.checks.preflight.perturb import Experiment, find_forgotten_start
 from lightning_nndebug.checks.preflight.probes import FirstStepProbe
 from lightning_nndebug.checks.preflight.rehearsal import UNTRAINED_PART
-from lightning_nndebug.checks.preflight.rules import (
-    BatchMixing,
-    FutureLeak,
-    Overfit,
-    batch_mixing,
-    cannot_overfit,
-    future_leak,
-)
+from lightning_nndebug.checks.preflight.rules import EXPERIMENTS, BatchMixing, FutureLeak, Overfit
 from lightning_nndebug.core.diagnosis import fold
 from lightning_nndebug.core.facts import Fact, Facts
 from lightning_nndebug.core.fit import Fit
@@ -35,7 +28,7 @@ from lightning_nndebug.sandbox.run import give_back_memory
 from lightning_nndebug.thresholds import Thresholds
 
 T = TypeVar("T")
-_RULE_IDS = cannot_overfit.id, batch_mixing.id, future_leak.id
+_RULE_IDS = [rule.id for rule in EXPERIMENTS]
 
 
 @dataclass(frozen=True, repr=False)
@@ -107,13 +100,11 @@ def run_preflight(
             exact = _experiment(fit, replay, limits, reporter.status)
             stack.callback(give_back_memory, fit.device)
 
-    overfit = facts.get(Overfit) or Overfit(
-        "inconclusive", f"not checked, because {facts.lack(Overfit)}"
-    )
+    tried = facts.get(Overfit)
+    overfit = tried or Overfit("inconclusive", f"not checked, because {facts.lack(Overfit)}")
     ids = {rule.id for rule in UNTRAINED_PART}
-    untrained = [f for f in fold(exact, reporter.diagnosis.order) if f.rule in ids]
-    if untrained:
-        rest = f"; {overfit.reason}" if facts.get(Overfit) else ""
+    if untrained := [f for f in fold(exact, reporter.diagnosis.order) if f.rule in ids]:
+        rest = f"; {overfit.reason}" if tried else ""
         overfit.reason = f"{untrained[0].where or 'a part of the model'} does not train{rest}"
         overfit.verdict = "fail"
         facts.put(overfit)

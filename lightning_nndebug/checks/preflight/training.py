@@ -1,12 +1,12 @@
 """Trains copies of the weights on a replay."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
 
 from lightning_nndebug.backends.norms import norms_of
 from lightning_nndebug.backends.optimizers import (
@@ -72,7 +72,7 @@ class Training:
     ) -> None:
         self._fit, self._replay, self._rows = fit, replay, rows
         self.stale: str | None = None
-        held = set(map(id, parameters_of(*fit.optimizers)))
+        self._held = held = set(map(id, parameters_of(*fit.optimizers)))
         leaves = {id(leaf.source): leaf for leaf in replay.leaves.values() if leaf.requires_grad}
         # An optimizer may hold a backbone that runs without gradients.
         trained = {
@@ -94,8 +94,9 @@ class Training:
         else:
             copies = {key: self.stand_ins[key] for key in trained}
             self.optimizers = [fresh_optimizer(optimizer, copies) for optimizer in fit.optimizers]
+        self.groups = [group for optimizer in self.optimizers for group in optimizer.param_groups]
         rates = [_ADAM_RATE] if with_adam else own_rates(fit)
-        for group, rate in zip(self.groups(), rates, strict=True):
+        for group, rate in zip(self.groups, rates, strict=True):
             group["lr"] = rate * factor
             if "weight_decay" in group:
                 group["weight_decay"] = 0.0
@@ -106,9 +107,6 @@ class Training:
     def has_gradients(self) -> bool:
         """From the latest step."""
         return any(map(_has_gradient, self.stand_ins.values()))
-
-    def groups(self) -> Iterator[dict[str, Any]]:
-        return (group for optimizer in self.optimizers for group in optimizer.param_groups)
 
     def step(self, batch: list[Tensor], monitor: Monitor | None = None) -> Tensor:
         """One update, which the monitor sees as it would a real one. Returns the loss before it."""
@@ -124,27 +122,28 @@ class Training:
         if not self._is_compared:
             self._require_real_gradients()
         is_finite = self._scale == 1 or self._unscale()
-        with ExitStack() as after:
-            for index in range(len(self._fit.optimizers)):
-                if monitor is not None:
-                    monitor.before_update(index)
-                    after.callback(monitor.after_update, index)
-            if is_finite:
-                self._update()
+        indices = range(len(self._fit.optimizers))
+        if monitor is not None:
+            for index in indices:
+                monitor.before_update(index)
+        if is_finite:
+            self._update()
+        if monitor is not None:
+            for index in indices:
+                monitor.after_update(index)
         return loss.detach()
 
     def _require_real_gradients(self) -> None:
         """The step may do things to gradients and weights that no recorded call shows."""
         self._is_compared = True
-        fit, held = self._fit, set(map(id, parameters_of(*self._fit.optimizers)))
-        driven = {name: p for name, p in fit.parameters.items() if _has_gradient(p)}
+        driven = {name: p for name, p in self._fit.parameters.items() if _has_gradient(p)}
         for name, real in driven.items():
             own = self.stand_ins.get(id(real))
             if own is None or own.grad is None:
                 raise Unavailable(f"{name} gets its gradient in a way that was not recorded")
             if self._rows.share != 1 and not _has_gradient(own):
                 raise NeedsAllRows
-            if fit.several_passes and id(real) not in held:
+            if self._fit.several_passes and id(real) not in self._held:
                 raise Unavailable(f"no optimizer holds {name}, which the step may update itself")
         if not driven and self.has_gradients:
             raise Unavailable("the real step had no gradient left after its first batch")
@@ -172,8 +171,9 @@ class Training:
 class _Groups:
     """All that the probes ask of an optimizer."""
 
-    def __init__(self, groups: list[dict[str, Any]]) -> None:
-        self.param_groups = groups
+    def __init__(self, real: Optimizer, rate: float, stand_in: Callable[[Any], Any]) -> None:
+        parameters = (list(map(stand_in, group["params"])) for group in real.param_groups)
+        self.param_groups = [{"lr": rate, "params": each} for each in parameters]
 
 
 class ReplayFit(Fit):
@@ -186,15 +186,7 @@ class ReplayFit(Fit):
             if p.requires_grad and not is_lazy(p)
         }
         rate = max(own_rates(real), default=_ADAM_RATE)
-        optimizers: list[Any] = [
-            _Groups(
-                [
-                    {"lr": rate, "params": list(map(self._stand_in, group["params"]))}
-                    for group in optimizer.param_groups
-                ]
-            )
-            for optimizer in real.optimizers
-        ]
+        optimizers: list[Any] = [_Groups(each, rate, self._stand_in) for each in real.optimizers]
         super().__init__(real.model, optimizers)
 
     def _stand_in(self, parameter: nn.Parameter) -> Any:

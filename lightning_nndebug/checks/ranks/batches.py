@@ -108,8 +108,7 @@ def rank_noise(batches: RankBatches) -> Finding | None:
     False alarms:
         A data set that draws nothing in its workers.
     """
-    source = batches.same_noise
-    if source is None:
+    if (source := batches.same_noise) is None:
         return None
     return Finding(
         severity="info",
@@ -158,14 +157,9 @@ def batch_config(batches: RankBatches) -> Finding | None:
         fix = f"Set limit_train_batches to a multiple of {accumulation}."
     else:
         return None
-    return Finding(
-        message=message,
-        fix=fix,
-        evidence={
-            "configured": {"micro_batch": micro_batch, "accumulation": accumulation},
-            "real": {"micro_batch": batches.rows[:1], "accumulation": batches.accumulation},
-        },
-    )
+    configured = {"micro_batch": micro_batch, "accumulation": accumulation}
+    real = {"micro_batch": batches.rows[:1], "accumulation": batches.accumulation}
+    return Finding(message=message, fix=fix, evidence={"configured": configured, "real": real})
 
 
 def effective_batch(batches: RankBatches) -> list[str]:

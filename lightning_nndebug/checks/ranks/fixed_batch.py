@@ -1,6 +1,6 @@
 """Whether one batch in eval mode gives one loss on every rank, and if not, why."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from math import inf, isclose, isfinite
@@ -30,6 +30,19 @@ _TOLERANCE = 1e-3
 
 def _agree(losses: list[float]) -> bool:
     return all(isclose(loss, losses[0], rel_tol=_TOLERANCE, abs_tol=1e-7) for loss in losses)
+
+
+def _loss_in_eval_mode(
+    replay: Replay, batch: list[Tensor], state: dict[int, Tensor], numbers: dict[float, float]
+) -> float:
+    given = {key: value.clone() for key, value in state.items()}
+    edits = without_dropout, with_running_statistics, OtherNumbers(numbers)
+    run = replay.run(replay.recording.inputs(batch), given, edits, seed=0)
+    require_current(run.stale)
+    total = sum(float(each.detach().sum()) for each in run.losses)
+    if not isfinite(total):
+        raise Unavailable("the training step gave no finite loss in eval mode")
+    return total
 
 
 class FixedBatchProbe(RankProbe):
@@ -113,27 +126,24 @@ class FixedBatchProbe(RankProbe):
         layouts = self.backend.all_gather([(tensor.shape, tensor.dtype) for tensor in own])
         if not own or any(layout != layouts[0] for layout in layouts):
             raise Unavailable("the ranks' batches are not tensors of the same shapes")
-        batch = self._from_rank_zero(own)
-        state, numbers = dict(self._statistics), OtherNumbers({})
-        losses = self._losses(replay, batch, state, numbers)
-        result = FixedBatch(self.run.step, losses, at_start=self.run.age == 0)
-        if _agree(losses):
+        batch, state = self._from_rank_zero(own), dict(self._statistics)
+
+        def losses(numbers: dict[float, float]) -> list[float]:
+            loss = self._everywhere(lambda: _loss_in_eval_mode(replay, batch, state, numbers))
+            return self.backend.all_gather(loss)
+
+        result = FixedBatch(self.run.step, losses({}), at_start=self.run.age == 0)
+        if _agree(result.losses):
             return result
         names = self._take_rank_zeros(replay, self._buffers, state)
-        if names and _agree(self._losses(replay, batch, state, numbers)):
+        if names and _agree(losses({})):
             return replace(result, cause="buffers", names=names)
         if (difference := self.compare(self.weights())[1]) is not None:
             return replace(result, cause="weights", names=difference.names)
         self._take_rank_zeros(replay, self._attributes, state)
         theirs = self.backend.broadcast(self._numbers)
-        numbers = OtherNumbers(
-            {
-                ours: theirs[key]
-                for key, ours in self._numbers.items()
-                if theirs.get(key, ours) != ours
-            }
-        )
-        if _agree(self._losses(replay, batch, state, numbers)):
+        pairs = ((ours, theirs.get(key, ours)) for key, ours in self._numbers.items())
+        if _agree(losses({ours: other for ours, other in pairs if other != ours})):
             return replace(result, cause="other")
         raise Unavailable("the step decides in Python, or draws from a generator of its own")
 
@@ -151,28 +161,8 @@ class FixedBatchProbe(RankProbe):
         used = {name: values[id(t)] for name, t in tensors.items() if id(t) in values}
         _, difference = self.compare({n: (self.backend.everything, v) for n, v in used.items()})
         on_all = self.backend.all_gather(set(used))
-        names = (
-            [n for n in difference.names if all(n in has for has in on_all)] if difference else []
-        )
+        differing = difference.names if difference else []
+        names = [name for name in differing if all(name in has for has in on_all)]
         sent = self._from_rank_zero([used[name] for name in names])
         state.update({id(tensors[name]): value for name, value in zip(names, sent, strict=True)})
         return names
-
-    def _losses(
-        self,
-        replay: Replay,
-        batch: list[Tensor],
-        state: Mapping[int, Tensor],
-        numbers: OtherNumbers,
-    ) -> list[float]:
-        def loss() -> float:
-            given = {key: value.clone() for key, value in state.items()}
-            edits = without_dropout, with_running_statistics, numbers
-            run = replay.run(replay.recording.inputs(batch), given, edits, seed=0)
-            require_current(run.stale)
-            total = sum(float(each.detach().sum()) for each in run.losses)
-            if not isfinite(total):
-                raise Unavailable("the training step gave no finite loss in eval mode")
-            return total
-
-        return self.backend.all_gather(self._everywhere(loss))

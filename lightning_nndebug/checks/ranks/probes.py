@@ -180,14 +180,13 @@ class RankBatchProbe(RankProbe):
     """Hashes the opening batches, and sees which generators move between two steps."""
 
     makes = BatchHashes, RankBatches
+    wants_every_batch = True
 
     def __init__(self, fit: Fit) -> None:
         super().__init__(fit)
-        self.wants_every_batch = True
         self._batches: list[str | None] = []
         self._parts: dict[str, list[tuple[torch.Size | None, str | None]]] = defaultdict(list)
-        self._rows: list[int] = []
-        self._seen = self._first_window = self._gaps = 0
+        self._seen = self._most_rows = self._first_window = self._gaps = 0
         self._first_states: dict[str, int] = {}
         self._after_step: tuple[int, dict[str, int]] | None = None
         self._moved: Counter[str] = Counter()
@@ -197,7 +196,7 @@ class RankBatchProbe(RankProbe):
         self.wants_every_batch = self.in_opening
         if len(self._batches) < _MOST_BATCHES:
             self._batches.append(fingerprint(batch.data))
-            self._rows.append(row_count(batch.data) or 0)
+            self._most_rows = max(self._most_rows, row_count(batch.data) or 0)
             for path, tensor in batch.tensors.items():
                 shape = None if tensor.is_nested else tensor.shape
                 self._parts[path].append((shape, fingerprint(tensor)))
@@ -235,12 +234,10 @@ class RankBatchProbe(RankProbe):
             if moves == self._gaps >= _GAPS_FOR_NOISE
         }
         loader = self.fit.loader()
-        has_own_seeds = getattr(loader, "worker_init_fn", None) or getattr(
-            loader, "generator", None
-        )
+        has_own_seeds = any(getattr(loader, key, None) for key in ("worker_init_fn", "generator"))
         if getattr(loader, "num_workers", 0) and not has_own_seeds:
             noise[_WORKERS] = self._first_states.get("torch")
-        rows = self.run.plan.batch_size or max(self._rows, default=0) or None
+        rows = self.run.plan.batch_size or self._most_rows or None
         return _Report(self.backend.replica, rows, tuple(self._batches), parts, noise)
 
     def _exchange(self) -> None:

@@ -12,7 +12,7 @@ from lightning_nndebug.checks.ranks.batches import (
     rank_noise,
 )
 from lightning_nndebug.core.facts import Fact
-from lightning_nndebug.core.rule import Rule, rule
+from lightning_nndebug.core.rule import rule
 from lightning_nndebug.finding import Finding
 from lightning_nndebug.names import counted, place, some
 
@@ -189,7 +189,7 @@ def rank_buffers(replicas: Replicas, fixed: FixedBatch | None) -> Finding | None
             fix=_SAME_SEED,
             evidence=_evidence(first, "buffers"),
         )
-    # Where the fixed batch can progress, it says the same, and what comes of it.
+    # Where the fixed batch can run, it says the same, and what comes of it.
     if replicas.buffers is None or fixed is not None:
         return None
     meaning, fix = _own_buffers(replicas, replicas.buffers.names)
@@ -278,11 +278,4 @@ def agreements(replicas: Replicas, batches: RankBatches, found: FixedBatch | Non
     return lines
 
 
-RANK_RULES: tuple[Rule, ...] = (
-    rank_data,
-    rank_divergence,
-    rank_buffers,
-    rank_loss,
-    rank_noise,
-    batch_config,
-)
+RANK_RULES = rank_data, rank_divergence, rank_buffers, rank_loss, rank_noise, batch_config
