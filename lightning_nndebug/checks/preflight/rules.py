@@ -16,28 +16,27 @@ class Leak:
     shift: int = 0
 
 
+class _Tried(Fact):
+    missing = "the pre-flight did not run"
+    is_given = True
+
+
 @dataclass
-class BatchMixing(Fact):
+class BatchMixing(_Tried):
     """Whether one sample changes another's output."""
 
-    missing = "the pre-flight did not run"
-    is_given = True
-
     leak: Leak | None = None
 
 
 @dataclass
-class FutureLeak(Fact):
+class FutureLeak(_Tried):
     """Whether a later position changes an earlier prediction."""
 
-    missing = "the pre-flight did not run"
-    is_given = True
-
     leak: Leak | None = None
 
 
 @dataclass
-class Overfit(Fact):
+class Overfit(_Tried):
     """The pre-flight's attempt to memorise one batch.
 
     Attributes:
@@ -46,9 +45,6 @@ class Overfit(Fact):
         own_fall: Relative fall of the loss per step at the run's own rate, at first.
         needed_lower_rate: Whether the run's own rate failed and a lower one worked.
     """
-
-    missing = "the pre-flight did not run"
-    is_given = True
 
     verdict: Verdict
     reason: str
@@ -138,8 +134,7 @@ def future_leak(future: FutureLeak) -> Finding | None:
         A causal model that is meant to copy its input, and a sequence autoencoder that has no
         sampled latent and only one lookup of the tokens.
     """
-    leak = future.leak
-    if leak is None:
+    if (leak := future.leak) is None:
         return None
     if leak.shift == 0:
         return Finding(
