@@ -8,7 +8,6 @@ from typing import Any, ClassVar, Literal
 Severity = Literal["info", "warning", "error"]
 Verdict = Literal["pass", "fail", "inconclusive"]
 SEVERITIES: tuple[Severity, ...] = ("info", "warning", "error")
-Verdict = Literal["pass", "fail", "inconclusive"]
 _COLOURS = {"info": "#1f6feb", "warning": "#d97706", "error": "#dc2626"}
 
 

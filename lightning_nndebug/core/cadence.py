@@ -2,7 +2,10 @@
 
 from functools import partial
 from itertools import count
+from typing import Generic, TypeVar
 
+T = TypeVar("T")
+_MOST_SPACED = 64  # The columns of a heat map.
 OPENING_STEPS = 10
 DEFAULT_SPACING = 50
 # Until then, samples come closer together, and each is logged and recorded.
@@ -75,3 +78,19 @@ layer_series = partial(Thinning, 0.5)
 histograms = partial(Thinning, 1.0, most=2000)
 replica_hashes = partial(Thinning, 0.25, most=500)
 graph_searches = partial(Thinning, 1.0, most=5000)
+
+
+class Spaced(Generic[T]):
+    """Keeps the first item, the latest, and evenly many between them."""
+
+    def __init__(self) -> None:
+        self.items: list[T] = []
+        self._seen, self._stride = 0, 1
+
+    def keep(self, item: T) -> None:
+        if self._seen and (self._seen - 1) % self._stride:
+            self.items.pop()  # It was there only as the latest.
+        if len(self.items) == _MOST_SPACED:
+            self.items, self._stride = self.items[::2], self._stride * 2
+        self.items.append(item)
+        self._seen += 1

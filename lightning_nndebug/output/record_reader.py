@@ -13,11 +13,11 @@ import numpy as np
 
 from lightning_nndebug.checks.causes import RULES
 from lightning_nndebug.checks.preflight.rules import Overfit
+from lightning_nndebug.core.cadence import Spaced
 from lightning_nndebug.core.diagnosis import fold
 from lightning_nndebug.core.run import APPLIED, Step
 from lightning_nndebug.errors import InputError, describe
 from lightning_nndebug.finding import Finding, Summary
-from lightning_nndebug.output.report.timeline import Spaced
 from lightning_nndebug.output.run_record import RECORD_VERSION
 from lightning_nndebug.storage import json_text
 from lightning_nndebug.storage.folders import find_record

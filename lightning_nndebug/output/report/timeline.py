@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
-from typing import Generic, TypeVar
 
 import numpy as np
 
+from lightning_nndebug.core.cadence import Spaced
 from lightning_nndebug.names import layer_of, owner
 
 PICTURED = {
@@ -16,8 +16,6 @@ PICTURED = {
 }
 ABSENT = -1.0
 IDLE = "0, none, NaN, inf"
-T = TypeVar("T")
-_MOST_COLUMNS = 64
 _MOST_ROWS_WITH_BIASES = 16
 
 
@@ -49,22 +47,6 @@ class Grid:
         """The first and the latest column, by their label. What is absent becomes NaN."""
         values = np.where(self.values == ABSENT, np.nan, self.values)
         return {f"step {self.steps[column]}": values[:, column] for column in (0, -1)}
-
-
-class Spaced(Generic[T]):
-    """Keeps the first item, the latest, and evenly many between them."""
-
-    def __init__(self) -> None:
-        self.items: list[T] = []
-        self._seen, self._stride = 0, 1
-
-    def keep(self, item: T) -> None:
-        if self._seen and (self._seen - 1) % self._stride:
-            self.items.pop()  # It was there only as the latest.
-        if len(self.items) == _MOST_COLUMNS:
-            self.items, self._stride = self.items[::2], self._stride * 2
-        self.items.append(item)
-        self._seen += 1
 
 
 class Timeline(Spaced[tuple[int, list[str], np.ndarray]]):
