@@ -10,7 +10,6 @@ from torch import Tensor
 from lightning_nndebug.backends.batch import leading_rows
 from lightning_nndebug.backends.values import computable, dense_values, whole_values
 
-DIFFERENCE = "difference"
 _CLASSIFYING = {"cross_entropy", "nll_loss"}
 _BINARY = {"binary_cross_entropy", "binary_cross_entropy_with_logits"}
 _REGRESSING = {"mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss"}
@@ -68,9 +67,8 @@ class Criterion:
         """The factor between its value and the mean over the targets."""
         if not self.is_sum:
             return 1
-        return int(self.counted.sum()) // (
-            1 if self.is_elementwise or self.has_labels else self.classes or 1
-        )
+        per_term = 1 if self.is_elementwise or self.has_labels else self.classes or 1
+        return int(self.counted.sum()) // per_term
 
     def counted_targets(self) -> Tensor:
         # A mask costs eight bytes for each element and axis.
@@ -82,9 +80,8 @@ class Criterion:
         if self.has_labels:
             return self.counted_targets()
         if not self.is_elementwise:
-            return (
-                target.movedim(min(1, target.ndim - 1), -1).reshape(-1, self.classes or 1).float()
-            )
+            classes_last = target.movedim(min(1, target.ndim - 1), -1)
+            return classes_last.reshape(-1, self.classes or 1).float()
         return target.reshape(-1, target.shape[1] if target.ndim == 2 else 1).float()
 
     def predicted_labels(self) -> tuple[Tensor, Tensor] | None:
@@ -147,33 +144,11 @@ def read_gather(args: Any, kwargs: dict[str, Any], picked: Tensor) -> Criterion 
     given = {**dict(zip(("input", "dim", "index"), args, strict=False)), **kwargs}
     axis, values = given["dim"], whole_values(picked)
     scores, labels = plain_operands(given["input"], given["index"])
-    if (
-        values is None
-        or labels.is_meta
-        or labels.shape[axis] != 1
-        or scores.ndim < 2
-        or labels.numel() * scores.shape[axis] != scores.numel()
-    ):
+    if values is None or labels.is_meta or scores.ndim < 2:
+        return None
+    if labels.shape[axis] != 1 or labels.numel() * scores.shape[axis] != scores.numel():
         return None
     return Criterion("nll_loss", scores.movedim(axis, 1), labels.squeeze(axis), -values.mean())
-
-
-def explaining(
-    criteria: list[Criterion], difference: Criterion | None, loss: float
-) -> Criterion | None:
-    """The criterion that makes up the training loss, apart from small extra terms."""
-    candidates = criteria
-    if not criteria and difference is not None and not difference.prediction.is_meta:
-        candidates = [
-            Criterion(**{**vars(difference), "name": name, "value": value})
-            for name in ("mse_loss", "l1_loss")
-            for value in [
-                getattr(F, name)(difference.prediction.float(), difference.target.float())
-            ]
-        ]
-    gaps = [(abs(c.value.item() - loss), c) for c in candidates if c.value is not None]
-    gap, closest = min(gaps, key=lambda pair: pair[0], default=(0.0, None))
-    return closest if gap <= 0.05 * abs(loss) else None
 
 
 def guessing_loss(criterion: Criterion, rows: Tensor, on_new_data: bool = False) -> float | None:

@@ -12,7 +12,6 @@ from lightning_nndebug.backends.source import calling_line
 from lightning_nndebug.backends.values import dense_values, is_dense, is_sparse, whole_values
 from lightning_nndebug.core.criteria import (
     CRITERIA,
-    DIFFERENCE,
     Criterion,
     first_predictions,
     plain_operands,
@@ -37,13 +36,8 @@ _REARRANGING = {
 _SUBTRACTING = {"sub", "subtract", "__sub__", "__rsub__"}
 _ARITHMETIC = {*_SUBTRACTING, "mul", "__mul__", "__rmul__", "div", "true_divide", "__truediv__"}
 _EXPECTS_NO_PROBABILITIES = {
-    "cross_entropy",
-    "log_softmax",
-    "logsumexp",
-    "nll_loss",
-    "kl_div",
-    "binary_cross_entropy_with_logits",
-    "ctc_loss", "log_sigmoid", "soft_margin_loss", "multilabel_soft_margin_loss",
+    "cross_entropy", "log_softmax", "logsumexp", "nll_loss", "kl_div", "ctc_loss", "log_sigmoid",
+    "binary_cross_entropy_with_logits", "soft_margin_loss", "multilabel_soft_margin_loss",
 }  # fmt: skip
 _GAUSSIAN = {"randn", "randn_like", "normal", "normal_"}
 _JOINING = {"cat", "stack"}
@@ -69,6 +63,10 @@ class Origin(NamedTuple):
     def is_data(self) -> bool:
         return bool(self.leaves) and not self.weighted
 
+    @property
+    def made_by(self) -> str | None:
+        return self.squash[0] if self.squash else None
+
 
 _CONSTANT, _WEIGHT = Origin(), Origin(weighted=True)
 _UNTRACED = Origin(frozenset({-1}), weighted=True)
@@ -80,7 +78,6 @@ class Entry:
 
     where: str
     values: Tensor
-    leaves: frozenset[int]
     channels_first: bool
     normalises: bool
     normalised_by: str | None = None
@@ -158,17 +155,20 @@ class Lineage:
     def follow(self, name: str, args: Any, kwargs: Any, result: Any, where: str | None) -> None:
         results = [args[0]] if name == "__setitem__" else operands([result], {})
         self.draws_latent |= self.uses_batch and name in _GAUSSIAN
-        if not results or copies_only_shape(name):
+        inputs = operands(args, kwargs)[: 1 if name in _SHAPE_ONLY else None] if results else []
+        if not inputs or copies_only_shape(name):
             return
-        inputs = operands(args, kwargs)[: 1 if name in _SHAPE_ONLY else None]
         origins = [self.origin(tensor) for tensor in inputs]
-        if not origins:
-            return
         leaves = frozenset().union(*(origin.leaves for origin in origins))
         weighted = any(origin.weighted for origin in origins)
         if weighted and leaves:
             self.uses_batch |= leaves != _UNTRACED.leaves
-            self._inspect(name, args, kwargs, inputs, origins, results[0], where)
+            self._note_entry(name, inputs, results[0], where)
+            if results[0].requires_grad:
+                self._note_squash(name, inputs[0], results[0], where)
+                self._note_loss(name, args, kwargs, inputs, results[0])
+            else:
+                self.counts_choices |= name == "cumsum"
         squash = None
         if name in ("softmax", "log_softmax", "sigmoid", "sigmoid_", "relu", "relu_"):
             squash = name.rstrip("_"), where
@@ -179,58 +179,51 @@ class Lineage:
             if not isinstance(tensor, nn.Parameter):
                 self._origins[tensor] = Origin(leaves, weighted, squash, widened)
 
-    def _inspect(
-        self,
-        name: str,
-        args: Any,
-        kwargs: Any,
-        inputs: list[Tensor],
-        origins: list[Origin],
-        result: Tensor,
-        where: str | None,
-    ) -> None:
-        if (name in _WEIGHING or name in _NORMALISING) and _WEIGHT in origins:
-            for tensor, origin in zip(inputs, origins, strict=True):
-                is_input = origin.is_data and tensor.is_floating_point()
-                if is_input and (values := dense_values(tensor)) is not None and values.numel():
-                    flags = name in _CHANNELS_FIRST, name in _NORMALISING
-                    self.entries.append(Entry(where or "", values, origin.leaves, *flags))
-                    self._first_output = ref(result)
+    def _note_entry(self, name: str, inputs: list[Tensor], made: Tensor, where: str | None) -> None:
+        normalises = name in _NORMALISING
+        if (name in _WEIGHING or normalises) and _WEIGHT in map(self.origin, inputs):
+            data = (t for t in inputs if self.origin(t).is_data and t.is_floating_point())
+            for values in map(dense_values, data):
+                if values is not None and values.numel():
+                    entry = Entry(where or "", values, name in _CHANNELS_FIRST, normalises)
+                    self.entries.append(entry)
+                    self._first_output = ref(made)
                     break
-        if name in _NORMALISING and self._first_output and self._first_output() is inputs[0]:
+        if normalises and self._first_output and self._first_output() is inputs[0]:
             self.entries[-1].normalised_by = where
-        if name == "embedding" and origins[0].is_data and is_dense(inputs[0]):
-            self.lookups.add((origins[0].leaves, inputs[0].shape))
-        if not result.requires_grad:
-            self.counts_choices |= name == "cumsum"
-            return
-        # Unreduced, nll_loss also serves to pick out the probability of the label.
-        is_lookup = name == "nll_loss" and result.ndim > 0
-        if self.squashed is None and not is_lookup:
-            self._note_squash(name, inputs[0], origins[0], where)
-        squash = origins[0].squash
-        if name == "gather" and squash and squash[0] == "log_softmax" and origins[-1].is_data:
-            picked = read_gather(args, kwargs, result)
-            if picked is not None:
-                picked.input_leaves, picked.target_leaves = origins[0].leaves, origins[-1].leaves
-                self.criteria.append(picked)
-        if name in CRITERIA and len(inputs) > 1:
-            if not inputs[0].requires_grad:  # The arguments were swapped, which MSE allows.
-                inputs, origins = inputs[1::-1], origins[1::-1]
-            criterion = read_criterion(name, inputs[0], inputs[1], kwargs, result)
-            if criterion.target.is_meta or inputs[0].is_complex():
+        if name == "embedding" and self.origin(inputs[0]).is_data and is_dense(inputs[0]):
+            self.lookups.add((self.origin(inputs[0]).leaves, inputs[0].shape))
+
+    def _note_loss(
+        self, name: str, args: Any, kwargs: Any, inputs: list[Tensor], result: Tensor
+    ) -> None:
+        if name == "gather" and self.origin(inputs[0]).made_by == "log_softmax":
+            if self.origin(inputs[-1]).is_data and (picked := read_gather(args, kwargs, result)):
+                self.criteria.append(self._traced(picked, inputs[0], inputs[-1]))
+        elif name in CRITERIA and len(inputs) > 1:
+            # The arguments may have been swapped, which MSE allows.
+            prediction, target = inputs[:2] if inputs[0].requires_grad else inputs[1::-1]
+            criterion = read_criterion(name, prediction, target, kwargs, result)
+            if criterion.target.is_meta or prediction.is_complex():
                 return
-            criterion.is_rectified = (origins[0].squash or [None])[0] == "relu"
-            criterion.input_leaves = origins[0].leaves
-            criterion.target_leaves = origins[1].leaves if origins[1].is_data else frozenset()
-            self.criteria.append(criterion)
+            criterion.is_rectified = self.origin(prediction).made_by == "relu"
+            self.criteria.append(self._traced(criterion, prediction, target))
             if criterion.is_elementwise:
                 self._note_broadcast(criterion.prediction, criterion.target, name)
         elif name in _ARITHMETIC and len(inputs) == 2:
-            self._note_arithmetic(name, inputs, origins)
+            self._note_arithmetic(name, inputs if inputs[0].requires_grad else inputs[::-1])
 
-    def _note_squash(self, name: str, given: Tensor, origin: Origin, where: str | None) -> None:
-        kind, place = origin.squash or (None, where)
+    def _traced(self, criterion: Criterion, prediction: Tensor, target: Tensor) -> Criterion:
+        criterion.input_leaves = self.origin(prediction).leaves
+        if self.origin(target).is_data:
+            criterion.target_leaves = self.origin(target).leaves
+        return criterion
+
+    def _note_squash(self, name: str, given: Tensor, result: Tensor, where: str | None) -> None:
+        # Unreduced, nll_loss also serves to pick out the probability of the label.
+        if self.squashed is not None or (name == "nll_loss" and result.ndim > 0):
+            return
+        kind, place = self.origin(given).squash or (None, where)
         kind = None if kind == "relu" else kind
         if name not in _EXPECTS_NO_PROBABILITIES:
             kind = kind if kind == name == "sigmoid" else None
@@ -245,33 +238,27 @@ class Lineage:
         if kind is not None:
             self.squashed = SquashedInput(place, kind, name, calling_line())
 
-    def _note_arithmetic(self, name: str, inputs: list[Tensor], origins: list[Origin]) -> None:
-        if not inputs[0].requires_grad:
-            inputs, origins = inputs[::-1], origins[::-1]
-        prediction, target = inputs
-        if target.requires_grad or not (origins[0].leaves and origins[1].leaves):
+    def _note_arithmetic(self, name: str, inputs: list[Tensor]) -> None:
+        """The prediction comes first."""
+        origins = [self.origin(tensor) for tensor in inputs]
+        if inputs[1].requires_grad or not (origins[0].leaves and origins[1].leaves):
             return
-        if prediction.is_nested != target.is_nested or any(map(is_sparse, inputs)):
+        if inputs[0].is_nested != inputs[1].is_nested or any(map(is_sparse, inputs)):
             return
-        inputs = [*plain_operands(prediction, target)]
-        prediction, target = inputs
+        prediction, target = plain = plain_operands(*inputs)
         if target.is_meta:
             return
-        wider = max((0, 1), key=lambda side: inputs[side].ndim)
+        wider = int(target.ndim > prediction.ndim)
         # Equal ranks, or a new inner axis, are how people ask for all pairs on purpose.
-        pairwise = origins[wider].widened and inputs[wider].shape[-1] > 1
+        pairwise = origins[wider].widened and plain[wider].shape[-1] > 1
         if prediction.ndim != target.ndim and not pairwise:
-            self._note_broadcast(prediction, target)
+            self._note_broadcast(prediction, target, None)
         is_real = not (prediction.is_complex() or target.is_complex())
         is_error = name in _SUBTRACTING and origins[1].is_data and is_real
         if is_error and prediction.shape == target.shape:
-            self.difference = Criterion(DIFFERENCE, prediction, target)
-            self.difference.input_leaves = origins[0].leaves
-            self.difference.target_leaves = origins[1].leaves
+            self.difference = self._traced(Criterion("difference", *plain), *inputs)
 
-    def _note_broadcast(
-        self, prediction: Tensor, target: Tensor, criterion: str | None = None
-    ) -> None:
+    def _note_broadcast(self, prediction: Tensor, target: Tensor, criterion: str | None) -> None:
         shapes = tuple(prediction.shape), tuple(target.shape)
         if prediction.is_meta or shapes[0] == shapes[1]:
             return

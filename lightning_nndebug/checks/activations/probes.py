@@ -42,13 +42,10 @@ def summarise(samples: list[Tensor]) -> tuple[dict[str, np.ndarray], list[np.nda
     # In float64 the variance of float32 values survives a large mean.
     wide = [part.astype(float) for part in parts]
     ones = np.ones(max(map(len, wide)))  # A dot product with these is the fastest sum.
-    sums = np.array(
-        [
-            (w.dot(ones[: len(w)]), w.dot(w), np.count_nonzero(p == 0), len(w))
-            for w, p in zip(wide, parts, strict=True)
-        ]
-    )
-    mean, square, zeros = sums.T[:3] / sums.T[3]
+    pairs = zip(wide, parts, strict=True)
+    sums = [(w.dot(ones[: len(w)]), w.dot(w), np.count_nonzero(p == 0), len(w)) for w, p in pairs]
+    totals = np.array(sums).T
+    mean, square, zeros = totals[:3] / totals[3]
     std = np.sqrt(np.maximum(square - mean * mean, 0)) * (low != high)
     return {"mean": mean, "std": std, "min": low, "max": high, "zeros": zeros}, parts
 
@@ -103,10 +100,9 @@ class ActivationProbe(Probe):
             if not forward.lineage.origin(found).weighted:
                 self._seen.data_layers.add(name)
             self._matrix_layers[name] = any(
-                p is not None
-                and is_matrix(unpacked_shape(p))
-                and not is_zero(self.fit.backend.local(p))
+                is_matrix(unpacked_shape(p)) and not is_zero(self.fit.backend.local(p))
                 for p in private.own_parameters(module).values()
+                if p is not None
             )
 
     def end_forward(self, forward: ForwardPass) -> None:
@@ -128,10 +124,8 @@ class ActivationProbe(Probe):
         with np.errstate(all="ignore"):
             statistics, parts = summarise(list(samples.values()))
         self._values = dict(zip(samples, parts, strict=True))
-        matrices = np.array(
-            [self._matrix_layers[layer_of(s)] and len(v) > 1 for s, v in samples.items()]
-        )
-        self._seen.latest = LayerStatistics(list(samples), matrices, **statistics)
+        matrices = [self._matrix_layers[layer_of(s)] and len(v) > 1 for s, v in samples.items()]
+        self._seen.latest = LayerStatistics(list(samples), np.array(matrices), **statistics)
         self._seen.first = self._seen.first or self._seen.latest
         self.facts.touch(Activations)
 

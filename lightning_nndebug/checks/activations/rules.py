@@ -78,12 +78,7 @@ def _spreads(run: Run, seen: LayerStatistics) -> dict[str, float]:
     explains=(*DOWNSTREAM, "dead-units", "weights-frozen", "no-gradient"),
 )  # fmt: skip
 def activation_scale(
-    run: Run,
-    learning: Learning,
-    targets: Targets,
-    graph: Graph,
-    activations: Activations,
-    limits: Thresholds,
+    learning: Learning, targets: Targets, graph: Graph, activations: Activations, limits: Thresholds
 ) -> Finding | None:
     """Activations collapse, or grow or shrink steadily through depth.
 
@@ -99,22 +94,16 @@ def activation_scale(
         A trained classifier that is confidently wrong on new labels. Layers that start at zero
         on purpose are recognised.
     """
-    loss = learning.progress
+    run, loss = learning.run, learning.progress
     first, now = (_spreads(run, a) for a in (activations.first, activations.latest) if a)
     # A model that already beats guessing has shown that its scales work.
-    is_trained = run.resumed or bool(loss and loss.began_trained)
-    found = (
-        None
-        if is_trained or not loss
-        else _through_depth(first, limits) or _outputs(learning.objective, targets, loss, first)
-    )
-    if found is not None:
-        return replace(found, derived=has_runaway_state(graph, activations))
+    if loss and not (run.resumed or loss.began_trained):
+        found = _through_depth(first, limits) or _outputs(learning.objective, targets, loss, first)
+        if found is not None:
+            return replace(found, derived=has_runaway_state(graph, activations))
     flat = [site for site, std in now.items() if std < limits.min_activation_std]
     # What follows a zero-initialised layer is constant too, until the first updates.
-    if not flat or run.age < 9 or (loss is not None and not loss.track.typical[-1].rate):
-        return None
-    if loss is not None and loss.fall > 0.1:
+    if not flat or run.age < 9 or (loss and (not loss.track.typical[-1].rate or loss.fall > 0.1)):
         return None
     return Finding(
         where=layer_of(flat[0]),

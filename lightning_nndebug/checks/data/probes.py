@@ -19,27 +19,6 @@ _MOST_CLASSES = 100
 _ROWS_FOR_A_LEAK = 48
 
 
-def describe_input(entry: Entry, has_new_norm: bool = False) -> Input | None:
-    # On the host, since the end of a forward pass is when a device is fullest.
-    values = leading_rows(entry.values, _MOST_ELEMENTS).cpu().float()
-    if not values.isfinite().all():
-        return None
-    columns = values.movedim(1, -1) if entry.channels_first else values
-    column_squares = columns.reshape(-1, columns.shape[-1]).square().mean(0)
-    centred = values - (values.mean(0) if len(values) > 1 else values.mean())
-    low, high = values.aminmax()
-    return Input(
-        entry.where,
-        low=low.item(),
-        high=high.item(),
-        rms=column_squares.mean().sqrt().item(),
-        largest_column=column_squares.max().sqrt().item(),
-        spread=centred.abs().max().item(),
-        sample_norm=values.flatten(1).norm(dim=1).mean().item(),
-        is_renormalised=has_new_norm and bool(column_squares.max() < 25 * column_squares.median()),
-    )
-
-
 def _answers(criterion: Criterion) -> Tensor | None:
     """One target per sample, as a column; for classes, their indicators as well."""
     target = criterion.target
@@ -70,30 +49,33 @@ class InputProbe(Probe):
         if forward.lineage.uses_batch:
             self.facts.touch(Inputs)
         criteria = supervised(forward)
-        for where, entry in list(entries.items())[-8:]:
-            seen = (
-                None
-                if entry.normalises
-                else describe_input(entry, self._is_new(entry.normalised_by))
-            )
-            if seen is not None:
-                self._merge(seen)
-            # A side task, such as telling the domain, may well be that easy.
-            answers = (
-                _answers(criteria[0])
-                if len(forward.lineage.criteria) <= len(criteria) == 1
-                else None
-            )
-            values = torch.atleast_2d(entry.values)
-            # A fit of one or two features may well be exact.
-            tabular = 3 <= values.shape[1:].numel() <= _MOST_COLUMNS
-            if answers is not None and tabular and len(values) == len(answers):
-                self._correlate(
-                    where,
-                    values[:256].flatten(1).cpu().double(),
-                    answers[:256].cpu().double(),
-                    entry.values.ndim > 2,
-                )
+        # A side task, such as telling the domain, may well be that easy.
+        is_only_task = len(forward.lineage.criteria) <= len(criteria) == 1
+        for entry in list(entries.values())[-8:]:
+            if not entry.normalises:
+                self._measure(entry)
+            if is_only_task and (pooled := self._pool(entry, criteria[0])):
+                self._find_leak(entry, *pooled)
+
+    def _measure(self, entry: Entry) -> None:
+        # On the host, since the end of a forward pass is when a device is fullest.
+        values = leading_rows(entry.values, _MOST_ELEMENTS).cpu().float()
+        if not values.isfinite().all():
+            return
+        columns = values.movedim(1, -1) if entry.channels_first else values
+        squares = columns.reshape(-1, columns.shape[-1]).square().mean(0)
+        centred = values - (values.mean(0) if len(values) > 1 else values.mean())
+        low, high = map(float, values.aminmax())
+        has_new_norm = self._is_new(entry.normalised_by)
+        is_renormalised = has_new_norm and bool(squares.max() < 25 * squares.median())
+        first = Input(entry.where, is_renormalised=is_renormalised)
+        seen = self.facts[Inputs].layers.setdefault(entry.where, first)
+        seen.low, seen.high = min(seen.low, low), max(seen.high, high)
+        seen.spread = max(seen.spread, centred.abs().max().item())
+        seen.sample_norm = max(seen.sample_norm, values.flatten(1).norm(dim=1).mean().item())
+        # The smallest, so that one outlier is not taken for the scale of the data.
+        seen.rms = min(seen.rms, squares.mean().sqrt().item())
+        seen.largest_column = min(seen.largest_column, squares.max().sqrt().item())
 
     def _is_new(self, name: str | None) -> bool:
         """Pretrained statistics belong to the scale on which they were taken."""
@@ -103,26 +85,23 @@ class InputProbe(Probe):
         seen = getattr(module, "num_batches_tracked", None)
         return seen is None or int(seen) <= self.run.step + 1 + (self.fit.accumulation or 1)
 
-    def _merge(self, seen: Input) -> None:
-        known = self.facts[Inputs].layers.setdefault(seen.where, seen)
-        known.low, known.high = min(known.low, seen.low), max(known.high, seen.high)
-        known.spread = max(known.spread, seen.spread)
-        known.sample_norm = max(known.sample_norm, seen.sample_norm)
-        # The smallest, so that one outlier is not taken for the scale of the data.
-        known.rms = min(known.rms, seen.rms)
-        known.largest_column = min(known.largest_column, seen.largest_column)
-
-    def _correlate(self, where: str, values: Tensor, answers: Tensor, in_sequence: bool) -> None:
-        pairs = self._pairs.setdefault(where, [])
-        if pairs and (pairs[0][0].shape[1], pairs[0][1].shape[1]) != (
-            values.shape[1],
-            answers.shape[1],
-        ):
-            return
-        pairs.append((values, answers))
+    def _pool(self, entry: Entry, criterion: Criterion) -> tuple[Tensor, Tensor] | None:
+        """This layer's inputs so far and their answers, once there are enough rows."""
+        values, answers = torch.atleast_2d(entry.values), _answers(criterion)
+        # A fit of one or two features may well be exact.
+        is_tabular = 3 <= values.shape[1:].numel() <= _MOST_COLUMNS
+        if answers is None or not is_tabular or len(values) != len(answers):
+            return None
+        pair = values[:256].flatten(1).cpu().double(), answers[:256].cpu().double()
+        pairs = self._pairs.setdefault(entry.where, [])
+        if pairs and [side.shape[1] for side in pairs[0]] != [side.shape[1] for side in pair]:
+            return None
+        pairs.append(pair)
         columns, wanted = (torch.cat(side) for side in zip(*pairs, strict=True))
-        if len(columns) < _ROWS_FOR_A_LEAK:
-            return
+        return (columns, wanted) if len(columns) >= _ROWS_FOR_A_LEAK else None
+
+    def _find_leak(self, entry: Entry, columns: Tensor, wanted: Tensor) -> None:
+        inputs, where, in_sequence = self.facts[Inputs], entry.where, entry.values.ndim > 2
         # A class with a few members matches some sparse column by chance.
         enough = (wanted != wanted.mode(0).values).sum(0) >= 12
         # Target encoding leaks on rare categories: it copies the target in those rows only.
@@ -136,8 +115,8 @@ class InputProbe(Probe):
         strengths *= (errors[0] < 1e-6) | (errors[0] < errors[1] / 10)
         if copies.max() > 0.6:
             column = int(copies.argmax())
-            leak = Column(where, column, float(products[column, 0]), in_sequence, is_copy=True)
-            self.facts[Inputs].leaking_column = leak
+            correlation = float(products[column, 0])
+            inputs.leaking_column = Column(where, column, correlation, in_sequence, is_copy=True)
             return
         # One indicator proves a leak only if the other classes have theirs too.
         by_answer, column_of = strengths.max(0)
@@ -146,9 +125,7 @@ class InputProbe(Probe):
         if len(indicators) > 1 and indicators.min() > by_answer[0]:
             best = 1 + int(by_answer[1:].argmax())
             by_answer[best] = indicators.min()
-        known = self.facts[Inputs].leaking_column
-        if known is None or known.where == where or by_answer[best] > known.correlation:
-            self.facts[Inputs].leaking_column = Column(
-                where, int(column_of[best]), float(by_answer[best]), in_sequence
-            )
+        known, correlation = inputs.leaking_column, float(by_answer[best])
+        if known is None or known.where == where or correlation > known.correlation:
+            inputs.leaking_column = Column(where, int(column_of[best]), correlation, in_sequence)
         self.facts.touch(Inputs)

@@ -65,7 +65,7 @@ def _row_bytes(tensor: Tensor, count: int) -> list[bytes] | None:
     return None if values is None else _sampled_bytes(values[:count])
 
 
-def row_hashes(batch: Any) -> list[int]:
+def _row_hashes(batch: Any) -> list[int]:
     """One hash per sample. Trailing zeros are left out, so that padding does not matter."""
     count = _row_count(batch)
     found = [tensor for tensor in all_tensors(batch) if tensor.ndim and tensor.numel()]
@@ -81,7 +81,7 @@ def row_hashes(batch: Any) -> list[int]:
     return [hasher.intdigest() for hasher in hashers]
 
 
-def can_coincide(batch: Any) -> bool:
+def _can_coincide(batch: Any) -> bool:
     """Whether the rows take so few values that two independent samples may be equal."""
     floats = (dense_values(t) for t in all_tensors(batch) if t.is_floating_point() and t.ndim)
     firsts = (values[:64] for values in floats if values is not None and values.numel())
@@ -116,13 +116,14 @@ class RepeatProbe(Probe):
         self._first_epoch_rows = 0
         self._previous: Callable[[], Tensor | None] = lambda: None
         self._can_coincide = True
+        self._validation: ValidationRows | None = ValidationRows()  # None after the first one.
 
     def on_batch(self, batch: Batch) -> None:
         data, repeats = batch.data, self.facts[Repeats]
         key: tuple[int, ...] = ()
         if not self.run.epochs:
-            self._can_coincide = self._can_coincide and can_coincide(data)
-            hashes = row_hashes(data)
+            self._can_coincide = self._can_coincide and _can_coincide(data)
+            hashes = _row_hashes(data)
             self._rows.update(hashes)
             self._first_epoch_rows += len(hashes)
             # The same rows in another order are the same batch.
@@ -149,23 +150,22 @@ class RepeatProbe(Probe):
         self._epoch_batches.clear()
 
     def begin_evaluation_batch(self, batch: EvaluationBatch) -> None:
-        rows = self.facts[ValidationRows]
-        is_wanted = batch.stage != "test" and not rows.is_complete
-        if is_wanted and self._rows and rows.validation_rows < _VALIDATION_ROWS:
-            hashes = row_hashes(batch.data)
+        rows = self._validation if batch.stage != "test" and self._rows else None
+        if rows is not None and rows.validation_rows < _VALIDATION_ROWS:
+            hashes = _row_hashes(batch.data)
             rows.validation_rows += len(hashes)
             rows.shared_rows += sum(row in self._rows for row in hashes)
 
     def end_evaluation(self, evaluation: Evaluation) -> None:
-        rows = self.facts[ValidationRows]
-        if rows.is_complete or not rows.validation_rows:
+        rows = self._validation
+        if rows is None or not rows.validation_rows:
             return
-        rows.is_complete = True
+        self._validation = None
         if self._can_coincide:
             rows.duplicate_share = 1 - len(self._rows) / self._first_epoch_rows
         size = self.run.plan.dataset_size
         rows.coverage = min(1.0, self._first_epoch_rows / size) if size else 1.0
-        self.facts.touch(ValidationRows)
+        self.facts.put(rows)
 
 
 class FingerprintProbe(Probe):

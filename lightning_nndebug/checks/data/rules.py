@@ -1,6 +1,7 @@
 """Inputs, targets and batches."""
 
 from dataclasses import dataclass, field
+from math import inf
 from typing import Any, NamedTuple
 
 from lightning_nndebug.backends.capability import Capability
@@ -31,13 +32,24 @@ class Input:
     """
 
     where: str
-    low: float
-    high: float
-    rms: float
-    largest_column: float
-    spread: float
-    sample_norm: float
-    is_renormalised: bool
+    low: float = inf
+    high: float = -inf
+    rms: float = inf
+    largest_column: float = inf
+    spread: float = 0.0
+    sample_norm: float = 0.0
+    is_renormalised: bool = False
+
+    @property
+    def is_faint(self) -> bool:
+        """Whether the samples differ by next to nothing, in themselves or beside an offset."""
+        is_dwarfed = self.sample_norm < 0.5 or self.spread < 0.03 * self.rms
+        return self.spread < 0.01 or (self.spread < 0.1 and is_dwarfed)
+
+    @property
+    def evidence(self) -> dict[str, Any]:
+        """As coarse as the message, since the extremes are values of the data."""
+        return {k: float(f"{v:.3g}") if isinstance(v, float) else v for k, v in vars(self).items()}
 
 
 class Column(NamedTuple):
@@ -95,7 +107,6 @@ class ValidationRows(Fact):
     coverage: float = 1.0
     validation_rows: int = 0
     shared_rows: int = 0
-    is_complete: bool = False
 
 
 @rule(
@@ -121,10 +132,9 @@ def input_scale(
         first layer.
     """
     layers = [inputs.layers[name] for name in run.not_ignored(inputs.layers)]
+    most = limits.max_input_scale
     for seen in layers:
-        is_large = (
-            seen.rms > limits.max_input_scale or seen.largest_column > 4 * limits.max_input_scale
-        )
+        is_large = seen.rms > most or seen.largest_column > 4 * most
         if is_large and not seen.is_renormalised:
             pixels = seen.low >= 0 and 200 < seen.high <= 255
             return Finding(
@@ -135,12 +145,11 @@ def input_scale(
                 fix="Divide the pixels by 255, then subtract the mean and divide by the std."
                 if pixels
                 else "Standardise each column with the training set's mean and std.",
-                evidence=_rounded(seen),
+                evidence=seen.evidence,
             )
     # One faint input among several is a matter of weighting, not of preprocessing.
-    faint = list(filter(_is_faint, layers))
-    if layers and len(faint) == len(layers) and not graph.embeds and run.age >= 9:
-        seen = faint[0]
+    if layers and all(seen.is_faint for seen in layers) and not graph.embeds and run.age >= 9:
+        seen = layers[0]
         return Finding(
             where=seen.where or None,
             message=f"The inputs hardly differ: they range from {seen.low:.3g} to {seen.high:.3g}, "
@@ -148,35 +157,19 @@ def input_scale(
             fix="Look for a second division by 255 (ToTensor already divides), then standardise."
             if seen.spread
             else "Every sample is the same. Check that the dataset uses its index.",
-            evidence=_rounded(seen),
+            evidence=seen.evidence,
         )
-    return _unreachable_targets(learning, targets, limits)
+    return _unreachable_targets(learning, targets.rms, limits)
 
 
-def _rounded(seen: Input) -> dict[str, Any]:
-    """As coarse as the message, since the extremes are values of the data."""
-    return {k: float(f"{v:.3g}") if isinstance(v, float) else v for k, v in vars(seen).items()}
-
-
-def _is_faint(seen: Input) -> bool:
-    """Whether the samples differ by next to nothing, in themselves or beside a common offset."""
-    is_dwarfed = seen.sample_norm < 0.5 or seen.spread < 0.03 * seen.rms
-    return seen.spread < 0.01 or (seen.spread < 0.1 and is_dwarfed)
-
-
-def _unreachable_targets(
-    learning: Learning, targets: Targets, limits: Thresholds
-) -> Finding | None:
-    (run, objective, _), scale = learning, targets.rms
-    if objective.classes or scale < 10 * limits.max_input_scale or run.age < 99:
+def _unreachable_targets(learning: Learning, scale: float, limits: Thresholds) -> Finding | None:
+    if learning.objective.classes or scale < 10 * limits.max_input_scale or learning.run.age < 99:
         return None
     loss = learning.stalled
+    if not (loss and loss.baseline) or loss.fall > 0.5:
+        return None
     # One outlier among the targets does not raise the first loss.
-    if (
-        not (loss and loss.baseline)
-        or min(loss.start, loss.now) < 2 * loss.baseline
-        or loss.fall > 0.5
-    ):
+    if min(loss.start, loss.now) < 2 * loss.baseline:
         return None
     return Finding(
         message=f"The targets have a root mean square of {scale:.3g}, which the outputs do not "
@@ -233,15 +226,11 @@ def constant_target(objective: Objective, targets: Targets) -> Finding | None:
 
 
 @rule(
-    "target-leak",
-    "data",
-    "heuristic",
-    needs=(Targets,),
-    harms=False,
+    "target-leak", "data", "heuristic", needs=(Targets,), harms=False,
     searches=(Inputs, ValidationRows),
-)
+)  # fmt: skip
 def target_leak(
-    run: Run, learning: Learning, inputs: Inputs, repeats: Repeats, rows: ValidationRows
+    run: Run, learning: Learning, inputs: Inputs, repeats: Repeats, rows: ValidationRows | None
 ) -> Finding | None:
     """The answer is among the inputs, or validation rows are training rows.
 
@@ -256,8 +245,7 @@ def target_leak(
         A feature that truly is that good. Copies that were augmented at random, and a label
         among tokens, are missed.
     """
-    leak = inputs.leaking_column
-    loss = learning.progress
+    leak, loss = inputs.leaking_column, learning.progress
     is_used = bool(loss and loss.baseline and loss.now < 0.1 * loss.baseline)
     is_repeat = leak and (leak.is_copy or leak.correlation > 0.995)
     # Recalling an early value of a sequence is a task, and may be a hard one.
@@ -270,18 +258,17 @@ def target_leak(
             fix="Remove the target, and anything computed from it, from the features.",
             evidence={"column": column, "correlation": correlation},
         )
-    if not rows.is_complete or run.plan.repeats_on_purpose:
+    if rows is None or run.plan.repeats_on_purpose:
         return None
     share = min(1.0, rows.shared_rows / rows.validation_rows / rows.coverage)
     # Where training rows coincide among themselves, some validation rows must as well.
     if rows.shared_rows < 5 or share < 0.1 + 2 * rows.duplicate_share / rows.coverage:
         return None
-    counts = {name: value for name, value in vars(rows).items() if name != "is_complete"}
     return Finding(
         message=f"{rows.shared_rows} of {rows.validation_rows} validation rows are also training "
         "rows, so the validation score is too good.",
         fix="Split the data once, before any oversampling, and give each loader its own part.",
-        evidence={**vars(repeats), **counts, "estimated_share": share},
+        evidence={**vars(repeats), **vars(rows), "estimated_share": share},
     )
 
 

@@ -92,20 +92,15 @@ class ValidationModeProbe(Probe):
         self._exit = ExitStack()
         self._active: dict[str, None] = {}
         self._draws: Counter[tuple[str | None, str | None]] = Counter()
-        self._watching = self._done = False
-        self._error: Exception | None = None
+        self._forward: ForwardPass | None = None
+        # An error is raised after the batch, since at once it would be raised in the user's step.
+        self._errors: dict[Probe, Exception] = {}
 
     def begin_evaluation_batch(self, batch: EvaluationBatch) -> None:
-        if self._done:
-            return
-        self._done = self._watching = True
-        interests = [(self, Interest(functions=DROPOUT_FUNCTIONS | _MASK_FUNCTIONS))]
-        self._forward = ForwardPass(Names(self.fit.model), None, interests, self._note)
-        self._exit.enter_context(self._forward)
-
-    def _note(self, probe: Probe, error: Exception) -> None:
-        """Raised after the batch, since here it would be raised in the user's step."""
-        self._error = error
+        if self._forward is None:
+            interests = [(self, Interest(functions=DROPOUT_FUNCTIONS | _MASK_FUNCTIONS))]
+            forward = ForwardPass(Names(self.fit.model), None, interests, self._errors.__setitem__)
+            self._forward = self._exit.enter_context(forward)
 
     def on_function(
         self, forward: ForwardPass, name: str, args: Any, kwargs: Any, result: Any
@@ -119,24 +114,21 @@ class ValidationModeProbe(Probe):
             self._draws[forward.where, fingerprint(args[:1])] += 1
 
     def end_evaluation_batch(self, batch: EvaluationBatch) -> None:
-        if not self._watching:
+        if self._forward is None or ValidationMode in self.facts.measured:
             return
         self.close()
-        if self._error is not None:
-            raise self._error
+        if self._errors:
+            raise self._errors[self]
         for name, module in self.fit.modules.items():
             if module.training and acts_in_training_only(module):
                 self._active[name] = None
         # Several draws for one input are Monte Carlo dropout, which does not excuse BatchNorm.
         is_sampling = max(self._draws.values(), default=0) > 2
         is_sampling |= self._forward.ran_compiled  # Which hides the draws.
-        active = [
-            name
-            for name in self._active
-            if not is_sampling or isinstance(self.fit.modules.get(name), BatchNorm)
-        ]
+        active = list(self._active)
+        if is_sampling:
+            active = [name for name in active if isinstance(self.fit.modules.get(name), BatchNorm)]
         self.facts.put(ValidationMode(active))
 
     def close(self) -> None:
-        self._watching = False
         self._exit.close()

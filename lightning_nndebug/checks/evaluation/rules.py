@@ -63,7 +63,6 @@ def eval_mode(
         Dropout switched off through eval mode on purpose. Frozen modules, single frozen
         BatchNorm layers and several Monte Carlo draws for one input are recognised.
     """
-    received = flow.received
     active = run.not_ignored(mode.active)
     if active:
         return Finding(
@@ -76,10 +75,8 @@ def eval_mode(
     idle = [*wiring.idle_layers, *sorted(graph.idle_dropout)]
     for root in run.not_ignored(wiring.eval_roots):
         layers = [name for name in idle if is_within(name, root)]
-        matrices = {
-            n: p for n, p in wiring.parameters.items() if p.is_matrix and is_within(n, root)
-        }
-        trained = sum(p.size for n, p in matrices.items() if p.trainable and n in received)
+        matrices = {name: p for name, p in wiring.matrices.items() if is_within(name, root)}
+        trained = sum(p.size for n, p in matrices.items() if p.trainable and n in flow.received)
         # Adapters on a frozen base, or a few unfrozen blocks, leave it in eval mode on purpose.
         if layers and trained > 0.5 * sum(p.size for p in matrices.values()):
             return Finding(
@@ -131,9 +128,8 @@ def validation_not_finite(
     names.sort(key=lengths.__getitem__)
     severity: Severity = "error" if lengths[names[0]] == min(lengths.values()) else "warning"
     sentences = [f"In validation, {some([f'{name} is {losses[name]}' for name in names])}."]
-    finite_at = [step for step, _ in validation.losses]
-    if finite_at and finite_at[-1] < run.step:
-        sentences.append(f"The validation loss was last finite at step {finite_at[-1]}.")
+    if validation.losses and (finite_at := validation.losses[-1][0]) < run.step:
+        sentences.append(f"The validation loss was last finite at step {finite_at}.")
     if _training_is_ruined(run, nans):
         severity = "info"
         sentences.append("Training is not finite either.")

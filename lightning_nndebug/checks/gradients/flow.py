@@ -119,9 +119,8 @@ def no_gradient(
         return replace(_zero(zero), derived=_is_held_at_zero(weights))
     if run.is_rehearsal:
         return None
-    idle = [
-        n for n, seen in absent.items() if seen.steps >= _SAMPLES_FOR_UNUSED and n not in on_purpose
-    ]
+    idle = [name for name, seen in absent.items() if seen.steps >= _SAMPLES_FOR_UNUSED]
+    idle = [name for name in idle if name not in on_purpose]
     has_matrix = any(parameters[name].is_matrix for name in idle)
     return _unused(wiring, graph, gradients, idle) if has_matrix else None
 
@@ -145,12 +144,9 @@ def _cut(graph: Graph, name: str) -> str | None:
 def _blocks_the_input(wiring: Wiring, graph: Graph, zero: list[str]) -> bool:
     """Whether the zeros include the first trainable layer, which no router can leave idle."""
     order = graph.order
-    matrices = [
-        name
-        for name, p in wiring.parameters.items()
-        if p.trainable and p.is_matrix and p.in_optimizer and (owner(name) in order or not order)
-    ]
-    first = min(matrices, key=lambda name: order.get(owner(name), 0), default=None)
+    trained = [name for name, p in wiring.matrices.items() if p.trainable and p.in_optimizer]
+    called = [name for name in trained if owner(name) in order or not order]
+    first = min(called, key=lambda name: order.get(owner(name), 0), default=None)
     return first in zero
 
 
@@ -216,11 +212,7 @@ def not_in_optimizer(run: Run, wiring: Wiring, flow: GradientFlow) -> Finding | 
         been replaced. A module in eval mode that is left out whole, such as a perceptual loss, is
         information only.
     """
-    names = run.not_ignored(
-        name
-        for name, p in wiring.parameters.items()
-        if p.trainable and not p.in_optimizer and name in flow.received
-    )
+    names = run.not_ignored(name for name in wiring.left_out if name in flow.received)
     # In 16 bits, a gain may stay as it is while all around it moves.
     names = [name for name in names if name not in wiring.updated_by_hand]
     if len(names) <= len(wiring.updated_by_hand):
@@ -262,11 +254,11 @@ def gradients_not_zeroed(run: Run, flow: GradientFlow) -> Finding | None:
     False alarms:
         None known. Accumulating over several batches before one step is not reported.
     """
-    piled_up, received = flow.piled_up, flow.received
+    piled_up = flow.piled_up
     names = run.not_ignored(name for name, count in piled_up.items() if count >= 3)
     if not names:
         return None
-    is_partial = len(piled_up) < len(received)
+    is_partial = len(piled_up) < len(flow.received)
     which = f" of {counted(len(names), 'tensor')} ({some(names)})" if is_partial else ""
     return Finding(
         severity="error",

@@ -50,7 +50,7 @@ class GradientProbe(Probe):
                 continue
             absent = gradients.absent.setdefault(name, NoGradient())
             absent.is_none &= norms[name] is None
-            # At a rate of zero, a layer behind a zero-initialised one cannot be expected to wake.
+            # At a learning rate of zero, a layer behind a zero-initialised one cannot wake.
             absent.steps += absent.is_none or step.rate != 0
         self.facts.touch(Gradients)
 

@@ -68,11 +68,9 @@ class Matrices(NamedTuple):
         Biases are left out: one that a normalisation cancels gets only rounding noise.
         """
         parameters, order = self.wiring.parameters, self.graph.order
-        found = {
-            n: v for n, v in sample.items() if v and n in parameters and parameters[n].is_matrix
-        }
-        names = sorted(self.run.not_ignored(found), key=lambda name: order.get(owner(name), -1))
-        return {name: found[name] for name in names}
+        names = [n for n, v in sample.items() if v and n in parameters and parameters[n].is_matrix]
+        names.sort(key=lambda name: order.get(owner(name), -1))
+        return {name: sample[name] or 0.0 for name in self.run.not_ignored(names)}
 
     def lasting(self, test: _Test) -> Iterator[tuple[list[str], dict[str, float], bool]]:
         """Per optimizer: the tensors that failed the test lately, and whether they did at first."""
@@ -116,7 +114,7 @@ def _is_through_time(finding: Finding) -> bool:
     explains=("weights-frozen",), provisional=True, disproved=_is_through_time,
 )  # fmt: skip
 def vanishing_gradient(
-    run: Run, learning: Learning, matrices: Matrices, forgotten: ForgottenStart, limits: Thresholds
+    learning: Learning, matrices: Matrices, forgotten: ForgottenStart, limits: Thresholds
 ) -> Finding | None:
     """The gradient shrinks to nothing on its way to the early layers.
 
@@ -141,17 +139,11 @@ def vanishing_gradient(
 
     def vanished(norms: dict[str, float]) -> list[str]:
         tiny = [n for n, norm in norms.items() if matrices.rms(n, norm) < limits.min_gradient]
-        ratio = _early_over_late(norms)
+        ratio, most = _early_over_late(norms), limits.max_depth_ratio
         # Adam makes up for a slope through depth until the gradient falls under its epsilon.
-        is_steep = ratio < 1 / limits.max_depth_ratio and (
-            is_stalled or ratio < limits.max_depth_ratio**-2.5
-        )
+        is_steep = ratio < 1 / most and (is_stalled or ratio < most**-2.5)
         if len(norms) >= 4 and is_steep and trend(list(norms.values())) > 0.7:
-            return [
-                n
-                for n, norm in norms.items()
-                if norm < max(norms.values()) / limits.max_depth_ratio
-            ]
+            return [name for name, norm in norms.items() if norm < max(norms.values()) / most]
         # Residual branches behind a gain near zero get little, and the first layer all it needs.
         is_general = len(tiny) > len(norms) / 2 and next(iter(norms)) in tiny
         return tiny if is_stalled and is_general else []
@@ -167,16 +159,14 @@ def vanishing_gradient(
             evidence={"norms": dict(list(norms.items())[:40]), "ratio": _early_over_late(norms)},
             derived=not born,
         )
-    return _through_time(run, learning, matrices, forgotten)
+    return _through_time(learning, matrices.graph.recurrent, forgotten.length)
 
 
-def _through_time(
-    run: Run, learning: Learning, matrices: Matrices, forgotten: ForgottenStart
-) -> Finding | None:
-    progress, length, layers = learning.stalled, forgotten.length, matrices.graph.recurrent
+def _through_time(learning: Learning, layers: set[str], length: int | None) -> Finding | None:
+    progress = learning.stalled
     if not (progress and progress.baseline and length and layers) or progress.beats_guessing:
         return None
-    if progress.track.count < verdict_step(run, 150, 0.3, 2000):
+    if progress.track.count < verdict_step(learning.run, 150, 0.3, 2000):
         return None
     return Finding(
         where=common_prefix(layers),
@@ -210,12 +200,6 @@ def exploding_gradient(
     False alarms:
         None known. A loss that is summed or in large units is allowed for.
     """
-    return find_explosion(learning, matrices, activations, limits)
-
-
-def find_explosion(
-    learning: Learning, matrices: Matrices, activations: Activations, limits: Thresholds
-) -> Finding | None:
     loss, stuck = learning.progress, learning.stalled
     # A summed loss, or one in large units, scales every gradient alike.
     unit = max(1.0, abs(loss.start) / 10) if loss is not None else 1.0
@@ -225,9 +209,8 @@ def find_explosion(
         if runs_away:
             large = [name for name, norm in norms.items() if norm > limits.max_gradient]
             return [name for name in large if owner(name) in matrices.graph.recurrent] or large
-        huge = [
-            n for n, norm in norms.items() if matrices.rms(n, norm) > limits.max_gradient * unit
-        ]
+        limit = limits.max_gradient * unit
+        huge = [name for name, norm in norms.items() if matrices.rms(name, norm) > limit]
         ratio = _early_over_late(norms)
         most = limits.max_depth_ratio * (1 if stuck else 10)
         # A sound recurrence damps its gradient, so less than that shows too much gain.

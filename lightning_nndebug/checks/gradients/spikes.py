@@ -102,7 +102,8 @@ def gradient_spike(
     """
     found: list[Finding | None] = []
     for track in run.tracks:
-        found += _skipped(spike, track, limits), _applied(run, objective, nans, track, limits)
+        found.append(_skipped(spike.capture, track, limits))
+        found.append(_applied(run, objective, nans, track, limits))
     return max(filter(None, found), key=lambda finding: finding.is_alarm, default=None)
 
 
@@ -117,14 +118,10 @@ def _batch_share(plan: Plan, step: Step) -> float:
 def _applied(
     run: Run, objective: Objective, nans: NonFinite, track: Track, limits: Thresholds
 ) -> Finding | None:
-    found = max(
-        _spikes(run, track, limits),
-        key=lambda pair: pair[0].norm * _batch_share(run.plan, pair[0]),
-        default=None,
-    )
-    if found is None:
+    spikes = list(_spikes(run, track, limits))
+    if not spikes:
         return None
-    step, usual = found
+    step, usual = max(spikes, key=lambda pair: pair[0].norm * _batch_share(run.plan, pair[0]))
     clipped = run.plan.clip_norm is not None and step.norm < 10 * limits.spike_ratio * usual
     # An adaptive optimizer bounds the step that a large gradient takes.
     margin = limits.spike_ratio * (10 if track.adaptive else 2)
@@ -198,19 +195,16 @@ def _loss_jumped(steps: list[Step], position: int) -> bool:
     return any(abs(steps[position].loss) > 3 * abs(step.loss) for step in steps[position + 1 :][:3])
 
 
-def _skipped(spike: SavedSpike, track: Track, limits: Thresholds) -> Finding | None:
+def _skipped(capture: str | None, track: Track, limits: Thresholds) -> Finding | None:
     if not track.outcomes[SPIKE]:
         return None
     spikes = [step for step in track.recent if step.outcome == SPIKE]
     # The guards share one limit.
     failures = sum(step.outcome == NON_FINITE for step in track.recent)
     share = (len(spikes) + failures) / max(len(track.recent), 100)
-    latest = (
-        f", the latest at step {spikes[-1].step} with a norm of {spikes[-1].norm:.3g}"
-        if spikes
-        else ""
-    )
-    capture = spike.capture
+    latest = ""
+    if spikes:
+        latest = f", the latest at step {spikes[-1].step} with a norm of {spikes[-1].norm:.3g}"
     saved = (
         f"One, with its training data, is saved in {capture}."
         if capture
@@ -223,9 +217,5 @@ def _skipped(spike: SavedSpike, track: Track, limits: Thresholds) -> Finding | N
         fix="That is too many to be outliers. Raise max_norm, or find what is wrong with the data."
         if too_many
         else "Look in those batches for outliers or missing-value codes.",
-        evidence={
-            "skipped": track.outcomes[SPIKE],
-            "share": share,
-            "capture": capture,
-        },
+        evidence={"skipped": track.outcomes[SPIKE], "share": share, "capture": capture},
     )

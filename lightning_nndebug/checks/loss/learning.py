@@ -76,15 +76,13 @@ class Learning(NamedTuple):
     @property
     def progress(self) -> Progress | None:
         """None without a loss, or where it is not meant to fall: a reward, or a GAN's."""
-        tracks = [
-            track for track in self.run.tracks if track.first and isfinite(track.first[0].loss)
-        ]
+        tracks = [t for t in self.run.tracks if t.first and isfinite(t.first[0].loss)]
         if len(tracks) != 1 or tracks[0].maximizes:
             return None
         (track,) = tracks
         first = track.first[0].loss
         opening = median(step.loss for step in track.first[:5])
-        # A rate that is too high lifts the loss from the second step on.
+        # A learning rate that is too high lifts the loss from the second step on.
         start = first if opening > first + abs(first) else opening
         objective, baseline = self.objective, self.baseline.loss
         size = self.run.plan.batch_size or _STEADY_BATCH
@@ -95,7 +93,7 @@ class Learning(NamedTuple):
         if objective.ranks_candidates and baseline:
             start = max(start, baseline)
         count = min(max(len(track.typical) // 4, 1), 25 * pooled)
-        now = fmean(track.typical[-position].loss for position in range(1, count + 1))
+        now = fmean(step.loss for step in last(track.typical, count))
         return Progress(track, start, now, baseline, _PATIENCE * pooled) if isfinite(now) else None
 
     @property

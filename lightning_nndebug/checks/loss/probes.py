@@ -5,12 +5,13 @@ from dataclasses import replace
 from math import log
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_nndebug.backends.batch import all_tensors, row_count, thin
 from lightning_nndebug.backends.values import is_dense, whole_values
 from lightning_nndebug.checks.loss.rules import Baseline, Objective, Targets
-from lightning_nndebug.core.criteria import Criterion, explaining, first_predictions, guessing_loss
+from lightning_nndebug.core.criteria import Criterion, first_predictions, guessing_loss
 from lightning_nndebug.core.events import Batch
 from lightning_nndebug.core.fit import Fit
 from lightning_nndebug.core.forward import ForwardPass
@@ -20,6 +21,7 @@ from lightning_nndebug.core.probe import Interest, Probe
 _POOLED_ELEMENTS = 2**14
 _POOLED_BATCHES = 100
 _WATCH_CONSTANT_STEPS = 2000
+_BY_HAND = "mse_loss", "l1_loss"
 
 
 def _only_loss(forward: ForwardPass) -> float | None:
@@ -34,11 +36,17 @@ def _leaf_values(leaves: list[Tensor], position: int) -> Tensor | None:
 
 
 def main_criterion(forward: ForwardPass, sign: int = 1) -> Criterion | None:
-    """The loss function that the training loss consists of, if there is one."""
+    """The loss function that makes up the training loss, apart from small extra terms."""
     loss = _only_loss(forward)
     if loss is None:
         return None
-    return explaining(forward.lineage.criteria, forward.lineage.difference, loss * sign)
+    candidates, by_hand = forward.lineage.criteria, forward.lineage.difference
+    if not candidates and by_hand is not None and not by_hand.prediction.is_meta:
+        sides = by_hand.prediction.float(), by_hand.target.float()
+        candidates = [replace(by_hand, name=n, value=getattr(F, n)(*sides)) for n in _BY_HAND]
+    gaps = [(abs(c.value.item() - sign * loss), c) for c in candidates if c.value is not None]
+    gap, closest = min(gaps, key=lambda pair: pair[0], default=(0.0, None))
+    return closest if gap <= 0.05 * abs(loss) else None
 
 
 def supervised(forward: ForwardPass) -> list[Criterion]:
@@ -56,14 +64,12 @@ class ObjectiveProbe(Probe):
     def __init__(self, fit: Fit) -> None:
         super().__init__(fit)
         self._pool: list[Tensor] = []
-        self._same = 0
         self._pure_batches: Counter[float] = Counter()
         self._began_constant = self._is_mixed = False
-        self._squares = 0.0
         self._source: tuple[int, Criterion] | None = None
-        self._batches = 0
+        self._batches = self._same = 0
+        self._squares = 0.0
         self._objective, self._targets = self.facts[Objective], self.facts[Targets]
-        self._baseline = self.facts[Baseline]
         self.wants_every_batch = True
 
     def on_batch(self, batch: Batch) -> None:
@@ -86,9 +92,8 @@ class ObjectiveProbe(Probe):
         # Rare classes look constant at first, so such a verdict stays open to new evidence.
         constant = self._targets.same_share == 1 and self.run.age < _WATCH_CONSTANT_STEPS
         reads_batches = self._source is not None and self.wants_every_batch
-        return (
-            Interest(lineage=True) if self.in_opening or (constant and not reads_batches) else None
-        )
+        is_wanted = self.in_opening or (constant and not reads_batches)
+        return Interest(lineage=True) if is_wanted else None
 
     def end_forward(self, forward: ForwardPass) -> None:
         objective, lineage = self._objective, forward.lineage
@@ -98,20 +103,17 @@ class ObjectiveProbe(Probe):
         self.facts.touch(Objective)
         criterion = main_criterion(forward)
         if criterion is not None and objective.criterion is not None:
-            self._is_mixed |= (criterion.name, criterion.classes) != (
-                objective.criterion,
-                objective.classes,
-            )
+            known = objective.criterion, objective.classes
+            self._is_mixed |= (criterion.name, criterion.classes) != known
         if self._is_mixed:  # Tasks that take turns have no one loss of guessing.
-            self._baseline.loss = self._source = None
+            self.facts[Baseline].loss = self._source = None
             self.facts.measured.discard(Baseline)
         elif criterion is not None and objective.broadcast is None:
             self._describe(criterion, lineage)
         elif self.run.age == 0:
             objective.is_negated = main_criterion(forward, sign=-1) is not None
             self._assume_uniform_guess(forward)
-        criteria = [c for c in supervised(forward) if not self._ranks_candidates(c)]
-        if criteria:
+        if criteria := [c for c in supervised(forward) if not self._ranks_candidates(c)]:
             self._count_targets(criteria)
 
     def _describe(self, criterion: Criterion, lineage: Lineage) -> None:
@@ -135,10 +137,10 @@ class ObjectiveProbe(Probe):
         self._source = None
         for position in criterion.target_leaves:
             leaf = _leaf_values(lineage.leaves, position)
-            if leaf is None:
+            if leaf is None or leaf.dtype != target.dtype:
                 continue
             # A hand-written loop moves its batch to the device itself.
-            if leaf.dtype == target.dtype and leaf.flatten().to(target).equal(target.flatten()):
+            if leaf.flatten().to(target).equal(target.flatten()):
                 # Only the prediction's shape is needed, and logits can be large.
                 shaped = replace(criterion, prediction=criterion.prediction.to("meta"))
                 self._source = position, shaped
@@ -165,7 +167,7 @@ class ObjectiveProbe(Probe):
         objective = self._objective
         if objective.ranks_candidates:
             mean = log(objective.classes or 1)
-        self._baseline.loss = mean and mean * objective.terms
+        self.facts[Baseline].loss = mean and mean * objective.terms
         if mean is not None:
             self.facts.touch(Baseline)
 
@@ -174,8 +176,7 @@ class ObjectiveProbe(Probe):
         width = getattr(forward.layer and forward.layer[1], "out_features", 0)
         loss = _only_loss(forward) if width > 2 and not forward.lineage.criteria else None
         if loss is not None and abs(loss / log(width) - 1) < 0.05:
-            self._baseline.loss = log(width)
-            self.facts.touch(Baseline)
+            self.facts.put(Baseline(log(width)))
 
     def _count_targets(self, criteria: list[Criterion]) -> None:
         values = torch.cat([thin(c.counted_targets(), 2**20).float() for c in criteria])

@@ -19,11 +19,9 @@ from lightning_nndebug.core.probe import Interest, Probe
 
 _ATTENTION = "scaled_dot_product_attention"
 DROPOUT_FUNCTIONS = {
-    _ATTENTION,
-    "alpha_dropout",
-    "feature_alpha_dropout",
+    _ATTENTION, "alpha_dropout", "feature_alpha_dropout",
     *(f"dropout{rank}" for rank in ("", "1d", "2d", "3d")),
-}
+}  # fmt: skip
 _TO_PYTHON = {"item", "tolist", "numpy", "__float__", "__int__", "__array__"}
 # These look at a tensor, or take its type, without passing its values on.
 _INSPECTING = {"isnan", "isinf", "isfinite", "grad", "type_as"}
@@ -32,11 +30,16 @@ _RECURRENT_CALLS = 6
 
 
 def dropout_is_active(name: str, args: Any, kwargs: Any) -> bool | None:
-    """Whether a call to a dropout function drops anything. None if its rate is zero."""
+    """Whether a call to a dropout function drops anything. None if its probability is zero."""
     if name == _ATTENTION:
         return bool(args[4] if len(args) > 4 else kwargs.get("dropout_p")) or None
     options = {**dict(zip(("input", "p", "training"), args, strict=False)), **kwargs}
     return bool(options.get("training", options.get("train"))) if options.get("p") else None
+
+
+def known_parameters(fit: Fit) -> set[int]:
+    """The ids of those that the model or an optimizer holds just now."""
+    return {id(p) for group in (*fit.optimized, fit.model.parameters()) for p in group}
 
 
 class GraphProbe(Probe):
@@ -60,9 +63,8 @@ class GraphProbe(Probe):
     def on_module(self, forward: ForwardPass, name: str, module: nn.Module, output: Any) -> None:
         graph, value = self.facts[Graph], first_float(output)
         if id(module) not in forward.names.of_module:
-            trainable = any(
-                p is not None and p.requires_grad for p in own_parameters(module).values()
-            )
+            own = own_parameters(module).values()
+            trainable = any(p is not None and p.requires_grad for p in own)
             if trainable and value is not None and value.requires_grad and module.training:
                 self._outsiders.append((forward.where or "", module))
             return
@@ -84,9 +86,7 @@ class GraphProbe(Probe):
         # With autograd on, a later operand only loses its gradient if it lends no values.
         given = operands(args[:1], {}) if torch.is_grad_enabled() else operands(args, kwargs)
         source = next((tensor for tensor in given if tensor.grad_fn is not None), None)
-        if source is None:
-            return
-        if copies_only_shape(name) or name in _INSPECTING:
+        if source is None or copies_only_shape(name) or name in _INSPECTING:
             return
         results = operands([result], {})
         # max and topk return indices beside their values, and people go on with the indices.
@@ -112,42 +112,32 @@ class GraphProbe(Probe):
                 name = parameter or self._producers.get(node)
                 if name:
                     graph.cuts.setdefault(name, description)
-        self._note_hidden(forward)
-        self._note_foreign(forward)
+        self._note_hidden(forward, graph)
+        self._note_foreign(graph)
         if forward.hides_layers:
-            self._assume_unseen_layers_ran(forward)
+            # The order of a part of the layers would mislead, and their types still tell something.
+            graph.order.clear()
+            for name, module in forward.names.modules.items():
+                graph.embeds |= isinstance(module, nn.Embedding | nn.EmbeddingBag)
+                if isinstance(module, nn.RNNBase | nn.RNNCellBase):
+                    graph.recurrent.add(name)
         self.close()
         self.facts.touch(Graph)
 
-    def _assume_unseen_layers_ran(self, forward: ForwardPass) -> None:
-        """The order of a part of the layers would mislead, and their types still tell something."""
-        graph = self.facts[Graph]
-        graph.order.clear()
-        for name, module in forward.names.modules.items():
-            graph.embeds |= isinstance(module, nn.Embedding | nn.EmbeddingBag)
-            if isinstance(module, nn.RNNBase | nn.RNNCellBase):
-                graph.recurrent.add(name)
-
-    def _note_hidden(self, forward: ForwardPass) -> None:
+    def _note_hidden(self, forward: ForwardPass, graph: Graph) -> None:
         visited: set[Any] = set()
         for output, name in self._producers.items():
             if has_matrix(forward.names.modules[name]):
-                feeding = (
-                    n for start, _ in output.next_functions for n in upstream(start, visited)
-                )
-                self.facts[Graph].hidden.update(filter(None, map(self._producers.get, feeding)))
+                for start, _ in output.next_functions:
+                    feeding = map(self._producers.get, upstream(start, visited))
+                    graph.hidden.update(filter(None, feeding))
 
-    def _note_foreign(self, forward: ForwardPass) -> None:
-        if not self._outsiders:
-            return
+    def _note_foreign(self, graph: Graph) -> None:
         # A layer that this very pass built and attached is the model's by now.
-        known = {
-            id(p) for group in (*self.fit.optimized, self.fit.model.parameters()) for p in group
-        }
+        known = known_parameters(self.fit) if self._outsiders else set()
         for where, module in self._outsiders:
             if known.isdisjoint(map(id, module.parameters())):
-                self.facts[Graph].foreign.setdefault(where, type(module).__name__)
+                graph.foreign.setdefault(where, type(module).__name__)
 
     def close(self) -> None:
-        self._cuts, self._producers, self._calls = [], {}, Counter()
-        self._outsiders = []
+        self._cuts, self._outsiders, self._producers, self._calls = [], [], {}, Counter()

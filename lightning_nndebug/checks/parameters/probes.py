@@ -13,6 +13,7 @@ from torch.nn.parameter import is_lazy
 from lightning_nndebug.backends.batch import digest, fingerprint, thin
 from lightning_nndebug.backends.values import computable, is_dense, is_zero, weight_values
 from lightning_nndebug.checks.parameters.graph import GraphProbe as GraphProbe
+from lightning_nndebug.checks.parameters.graph import known_parameters
 from lightning_nndebug.checks.parameters.rules import InitialWeights, Parameter, Uniform, Wiring
 from lightning_nndebug.checks.parameters.weights import WeightProbe as WeightProbe
 from lightning_nndebug.core.events import Batch, Loss, Update
@@ -21,7 +22,7 @@ from lightning_nndebug.core.model import acts_in_training_only, is_matrix, user_
 from lightning_nndebug.core.probe import Probe
 from lightning_nndebug.names import owner
 
-_LONGEST_CONTAINER = 1000
+_MOST_ITEMS = 1000
 _LAST_LOOK = 100
 _SCANNED_STEPS = (1, 4)
 _RECHECK_STEP = 5
@@ -40,11 +41,7 @@ def _learnable(value: Any, depth: int = 0) -> Iterator[Tensor]:
         nodes = [] if value.grad_fn is None else [n for n, _ in value.grad_fn.next_functions]
         leaves = [getattr(node, "variable", None) for node in nodes]
         yield from [value] if value.is_leaf else [p for p in leaves if isinstance(p, nn.Parameter)]
-    elif (
-        isinstance(value, list | tuple | dict | set)
-        and depth < 3
-        and len(value) <= _LONGEST_CONTAINER
-    ):
+    elif isinstance(value, list | tuple | dict | set) and depth < 3 and len(value) <= _MOST_ITEMS:
         for item in value.values() if isinstance(value, dict) else value:
             yield from _learnable(item, depth + 1)
 
@@ -93,28 +90,22 @@ class WiringProbe(Probe):
 
     def before_update(self, update: Update) -> None:
         if self.run.age in _SCANNED_STEPS:
-            self._wiring.unregistered = self._find_unregistered()
+            known = known_parameters(self.fit) | self.fit.names.of_parameter.keys()
+            self._wiring.unregistered = sorted(
+                name
+                for name, value in user_attributes(self.fit.modules)
+                if any(id(p) not in known and p.grad is not None for p in _learnable(value))
+            )
             self.facts.touch(Wiring)
 
-    def _find_unregistered(self) -> list[str]:
-        known = {
-            id(p) for group in self.fit.optimized for p in group
-        } | self.fit.names.of_parameter.keys()
-        known |= {id(p) for p in self.fit.model.parameters()}
-        return sorted(
-            name
-            for name, value in user_attributes(self.fit.modules)
-            if any(id(p) not in known and p.grad is not None for p in _learnable(value))
-        )
-
     def _describe(self) -> None:
-        fit = self.fit
+        fit, wiring = self.fit, self._wiring
         optimized = {id(p): index for index, group in enumerate(fit.optimized) for p in group}
-        in_eval = {name for name, module in fit.modules.items() if not module.training}
-        parameters = {}
+        in_eval = {name: module for name, module in fit.modules.items() if not module.training}
+        wiring.parameters = {}
         for name, parameter in fit.parameters.items():
             shape = fit.shape(parameter)
-            parameters[name] = Parameter(
+            wiring.parameters[name] = Parameter(
                 size=prod(shape),
                 is_matrix=is_matrix(shape),
                 dtype=str(parameter.dtype).removeprefix("torch."),
@@ -124,16 +115,13 @@ class WiringProbe(Probe):
             )
         self._left_out = {
             name: self._left_out.get(name) or self._fingerprint(name)
-            for name, parameter in parameters.items()
+            for name, parameter in wiring.parameters.items()
             if parameter.trainable and not parameter.in_optimizer
         }
-        wiring, roots = self._wiring, (n for n in fit.modules if not n or owner(n) not in in_eval)
-        wiring.parameters, wiring.left_out = parameters, list(self._left_out)
+        wiring.left_out = list(self._left_out)
         wiring.stale = len(optimized.keys() - fit.names.of_parameter.keys())
-        wiring.eval_roots = [name for name in roots if name in in_eval]
-        wiring.idle_layers = [
-            n for n, m in fit.modules.items() if n in in_eval and acts_in_training_only(m)
-        ]
+        wiring.eval_roots = [name for name in in_eval if not name or owner(name) not in in_eval]
+        wiring.idle_layers = [name for name, m in in_eval.items() if acts_in_training_only(m)]
         self.facts.touch(Wiring)
 
 
@@ -174,9 +162,8 @@ class InitialWeightsProbe(Probe):
             return _rows_are_equal(matrix)
         if matrix.ndim != 2 or min(matrix.shape) < 2:
             return False
-        return _rows_are_equal(matrix.t()) or (
-            not self._is(name, _TABLES) and _rows_are_equal(matrix)
-        )
+        views = [matrix.t()] if self._is(name, _TABLES) else [matrix.t(), matrix]
+        return any(map(_rows_are_equal, views))
 
     def begin_sample(self, batch: Batch) -> None:
         run, initial = self.run, self.facts[InitialWeights]

@@ -55,6 +55,10 @@ class Wiring(Fact):
     eval_roots: list[str] = field(default_factory=list)
     updated_by_hand: set[str] = field(default_factory=set)
 
+    @property
+    def matrices(self) -> dict[str, Parameter]:
+        return {name: p for name, p in self.parameters.items() if p.is_matrix}
+
 
 @dataclass
 class Graph(Fact):

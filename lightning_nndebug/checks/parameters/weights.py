@@ -1,7 +1,7 @@
 """How far the optimizer moves each tensor, with no second copy of the model."""
 
+from itertools import chain
 from math import inf
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -60,14 +60,11 @@ class _Group:
         self.first_scale = self.scale = self._scale(self.first)
         self.first_digests = [digest(whole) for whole in self._wholes]
         self._digests = dict(enumerate(self.first_digests))
-        self.changed = np.zeros(len(names), bool)
-        self.stopped = np.zeros(len(names), bool)
-        self.updates_seen = np.zeros(len(names), int)
-        self.undone = np.zeros(len(names), int)
+        self.changed, self.stopped, self.driven = np.zeros((3, len(names)), bool)
+        self.updates_seen, self.undone = np.zeros((2, len(names)), int)
         self.update = self.travel = self.moved_share = self.update_share = np.zeros(len(names))
         self.mobile_share = np.ones(len(names))
         self._is_narrow = any(view.element_size() < 4 for view in self._views)
-        self.driven = np.zeros(len(names), bool)
         self.largest_change = 0.0
 
     def read(self) -> np.ndarray:
@@ -126,8 +123,8 @@ class _Group:
             change, travelled = np.abs(now - self.before), np.abs(now - self.first)
             moved = self._per_tensor((travelled > self._tolerance).astype(np.float32))
             differs = self._per_tensor(now != self._previous, np.logical_or)
-            measured = [self._rms(change), self._rms(travelled), moved / self._counts]
-        self.update, self.travel, self.moved_share = measured
+            self.update, self.travel = self._rms(change), self._rms(travelled)
+        self.moved_share = moved / self._counts
         if self._is_narrow:
             self._measure_rounding(change, travelled)
         self.largest_change = max(self.largest_change, float(change.max()))
@@ -153,9 +150,8 @@ class _Group:
         """Make ``changed`` exact for the weights as they are now."""
         with np.errstate(all="ignore"):
             now = self.read()
-            self.changed = self._per_tensor(
-                np.abs(now - self.first) > self._tolerance, np.logical_or
-            )
+            has_moved = np.abs(now - self.first) > self._tolerance
+        self.changed = self._per_tensor(has_moved, np.logical_or)
         differs = self._per_tensor(now != self.first, np.logical_or)
         for position in np.flatnonzero(~self.changed & ~differs).tolist():
             self.changed[position] = digest(self._wholes[position]) != self.first_digests[position]
@@ -196,12 +192,10 @@ class WeightProbe(Probe):
         return False
 
     def _held_at_zero(self, index: int) -> set[str | None]:
-        """The tensors whose group was given a rate, which a scheduler has yet to let through."""
-        groups = self.fit.optimizers[index].param_groups
+        """The tensors whose learning rate a scheduler has yet to raise from zero."""
+        groups, names = self.fit.optimizers[index].param_groups, self.fit.names.of_parameter
         waiting = [group for group in groups if group.get("initial_lr") and not group["lr"]]
-        return {
-            self.fit.names.of_parameter.get(id(p)) for group in waiting for p in group["params"]
-        }
+        return {names.get(id(p)) for group in waiting for p in group["params"]}
 
     def after_update(self, update: Update) -> None:
         for group in self._groups[update.optimizer]:
@@ -215,26 +209,21 @@ class WeightProbe(Probe):
                 self.facts[UpdateRatios].by_step.append((weights.step, typical))
 
     def finish(self) -> None:
-        for groups in self._groups.values():
-            for group in groups:
-                group.settle()
+        for group in chain(*self._groups.values()):
+            group.settle()
         self._publish()
 
     def _publish(self) -> Weights | None:
-        groups = [group for groups in self._groups.values() for group in groups]
+        groups = list(chain(*self._groups.values()))
         if not groups:
             return None
-        parts = zip(*map(attrgetter(*_COLUMNS), groups), strict=True)
-        columns: dict[str, Any] = {
-            field: np.concatenate(arrays) if len(arrays) > 1 else arrays[0]
-            for field, arrays in zip(_COLUMNS, parts, strict=True)
-        }
-        weights = Weights(
-            step=self.run.step,
-            names=[name for group in groups for name in group.names],
-            largest_change=max(group.largest_change for group in groups),
-            **columns,
-        )
+        columns: dict[str, Any] = {}
+        for field in _COLUMNS:
+            arrays = [getattr(group, field) for group in groups]
+            columns[field] = np.concatenate(arrays) if len(arrays) > 1 else arrays[0]
+        names = [name for group in groups for name in group.names]
+        largest = max(group.largest_change for group in groups)
+        weights = Weights(self.run.step, names, largest_change=largest, **columns)
         self.facts.put(self.fit.backend.combine(weights, merge_shards))
         return self.facts.get(Weights)
 

@@ -74,13 +74,10 @@ class PairingProbe(Probe):
         prediction, target = plain_operands(args[0], args[1])
         run, pairings = self.run, self.facts[Pairing].losses
         has_others = result.ndim == 0 < target.ndim and len(target) > 1 and not prediction.is_meta
-        if has_others and (
-            prediction.numel() <= PIECE or _is_divisible(prediction, target, kwargs)
-        ):
-            options = {
-                k: whole_values(v) if isinstance(v, Tensor) else v for k, v in kwargs.items()
-            }
-            own, loss = result.item(), partial(getattr(F, name), **options)
+        is_small = prediction.numel() <= PIECE
+        if has_others and (is_small or _is_divisible(prediction, target, kwargs)):
+            weights = {k: whole_values(v) for k, v in kwargs.items() if isinstance(v, Tensor)}
+            own, loss = result.item(), partial(getattr(F, name), **kwargs | weights)
             other = _exchanged_loss(loss, prediction, target, own)
             pairings.append((own, other))
             # On samples that it has seen before, memorising would give the same gain.

@@ -63,8 +63,7 @@ def loss_diverges(run: Run, learning: Learning, gradients: Gradients) -> Finding
         A term whose weight is ramped up, and a curriculum. A new head, and a loss that is on its
         way down again, are recognised.
     """
-    objective = learning.objective
-    criterion = objective.criterion
+    criterion = learning.objective.criterion
     if criterion and all(track.maximizes for track in run.tracks):
         return Finding(
             message=f"The optimizer has maximize=True, so it makes {criterion} as large as it can.",
@@ -74,19 +73,19 @@ def loss_diverges(run: Run, learning: Learning, gradients: Gradients) -> Finding
     loss = learning.progress
     if loss is None or len(loss.track.curve) < 2:
         return None
-    if objective.is_negated and loss.now < 3 * loss.start:
+    if learning.objective.is_negated and loss.now < 3 * loss.start:
         return Finding(
             message=f"The training loss is minus a loss function, and falls without limit: {loss}.",
             fix="Remove the minus sign. The optimizer minimises.",
             evidence=dict(loss.evidence),
         )
-    now = min(point.loss for point in loss.track.curve[-2:])
-    best = min(point.loss for point in loss.track.curve)
+    levels = [point.loss for point in loss.track.curve]
+    now, best = min(levels[-2:]), min(levels)
     early = max(loss.start, loss.baseline or loss.start)
     relapsed = bool(loss.baseline and best < 0.5 * loss.baseline and now > 0.95 * loss.baseline)
     # Where most batches are easy, the first few say little about the level.
     has_risen = now > early + 2 * abs(early) and now > fmean(s.loss for s in loss.track.first) / 2
-    recovers = loss.track.curve[-1].loss < 0.6 * max(point.loss for point in loss.track.curve[-5:])
+    recovers = levels[-1] < 0.6 * max(levels[-5:])
     if not (relapsed or has_risen) or (recovers and now > 0) or _has_new_objective(gradients):
         return None
     return Finding(
@@ -155,11 +154,7 @@ def _ignores_the_pairing(pairing: Pairing, loss: Progress) -> bool:
     searches=(ValidationLosses,),
 )  # fmt: skip
 def labels_unrelated(
-    run: Run,
-    learning: Learning,
-    pairing: Pairing,
-    validation: ValidationLosses,
-    overfit: Overfit | None,
+    learning: Learning, pairing: Pairing, validation: ValidationLosses, overfit: Overfit | None
 ) -> Finding | None:
     """The machinery works, yet the loss stays at that of guessing.
 
@@ -176,7 +171,7 @@ def labels_unrelated(
         A task with a long plateau at the start, or with very little signal. The finding is
         withdrawn if the loss leaves the plateau.
     """
-    loss = learning.progress
+    run, loss = learning.run, learning.progress
     if loss is None or not loss.baseline or loss.track.count < verdict_step(run, 150, 0.3, 2000):
         return None
     samples = loss.track.count * (run.plan.batch_size or _FEWEST_SAMPLES)

@@ -195,11 +195,9 @@ class SaturationProbe(_SiteProbe):
     def on_function(
         self, forward: ForwardPass, name: str, args: Any, kwargs: Any, result: Any
     ) -> None:
-        running = forward.names.modules.get(forward.where or "")
+        running = forward.stack.innermost
         # Inside a hand-written GELU or SiLU, saturation is how the function works.
-        is_inner = (
-            forward.where and running is not None and is_layer(running) and not has_matrix(running)
-        )
+        is_inner = running is not None and is_layer(running) and not has_matrix(running)
         if name == "softmax" or not is_inner:
             super().on_function(forward, name, args, kwargs, result)
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from lightning_nndebug.backends.capability import Capability
 from lightning_nndebug.checks.activations.rules import DOWNSTREAM, Activations
-from lightning_nndebug.checks.gradients.rules import Gradients, Matrices, find_explosion
+from lightning_nndebug.checks.gradients.rules import Gradients, Matrices, exploding_gradient
 from lightning_nndebug.checks.loss.learning import Learning
 from lightning_nndebug.checks.loss.rules import Objective
 from lightning_nndebug.checks.parameters.rules import (
@@ -101,12 +101,11 @@ def saturated_units(
     sites = [s for s in saturations.sites.values() if s.share > most and not run.ignores(s.where)]
     if not sites:
         return None
-    layers = {owner(name) for name, p in matrices.wiring.parameters.items() if p.is_matrix}
+    layers = matrices.graph.order.keys() & map(owner, matrices.wiring.matrices)
     born = [s for s in sites if s.first_share > most and not run.resumed]
     hidden = [s for s in born if not s.is_output]
     loss = learning.progress
-    is_trained = bool(loss and loss.began_trained)
-    if is_trained or len({s.where for s in hidden}) < len(layers & matrices.graph.order.keys()) / 8:
+    if (loss and loss.began_trained) or len({s.where for s in hidden}) < len(layers) / 8:
         hidden = []
     # With a level loss, a confident output may simply be right. Only guessing rules that out.
     loss = learning.stalled
@@ -117,7 +116,7 @@ def saturated_units(
     names = list(dict.fromkeys(s.where for s in sites))
     # Too much gain in a recurrence pins its state, and the gradient through time says more.
     is_looped = names[0] in matrices.graph.recurrent or len(sites) > 5 * len(names)
-    is_chaotic = is_looped and bool(find_explosion(learning, matrices, activations, limits))
+    is_chaotic = is_looped and exploding_gradient.function(learning, matrices, activations, limits)
     return Finding(
         where=common_prefix(names) or names[0],
         message=f"{sites[0].share:.0%} of the {sites[0].kind} outputs at {names[0]} sit at a "
@@ -127,7 +126,7 @@ def saturated_units(
         else "Use Xavier initialisation before tanh and sigmoid, standardise the inputs, and keep "
         "the targets within the range of a bounded output.",
         evidence={"saturated": {s.where: s.share for s in sites[:20]}},
-        derived=is_chaotic or not any(site in born for site in sites),
+        derived=bool(is_chaotic) or not any(site in born for site in sites),
     )
 
 
@@ -239,13 +238,12 @@ def symmetric_init(
         A trainable filter that starts as an average on purpose, so it is an error only if the rows
         stay equal. Zero-initialised heads, residual branches and LoRA matrices are recognised.
     """
-    parameters, order, hidden = wiring.parameters, graph.order, graph.hidden
-    layers = {owner(name) for name, p in parameters.items() if p.is_matrix}
-    last = max(layers & order.keys(), key=order.__getitem__, default=None)
+    matrices, order, hidden = wiring.matrices, graph.order, graph.hidden
+    last = max(order.keys() & map(owner, matrices), key=order.__getitem__, default=None)
     alike = [
         name
         for name, seen in initial.uniform.items()
-        if name in parameters and parameters[name].is_matrix and parameters[name].in_optimizer
+        if name in matrices and matrices[name].in_optimizer
         if not seen.rows_are_units or (owner(name) in order and owner(name) != last)
         if not (name in gradients.absent and gradients.absent[name].is_none)
         if seen.persists or (seen.is_nonzero and seen.rows_are_units and owner(name) in hidden)
