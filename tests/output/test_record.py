@@ -82,6 +82,7 @@ def test_nan_and_both_infinities_come_back_from_valid_json(capsys):
     evidence = {"odd": odd, "by_rank": {0: np.float32("inf")}, "by_layer": {"float": "dead"}}
     finding = Finding(rule="non-finite", message="", fix="", evidence=evidence)
     sink = RecordSink(Path("nndebug"), {})
+    sink.facts = Facts()
     layers = {"weight_scale": (list("abcd"), np.array(odd, np.float32))}
     sink.record(Sample(0, scalars=dict(zip("abcd", odd, strict=True)), layers=layers))
     sink.finish(Summary(1, 0, [finding], [], {}, []))
@@ -103,6 +104,7 @@ def test_nan_and_both_infinities_come_back_from_valid_json(capsys):
 @pytest.mark.parametrize("count", [127, 129, 300])
 def test_the_samples_read_for_a_report_give_the_same_page_as_all(count):
     sink = RecordSink(Path("nndebug"), {})
+    sink.facts = Facts()
     for step in range(count):
         topic = "activation_std" if step % 50 == 7 else "grad_norm"
         sink.record(Sample(step, layers={topic: (["a", "b"], np.array([1.0, step]))}))

@@ -147,7 +147,7 @@ class GradientFlowProbe(Probe):
         for name in self.facts[Wiring].left_out:
             if name not in self._flow.received and self.fit.parameters[name].grad is not None:
                 self._flow.received.add(name)
-                self.facts.touch(GradientFlow)
+                self.facts.changed.add(GradientFlow)
 
     def _read_shards(self, norms: dict[str, float | None]) -> None:
         """Under FSDP, backward reaches gathered stand-ins, and the shards only get the result."""
