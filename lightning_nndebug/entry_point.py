@@ -1,7 +1,6 @@
 """What Lightning calls for every Trainer that it builds. Off, it must import nothing more."""
 
 import os
-import sys
 
 _OFF = ("", "0", "false", "off", "no")
 _ON = ("1", "true", "on", "yes")
@@ -9,9 +8,6 @@ _ON = ("1", "true", "on", "yes")
 
 def callbacks_from_environment() -> list[object]:
     """The default suite for ``NNDEBUG=1``, a configured one for ``NNDEBUG=path.yaml``."""
-    # Our callbacks may have been made before Lightning was imported, and it is about to use them.
-    if loaded := sys.modules.get(f"{__package__}.integrations.lightning.any_callback"):
-        loaded.join_lightning()
     setting = os.environ.get("NNDEBUG", "").strip()
     if setting.lower() in _OFF:
         return []

@@ -47,7 +47,6 @@ class Monitor:
 
     Attributes:
         updated: The optimizers whose step in the current batch is over.
-        evaluating: The evaluation batch that is running. A plain loop may have one in mid-batch.
         window: What the guards keep of the current window. None without a guard.
         summary: Set when the loop is over.
     """
@@ -57,6 +56,7 @@ class Monitor:
     ) -> None:
         self.fit, self.run, self.facts = fit, fit.run, fit.facts
         self.run.ignore = tuple(entry for check in checks for entry in check.ignore)
+        checks = [check for check in checks if fit.trains or check.rules_in(fit)]
         self.reporter = Reporter(fit.facts, order, sinks)
         self.diagnosis = self.reporter.diagnosis
         self.roster = Roster(checks, self.reporter, fit.backend)
@@ -77,7 +77,6 @@ class Monitor:
         self.window = Window(fit) if self.roster.guards else None
         self.phase = Phase.NEW
         self.updated: set[int] = set()
-        self.evaluating: EvaluationBatch | None = None
         self.summary: Summary | None = None
         self._next_sample = 0
         self._judging = cadence.judging()
@@ -97,7 +96,7 @@ class Monitor:
         self._began_at = now = perf_counter()
         self._waited = now - self._ended_at if self._ended_at else 0.0
         run, sampler, before = self.run, self.sampler, self.phase
-        run.step, self.evaluating = step, None
+        run.step = step
         self.phase = Phase.FIRST_BATCH if before in _BEFORE_BACKWARD else Phase.BATCH
         if before is Phase.NEW:
             self._begin()
@@ -253,11 +252,9 @@ class Monitor:
             self.reporter.each(Sink.scalars, self.run.step, values)
 
     def begin_evaluation_batch(self, batch: EvaluationBatch) -> None:
-        self.evaluating = batch
         self.sampler.each(Probe.begin_evaluation_batch, batch)
 
     def end_evaluation_batch(self, batch: EvaluationBatch) -> None:
-        self.evaluating = None
         self.sampler.each(Probe.end_evaluation_batch, batch)
 
     def end_evaluation(self, evaluation: Evaluation) -> None:

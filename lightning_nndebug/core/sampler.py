@@ -95,13 +95,14 @@ class Sampler(Listeners[Probe]):
 
     def drop(self, member: Probe, error: Exception) -> None:
         super().drop(member, error)
+        member.wants_every_batch = False
         with suppress(Exception):  # This may be within the user's forward pass.
             member.close()
         self._on_error(member, error)
 
     def on_batch(self, batch: Batch) -> None:
         self.among(self.every_batch, Probe.on_batch, batch)
-        self.every_batch = [p for p in self.members if p.wants_every_batch]
+        self.every_batch = [probe for probe in self.every_batch if probe.wants_every_batch]
 
     def begin(self, batch: Batch) -> None:
         """Start a sampled step."""

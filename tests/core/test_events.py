@@ -4,16 +4,18 @@ import math
 import subprocess
 import sys
 from dataclasses import dataclass, field
+from unittest.mock import patch
 
 import pytest
 import torch
 import torch.nn.functional as F
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from torch.utils.data import DataLoader
 
 import lightning_nndebug as nnd
 from lightning_nndebug.callbacks.base import DebugCallback
 from lightning_nndebug.core.facts import Fact
+from lightning_nndebug.core.fit import Fit
 from lightning_nndebug.core.probe import Interest, Probe
 from lightning_nndebug.core.rule import rule
 from tests.integrations import test_watch as plain
@@ -153,6 +155,52 @@ def test_a_rule_for_evaluation_reports_each_place_after_the_fits_findings(capsys
     assert capsys.readouterr().out.count("nndebug:") == 2
 
 
+def test_evaluating_again_repeats_no_finding():
+    trainer = make_trainer([Listening()])
+
+    for entry in (trainer.validate, trainer.test):
+        entry(Evaluated(), constant(math.nan), verbose=False)
+
+    assert [finding.where for finding in nnd.findings(trainer)] == ["mean"]
+
+
+def test_any_callbacks_ignore_holds_in_an_evaluation():
+    trainer = make_trainer([Listening(), nnd.DeadReLU(ignore=["mean"])])
+
+    trainer.test(Evaluated(), constant(math.nan), verbose=False)
+
+    assert nnd.findings(trainer) == []
+
+
+def test_an_evaluation_that_we_fail_to_set_up_leaves_the_next_one_watched(monkeypatch):
+    monkeypatch.delenv("NNDEBUG_RAISE_INTERNAL_ERRORS")
+    trainer = make_trainer([Listening()])
+    with patch.object(Fit, "refresh", side_effect=RuntimeError("planted")):
+        trainer.validate(Evaluated(), constant(1.0), verbose=False)
+
+    trainer.test(Evaluated(), constant(math.nan), verbose=False)
+
+    assert [finding.rule for finding in nnd.findings(trainer)] == ["internal-error", "logged-nan"]
+
+
+def test_a_callback_before_ours_may_strip_the_callbacks_from_a_checkpoint(tmp_path):
+    strip = LambdaCallback(on_save_checkpoint=lambda _, __, saved: saved.pop("callbacks"))
+    callbacks = [strip, nnd.GradNormAggregator(), ModelCheckpoint(tmp_path, "saved")]
+
+    fit(Classifier(), None, callbacks, max_epochs=1, enable_checkpointing=True)
+
+    assert "callbacks" not in torch.load(tmp_path / "saved.ckpt", weights_only=True)
+
+
+def test_a_closed_watcher_passes_a_validation_through():
+    model, optimizer = plain.make()
+    watcher = nnd.watch(model, optimizer, callbacks=Listening())
+    watcher.close()
+    losses = [torch.ones((), requires_grad=True)]
+
+    assert [watcher.loss(loss) for loss in watcher.validation(losses)] == losses
+
+
 def test_the_suite_does_nothing_in_validate_and_keeps_the_fits_findings(tmp_path, capsys):
     trainer = fit(Classifier(lr=0.0), None, nnd.default_callbacks(), max_epochs=1)
     found, files = nnd.findings(trainer), set(tmp_path.rglob("*"))
@@ -209,8 +257,11 @@ assert watcher.skipped
 assert not [name for name in sys.modules if name.split(".")[0].endswith("lightning")]
 
 import lightning as L
-trainer = L.Trainer(callbacks=callbacks, logger=False)
-assert isinstance(callbacks[0], L.Callback)
+assert issubclass(nnd.DebugSuite, L.Callback)  # As LightningCLI asks, before there is a Trainer.
+assert callbacks[0] in L.Trainer(callbacks=callbacks[0], logger=False).callbacks
+
+import pytorch_lightning as pl
+assert callbacks[0] in pl.Trainer(callbacks=callbacks[0], logger=False).callbacks
 """
 
 

@@ -11,15 +11,7 @@ from lightning_nndebug.backends.roll_call import agree_to_begin
 from lightning_nndebug.checks.causes import RULES
 from lightning_nndebug.core.boundary import Boundary, contained
 from lightning_nndebug.core.check import Check
-from lightning_nndebug.core.events import (
-    Batch,
-    Evaluation,
-    EvaluationBatch,
-    Load,
-    Loss,
-    Save,
-    Stage,
-)
+from lightning_nndebug.core.events import Batch, Evaluation, EvaluationBatch, Load, Loss, Save
 from lightning_nndebug.core.fit import Fit
 from lightning_nndebug.core.monitor import Monitor
 from lightning_nndebug.core.stored_state import load, save
@@ -27,7 +19,7 @@ from lightning_nndebug.errors import describe
 from lightning_nndebug.finding import Finding, Findings, Summary
 from lightning_nndebug.integrations.lightning import private
 from lightning_nndebug.integrations.lightning.any_callback import AnyCallback
-from lightning_nndebug.integrations.lightning.fit import TrainerFit
+from lightning_nndebug.integrations.lightning.fit import TrainerFit, stage_of
 from lightning_nndebug.integrations.lightning.logged import LoggedValues
 from lightning_nndebug.integrations.lightning.spawn import hand_over, ignore_termination, is_spawned
 from lightning_nndebug.integrations.lightning.steps import TrainerSteps, real_optimizers
@@ -39,10 +31,10 @@ _NO_LOGGED_VALUES = (
 )
 
 
-def _stage(trainer: Any) -> Stage:
-    return (
-        "test" if trainer.testing else "sanity_check" if trainer.sanity_checking else "validation"
-    )
+def _evaluation_batch(
+    trainer: Any, outputs: Any, data: Any, index: int, loader: int | None = None
+) -> EvaluationBatch:
+    return EvaluationBatch(data, index, stage_of(trainer), loader, outputs)
 
 
 class Driver(AnyCallback):
@@ -53,7 +45,7 @@ class Driver(AnyCallback):
 
     Attributes:
         summary: Of the latest fit.
-        evaluated: What ``validate`` and ``test`` have found since.
+        evaluated: What ``validate`` and ``test`` have found since, by rule and place.
     """
 
     on_before_zero_grad = None  # type: ignore[assignment]
@@ -66,7 +58,7 @@ class Driver(AnyCallback):
     def __init__(self) -> None:
         self.checks: list[Check] = []
         self.summary: Summary | None = None
-        self.evaluated: list[Finding] = []
+        self.evaluated: dict[tuple[str, str | None], Finding] = {}
         self._state: dict[str, Any] = {}
         self._let_go()
 
@@ -88,7 +80,7 @@ class Driver(AnyCallback):
     @property
     def findings(self) -> Findings:
         of_fit = self.summary.findings if self.summary else []
-        return Findings([*of_fit, *self.evaluated, *self.boundary.findings])
+        return Findings([*of_fit, *self.evaluated.values(), *self.boundary.findings])
 
     def state_dict(self) -> dict[str, Any]:
         return self._state
@@ -97,22 +89,22 @@ class Driver(AnyCallback):
         self._state = state_dict
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        """Lightning has asked for ``state_dict`` by now, when the rest was yet to be seen."""
-        if state := self._save(Save(checkpoint)):
+        """Replaces what ``state_dict`` gave, unless an earlier callback has stripped that."""
+        if (state := self._save(Save(checkpoint))) and "callbacks" in checkpoint:
             checkpoint["callbacks"][self.state_key] = state
 
     @contained
     def _save(self, event: Save) -> dict[str, Any] | None:
         return None if self._only_evaluates else save(self._monitor, event)
 
-    def _open(self, trainer: Any, checks: list[Check]) -> None:
+    def _open(self, trainer: Any, is_on: bool) -> None:
         console = partial(console_only, trainer.is_global_zero)
-        self.boundary = Boundary(checks, RULES, console, is_on=bool(checks))
-        self._sees_logged = bool(checks) and private.shows_logged_values(trainer)
+        self.boundary = Boundary(self.checks, RULES, console, is_on)
+        self._sees_logged = is_on and private.shows_logged_values(trainer)
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
-        self.summary, self.evaluated = None, []
-        self._open(trainer, self.checks)
+        self.summary, self.evaluated = None, {}
+        self._open(trainer, is_on=bool(self.checks))
         self._build(trainer)
 
     @contained
@@ -224,46 +216,33 @@ class Driver(AnyCallback):
             self._monitor.window.is_discarded = False
         self._monitor.end_epoch()
 
-    @contained
     def _pause(self) -> None:
         self._monitor.updates.pause()
         self._mend_logged()
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         if not self.boundary.has_begun and trainer.state.fn != "fit":
-            rules = ((check, rule) for check in self.checks for rule in check.rules)
-            wanted = {id(c): c for c, rule in rules if rule.works == "without training"}
-            self._open(trainer, list(wanted.values()))
-            self._build_for_evaluation(trainer, list(wanted.values()))
-        self._pause()
+            rules = (rule for check in self.checks for rule in check.rules)
+            self._only_evaluates = any(rule.works == "without training" for rule in rules)
+            self._open(trainer, is_on=self._only_evaluates)
+            self._build_for_evaluation(trainer)
+        self.boundary.run(self._pause)
 
     @contained
-    def _build_for_evaluation(self, trainer: Any, checks: list[Check]) -> None:
-        self._only_evaluates, fit = True, Fit(trainer.lightning_module, [])
+    def _build_for_evaluation(self, trainer: Any) -> None:
+        fit = Fit(trainer.lightning_module, [])
         fit.trains, fit.run.step = False, private.logger_step(trainer)
         sinks = console_only(trainer.is_global_zero, summarises=False)
-        self._monitor = self.boundary.monitor = Monitor(fit, checks, RULES, sinks)
+        self._monitor = self.boundary.monitor = Monitor(fit, self.checks, RULES, sinks)
         self._load(trainer, {})
 
     @contained
-    def on_validation_batch_start(
-        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: Any = None
-    ) -> None:
-        event = EvaluationBatch(batch, batch_idx, _stage(trainer), dataloader_idx)
-        self._monitor.begin_evaluation_batch(event)
+    def on_validation_batch_start(self, trainer: Any, pl_module: Any, *args: Any) -> None:
+        self._monitor.begin_evaluation_batch(_evaluation_batch(trainer, None, *args))
 
     @contained
-    def on_validation_batch_end(
-        self,
-        trainer: Any,
-        pl_module: Any,
-        outputs: Any,
-        batch: Any,
-        batch_idx: int,
-        dataloader_idx: Any = None,
-    ) -> None:
-        event = EvaluationBatch(batch, batch_idx, _stage(trainer), dataloader_idx, outputs)
-        self._monitor.end_evaluation_batch(event)
+    def on_validation_batch_end(self, trainer: Any, pl_module: Any, *args: Any) -> None:
+        self._monitor.end_evaluation_batch(_evaluation_batch(trainer, *args))
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         self._end_evaluation(trainer)
@@ -274,7 +253,7 @@ class Driver(AnyCallback):
     def _end_evaluation(self, trainer: Any) -> None:
         is_seen = self._sees_logged and not trainer.sanity_checking
         logged = private.evaluation_metrics(trainer) if is_seen else {}
-        self._monitor.end_evaluation(Evaluation(_stage(trainer), logged))
+        self._monitor.end_evaluation(Evaluation(stage_of(trainer), logged))
 
     on_test_start, on_test_end = on_validation_start, on_validation_end
     on_test_batch_start, on_test_batch_end = on_validation_batch_start, on_validation_batch_end
@@ -296,7 +275,7 @@ class Driver(AnyCallback):
             boundary.finish(error)
         finally:
             if self._only_evaluates:
-                self.evaluated += boundary.findings
+                self.evaluated |= {(found.rule, found.where): found for found in boundary.findings}
             else:
                 self.summary = boundary.summary
             self._let_go()

@@ -5,6 +5,7 @@ from math import ceil, isfinite
 from typing import Any
 
 from lightning_nndebug.backends.select import backend_for, is_named
+from lightning_nndebug.core.events import Stage
 from lightning_nndebug.core.fit import Fit, LoopState
 from lightning_nndebug.core.run import Plan
 from lightning_nndebug.integrations.lightning.private import hyperparameter_options, toggled_off
@@ -21,6 +22,12 @@ PROGRESS = ("global_step", "current_epoch", "max_steps", "max_epochs", "num_trai
 
 def _overrides(module: object, method: str) -> bool:
     return not getattr(type(module), method).__qualname__.startswith("LightningModule.")
+
+
+def stage_of(trainer: Any) -> Stage:
+    if trainer.sanity_checking:
+        return "sanity_check"
+    return "test" if trainer.testing else "validation"
 
 
 def _last_batch_size(loader: Any, batches: int | None) -> int | None:

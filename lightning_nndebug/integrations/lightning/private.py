@@ -6,7 +6,9 @@ from typing import Any
 from torch import Tensor
 
 _LOGGED_VALUES = attrgetter(
-    "fit_loop._results", "_evaluation_loop._results", "_logger_connector._callback_metrics"
+    "fit_loop.epoch_loop._results",
+    "_evaluation_loop._results",
+    "_logger_connector._callback_metrics",
 )
 
 
@@ -68,7 +70,7 @@ def shows_logged_values(trainer: Any) -> bool:
 
 def training_results(trainer: Any) -> dict[str, Any]:
     """What ``self.log`` has accumulated, by its key."""
-    return trainer.fit_loop._results
+    return trainer.fit_loop.epoch_loop._results
 
 
 def empty_total(result: Any) -> Tensor:

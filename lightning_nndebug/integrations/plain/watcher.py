@@ -55,6 +55,7 @@ class Watcher:
         self.close_outputs: Callable[[], None] = lambda: None
         self._is_given_batches = self._has_loader = False
         self._batches_in_pass = 0
+        self._evaluating: EvaluationBatch | None = None
         self._waiting: RemovableHandle | None = None
         self._closing_state: dict[str, Any] | None = None
         boundary.undo.callback(self._stop_waiting)
@@ -73,10 +74,6 @@ class Watcher:
     def findings(self) -> Findings:
         """What has been found so far, root cause first."""
         return self.boundary.findings
-
-    @property
-    def _evaluating(self) -> EvaluationBatch | None:
-        return None if self.boundary.monitor is None else self.boundary.monitor.evaluating
 
     @property
     def summary(self) -> Summary | None:
@@ -110,8 +107,8 @@ class Watcher:
         """Call this with each loss before backward, and before any scaling. Returns the loss."""
         if not isinstance(loss, Tensor):
             raise TypeError(f"watcher.loss() takes the loss tensor, got {type(loss).__name__}.")
-        if (batch := self._evaluating) is not None:
-            batch.outputs = loss
+        if self._evaluating is not None:
+            self._evaluating.outputs = loss
         elif loss.requires_grad:
             self._require_open()
             self._take_loss(loss)
@@ -210,11 +207,12 @@ class Watcher:
         run(monitor.updates.pause)
         try:
             for index, data in enumerate(loader):
-                batch = EvaluationBatch(data, index)
+                batch = self._evaluating = EvaluationBatch(data, index)
                 run(monitor.begin_evaluation_batch, batch)
                 try:
                     yield data
                 finally:
+                    self._evaluating = None
                     run(monitor.end_evaluation_batch, batch)
         finally:
             run(monitor.end_evaluation, Evaluation())
@@ -251,7 +249,7 @@ class Watcher:
         if not (self._has_loader or self._monitor.run.age):
             reason = "the loader did not come through watcher.batches()"
             self._monitor.diagnosis.do_without(Capability.LOADER, reason)
-        self._fit.has_batch = is_given
+        self._evaluating, self._fit.has_batch = None, is_given
         self._monitor.begin_batch(Batch(batch, index), self.step)
 
     def _end_batch(self) -> None:
@@ -261,7 +259,7 @@ class Watcher:
             self._monitor.end_batch(ends_step)
 
     def _begin_step(self, index: int) -> None:
-        self._monitor.evaluating = None  # The loop may keep a validation iterator open.
+        self._evaluating = None  # The loop may keep a validation iterator open.
         if not self._monitor.in_batch or index in self._monitor.updated:
             self._next_batch(None)
 
