@@ -8,9 +8,8 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_forward_hook
 
-from lightning_nndebug.backends.base import GradientReader
 from lightning_nndebug.backends.batch import thin, to_host
-from lightning_nndebug.backends.norms import norms_of
+from lightning_nndebug.backends.norms import GradientReader, norms_of
 from lightning_nndebug.checks.activations.probes import MOST_LAYERS, SAMPLED_ELEMENTS
 from lightning_nndebug.checks.parameters.weights import sampled_per_tensor
 from lightning_nndebug.core.model import has_matrix, is_layer

@@ -1,14 +1,10 @@
-"""The ``nndebug`` command.
-
-A subcommand is a function that declares its arguments and one that runs it. The second imports
-what it needs, so that ``--help`` does not wait for torch.
-"""
+"""The ``nndebug`` command. A subcommand imports what it needs, so ``--help`` waits for no torch."""
 
 import argparse
 import os
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from lightning_nndebug.errors import InputError
@@ -18,30 +14,11 @@ _ERROR = 2
 _CLOSED_PIPE = 141  # What a shell reports for a program that SIGPIPE ended.
 
 
-def _diff_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "Exit status: 0 if the expectation holds, 1 if it does not, 2 on an error."
-    parser.add_argument("before", metavar="BEFORE", help="safetensors or torch file, or a folder")
-    parser.add_argument("after", metavar="AFTER", help="the same, of any kind")
-    parser.add_argument("--json", action="store_true", help="print every tensor's result as JSON")
-    parser.add_argument(
-        "--expect",
-        choices=["same", "changed"],
-        default="same",
-        help="same (default): nothing differs; changed: a value moved and none became NaN or Inf",
-    )
-    parser.add_argument(
-        "--tolerance",
-        type=float,
-        default=1e-8,
-        help="largest difference that is not a change (default: %(default)s)",
-    )
-    parser.add_argument("--depth", type=int, help="group the table by this many name components")
-    for side in ("before", "after"):
-        parser.add_argument(
-            f"--{side}-prefix",
-            metavar="PREFIX",
-            help=f"compare only the tensors of {side.upper()} under this module",
-        )
+def _demo(args: argparse.Namespace) -> int:
+    from lightning_nndebug.tools.demo import run_demo
+
+    run_demo()
+    return 0
 
 
 def _diff(args: argparse.Namespace) -> int:
@@ -58,44 +35,12 @@ def _diff(args: argparse.Namespace) -> int:
     return 0 if (result.same if args.expect == "same" else result.updated) else 1
 
 
-def _no_arguments(parser: argparse.ArgumentParser) -> None:
-    pass
-
-
-def _demo(args: argparse.Namespace) -> int:
-    from lightning_nndebug.tools.demo import run_demo
-
-    run_demo()
-    return 0
-
-
-def _compare_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "Exit status: 0 if the runs agree, 1 if they part, 2 on an error."
-    for name in ("run_a", "run_b"):
-        parser.add_argument(name, metavar=name.upper(), help="a log folder or a record file")
-    parser.add_argument("--json", action="store_true", help="print the result as JSON")
-    parser.add_argument(
-        "--tolerance",
-        type=float,
-        default=1e-6,
-        help="relative difference that still counts as equal (default: %(default)s)",
-    )
-
-
 def _compare(args: argparse.Namespace) -> int:
     from lightning_nndebug.tools.compare import compare
 
     result = compare(args.run_a, args.run_b, tolerance=args.tolerance)
     print(result.to_json() if args.json else result.to_text())
     return 0 if result.same else 1
-
-
-def _replay_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "Exit status: 0 if the failure repeats, 1 if it does not, 2 on an error."
-    parser.add_argument("capture", metavar="CAPTURE", help="the folder that the finding names")
-    source = parser.add_mutually_exclusive_group(required=True)
-    source.add_argument("--model", help="import path of the model's class or of a factory")
-    source.add_argument("--config", help="a LightningCLI file that describes the model")
 
 
 def _replay(args: argparse.Namespace) -> int:
@@ -106,20 +51,6 @@ def _replay(args: argparse.Namespace) -> int:
     return 0 if result.repeated else 1
 
 
-def _report_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "Exit status: 1 if --fail-on applies, 2 on an error, else 0."
-    parser.add_argument("run", metavar="RUN", help="a log folder or a record file")
-    parser.set_defaults(format="html")
-    formats = parser.add_mutually_exclusive_group()
-    for name, what in (("json", "JSON"), ("markdown", "short Markdown, for a bug report")):
-        formats.add_argument(
-            f"--{name}", dest="format", action="store_const", const=name, help=f"print it as {what}"
-        )
-    parser.add_argument(
-        "--fail-on", choices=["warning", "error"], help="exit with 1 on a finding this grave"
-    )
-
-
 def _report(args: argparse.Namespace) -> int:
     from lightning_nndebug.tools.report import report
 
@@ -128,25 +59,11 @@ def _report(args: argparse.Namespace) -> int:
     return int(failed)
 
 
-def _explain_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("rule", metavar="RULE", nargs="?", help="a rule id; leave out to list all")
-
-
 def _explain(args: argparse.Namespace) -> int:
     from lightning_nndebug.tools.explain import explain
 
     print(explain(args.rule))
     return 0
-
-
-_COMMANDS = {
-    "demo": ("Train a healthy model and four broken ones.", _no_arguments, _demo),
-    "diff": ("Compare the tensors of two checkpoints.", _diff_arguments, _diff),
-    "compare": ("Find where two runs parted.", _compare_arguments, _compare),
-    "replay": ("Repeat a captured bad step.", _replay_arguments, _replay),
-    "report": ("Rebuild a run's report from its record.", _report_arguments, _report),
-    "explain": ("Say what a rule means and how to fix it.", _explain_arguments, _explain),
-}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -157,10 +74,57 @@ class _Parser(argparse.ArgumentParser):
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="nndebug", description="Find out what a training run really did.")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for name, (summary, add_arguments, run) in _COMMANDS.items():
-        command = commands.add_parser(name, help=summary, description=summary)
-        add_arguments(command)
-        command.set_defaults(handler=run)
+
+    def command(name: str, run: Callable[..., int], summary: str) -> argparse.ArgumentParser:
+        added = commands.add_parser(name, help=summary, description=summary)
+        added.set_defaults(handler=run)
+        return added
+
+    command("demo", _demo, "Train a healthy model and four broken ones.")
+
+    diff = command("diff", _diff, "Compare the tensors of two checkpoints.")
+    diff.epilog = "Exit status: 0 if the expectation holds, 1 if it does not, 2 on an error."
+    diff.add_argument("before", metavar="BEFORE", help="safetensors or torch file, or a folder")
+    diff.add_argument("after", metavar="AFTER", help="the same, of any kind")
+    diff.add_argument("--json", action="store_true", help="print every tensor's result as JSON")
+    text = "same (default): nothing differs; changed: a value moved and none became NaN or Inf"
+    diff.add_argument("--expect", choices=["same", "changed"], default="same", help=text)
+    text = "largest difference that is not a change (default: %(default)s)"
+    diff.add_argument("--tolerance", type=float, default=1e-8, help=text)
+    diff.add_argument("--depth", type=int, help="group the table by this many name components")
+    for side in ("before", "after"):
+        text = f"compare only the tensors of {side.upper()} under this module"
+        diff.add_argument(f"--{side}-prefix", metavar="PREFIX", help=text)
+
+    compare = command("compare", _compare, "Find where two runs parted.")
+    compare.epilog = "Exit status: 0 if the runs agree, 1 if they part, 2 on an error."
+    for name in ("run_a", "run_b"):
+        compare.add_argument(name, metavar=name.upper(), help="a log folder or a record file")
+    compare.add_argument("--json", action="store_true", help="print the result as JSON")
+    text = "relative difference that still counts as equal (default: %(default)s)"
+    compare.add_argument("--tolerance", type=float, default=1e-6, help=text)
+
+    replay = command("replay", _replay, "Repeat a captured bad step.")
+    replay.epilog = "Exit status: 0 if the failure repeats, 1 if it does not, 2 on an error."
+    replay.add_argument("capture", metavar="CAPTURE", help="the folder that the finding names")
+    source = replay.add_mutually_exclusive_group(required=True)
+    source.add_argument("--model", help="import path of the model's class or of a factory")
+    source.add_argument("--config", help="a LightningCLI file that describes the model")
+
+    report = command("report", _report, "Rebuild a run's report from its record.")
+    report.epilog = "Exit status: 1 if --fail-on applies, 2 on an error, else 0."
+    report.add_argument("run", metavar="RUN", help="a log folder or a record file")
+    report.set_defaults(format="html")
+    formats = report.add_mutually_exclusive_group()
+    for name, what in (("json", "JSON"), ("markdown", "short Markdown, for a bug report")):
+        formats.add_argument(
+            f"--{name}", dest="format", action="store_const", const=name, help=f"print it as {what}"
+        )
+    text = "exit with 1 on a finding this grave"
+    report.add_argument("--fail-on", choices=["warning", "error"], help=text)
+
+    explain = command("explain", _explain, "Say what a rule means and how to fix it.")
+    explain.add_argument("rule", metavar="RULE", nargs="?", help="a rule id; leave out to list all")
     return parser
 
 

@@ -101,3 +101,8 @@ def _hint(key: str, known: Collection[str]) -> str:
     if close := get_close_matches(key, known, n=1):
         return f"Did you mean {close[0]!r}?"
     return f"It takes {', '.join(known)}."
+
+
+def listed(value: Any) -> list[Any]:
+    """For an argument that takes one object, a list of them, or None."""
+    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from math import inf, isfinite, sqrt
 from typing import Any, TypeVar
 
 import numpy as np
@@ -11,80 +10,11 @@ from torch.optim import Optimizer
 
 from lightning_nndebug.backends import private
 from lightning_nndebug.backends.capability import Capability
-from lightning_nndebug.backends.norms import (
-    exact_norm,
-    gather,
-    is_plain,
-    make_plain,
-    plain_norms,
-    plan_bundles,
-    squared_norm,
-)
+from lightning_nndebug.backends.norms import GradientReader
 from lightning_nndebug.backends.optimizers import parameters_of
 from lightning_nndebug.errors import Unavailable
 
 T = TypeVar("T")
-
-
-class GradientReader:
-    """Takes the per-tensor gradient norms of a fixed list of parameters."""
-
-    def __init__(self, parameters: list[nn.Parameter]) -> None:
-        self.parameters = parameters
-        self._all = list(range(len(parameters)))
-        self._present: list[int] = []
-        self._awkward: list[int] = []
-        self._bundles: list[list[int]] = []
-
-    def _gradients(self) -> list[Tensor]:
-        found = [parameter.grad for parameter in self.parameters]
-        gradients = [gradient for gradient in found if gradient is not None]
-        present = self._all
-        if len(gradients) < len(found):
-            present = [index for index, gradient in enumerate(found) if gradient is not None]
-        if present != self._present:
-            self._present = present
-            self._awkward = [i for i, gradient in enumerate(gradients) if not is_plain(gradient)]
-            self._bundles = plan_bundles(gradients)
-        return gradients
-
-    def _norms(self) -> list[Tensor]:
-        gradients = self._gradients()
-        for index in self._awkward:
-            gradients[index] = make_plain(gradients[index])
-        return plain_norms(gradients)
-
-    def read(self, extras: list[Tensor]) -> tuple[list[int], Tensor | None]:
-        """The indices that have a gradient, and a vector of their norms followed by ``extras``."""
-        try:
-            scalars = self._norms() + extras
-        except RuntimeError:  # A dense gradient has turned sparse, as when a penalty ends.
-            self._present = []
-            scalars = self._norms() + extras
-        return self._present, gather(scalars) if scalars else None
-
-    def total_norm(self, extras: list[Tensor]) -> tuple[list[int], list[float]] | None:
-        """Like ``read``, but with the joint norm alone, which a CPU takes faster.
-
-        None if it would not be faster, or if the numbers call for a look at each tensor.
-        """
-        gradients = self._gradients() if self._bundles else []
-        if not self._bundles:  # Asked again, since other parameters may have a gradient now.
-            return None
-        try:
-            square = squared_norm(gradients, self._bundles)
-        except RuntimeError:  # ``read`` plans again.
-            return None
-        numbers = [sqrt(square), *map(Tensor.item, extras)]
-        return (self._present, numbers) if square and isfinite(sum(numbers)) else None
-
-    def exact(self, present: list[int], norms: list[float]) -> list[float]:
-        """Take again the norms that came out as zero or infinite. A collective when sharded."""
-        gradients = [self.parameters[index].grad for index in present]
-        return [
-            exact_norm(gradient) if norm in (0, inf) and gradient is not None else norm
-            for gradient, norm in zip(gradients, norms, strict=True)
-        ]
 
 
 class Backend:

@@ -16,9 +16,9 @@ from lightning_nndebug.backends.values import computable, is_dense, pieces, stor
 _DEEPEST = 6
 
 
-def named_tensors(value: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, Tensor]]:
+def named_tensors(value: Any) -> Iterator[tuple[str, Tensor]]:
     """Each dense tensor, with the Python expression that leads to it, such as ``[0].image``."""
-    return ((where, t) for where, t in of_any_layout(value, path, depth) if is_dense(t))
+    return ((where, t) for where, t in of_any_layout(value) if is_dense(t))
 
 
 def of_any_layout(value: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, Tensor]]:

@@ -11,9 +11,16 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from xxhash import xxh3_64_intdigest
 
-from lightning_nndebug.backends.base import Backend, GradientReader
+from lightning_nndebug.backends.base import Backend
 from lightning_nndebug.backends.capability import Capability
-from lightning_nndebug.backends.norms import exact_norm, gather, is_plain, make_plain, plain_norms
+from lightning_nndebug.backends.norms import (
+    GradientReader,
+    exact_norm,
+    gather,
+    is_plain,
+    make_plain,
+    plain_norms,
+)
 from lightning_nndebug.backends.roll_call import RollCall
 from lightning_nndebug.errors import OnAnotherRank
 

@@ -14,20 +14,13 @@ from lightning_nndebug.backends.distributed import HIDDEN_BACKWARD, Part, Sharde
 
 def _data_mesh(model: nn.Module) -> Any:
     """The ranks over which ``fully_shard`` averages, if it is in use."""
-    states = [m._get_fsdp_state() for m in model.modules() if isinstance(m, FSDPModule)]
-    # Older versions of torch allow a module one group only.
-    groups = [
-        group
-        for state in states
-        for group in (
-            state._fsdp_param_groups
-            if hasattr(state, "_fsdp_param_groups")
-            else [state._fsdp_param_group]
-        )
-        if group is not None
-    ]
+    groups = []
+    for state in (m._get_fsdp_state() for m in model.modules() if isinstance(m, FSDPModule)):
+        has_several = hasattr(state, "_fsdp_param_groups")  # Older versions of torch allow one.
+        groups += state._fsdp_param_groups if has_several else [state._fsdp_param_group]
+    meshes = (group.mesh_info.mesh for group in groups if group is not None)
     # Experts are sharded over a part of the ranks that have batches of their own.
-    return max((group.mesh_info.mesh for group in groups), key=DeviceMesh.size, default=None)
+    return max(meshes, key=DeviceMesh.size, default=None)
 
 
 class DTensors(Sharded):

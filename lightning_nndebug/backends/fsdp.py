@@ -37,9 +37,8 @@ class Fsdp(Sharded):
             start = 0 if group is None else flat.numel() * handle.rank
             self._slices[id(flat)] = _Slice(part, (size,), start, group)
             return
-        for parameter, shape, info in zip(
-            flat._params, flat._shapes, flat._shard_param_infos, strict=True
-        ):
+        members = zip(flat._params, flat._shapes, flat._shard_param_infos, strict=True)
+        for parameter, shape, info in members:
             start = info.intra_param_start_idx or 0
             self._slices[id(parameter)] = _Slice(part, tuple(shape), start, group)
 

@@ -1,10 +1,10 @@
 """L2 norms of many tensors in one pass."""
 
 from collections import defaultdict
-from math import hypot, nan
+from math import hypot, inf, isfinite, nan, sqrt
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_nndebug.backends.private import flatten, foreach_norm
 from lightning_nndebug.backends.values import computable, is_dense, pieces, weight_values
@@ -112,6 +112,67 @@ def exact_norm(tensor: Tensor) -> float:
     """The norm where float32 squares overflow or vanish, as they do at 1e20 and 1e-24."""
     values = computable(_values(tensor)).abs()
     peak = values.max().item() if values.numel() else 0.0
-    if not 0 < peak < float("inf"):
+    if not 0 < peak < inf:
         return float(peak)
     return float(peak * torch.linalg.vector_norm(values / peak).item())
+
+
+class GradientReader:
+    """Takes the per-tensor gradient norms of a fixed list of parameters."""
+
+    def __init__(self, parameters: list[nn.Parameter]) -> None:
+        self.parameters = parameters
+        self._all = list(range(len(parameters)))
+        self._present: list[int] = []
+        self._awkward: list[int] = []
+        self._bundles: list[list[int]] = []
+
+    def _gradients(self) -> list[Tensor]:
+        found = [parameter.grad for parameter in self.parameters]
+        gradients = [gradient for gradient in found if gradient is not None]
+        present = self._all
+        if len(gradients) < len(found):
+            present = [index for index, gradient in enumerate(found) if gradient is not None]
+        if present != self._present:
+            self._present = present
+            self._awkward = [i for i, gradient in enumerate(gradients) if not is_plain(gradient)]
+            self._bundles = plan_bundles(gradients)
+        return gradients
+
+    def _norms(self) -> list[Tensor]:
+        gradients = self._gradients()
+        for index in self._awkward:
+            gradients[index] = make_plain(gradients[index])
+        return plain_norms(gradients)
+
+    def read(self, extras: list[Tensor]) -> tuple[list[int], Tensor | None]:
+        """The indices that have a gradient, and a vector of their norms followed by ``extras``."""
+        try:
+            scalars = self._norms() + extras
+        except RuntimeError:  # A dense gradient has turned sparse, as when a penalty ends.
+            self._present = []
+            scalars = self._norms() + extras
+        return self._present, gather(scalars) if scalars else None
+
+    def total_norm(self, extras: list[Tensor]) -> tuple[list[int], list[float]] | None:
+        """Like ``read``, but with the joint norm alone, which a CPU takes faster.
+
+        None if it would not be faster, or if the numbers call for a look at each tensor.
+        """
+        gradients = self._gradients() if self._bundles else []
+        if not self._bundles:  # Asked again, since other parameters may have a gradient now.
+            return None
+        try:
+            square = squared_norm(gradients, self._bundles)
+        except RuntimeError:  # ``read`` plans again.
+            return None
+        numbers = [sqrt(square), *map(Tensor.item, extras)]
+        return (self._present, numbers) if square and isfinite(sum(numbers)) else None
+
+    def exact(self, present: list[int], norms: list[float]) -> list[float]:
+        """Take again the norms that came out as zero or infinite. A collective when sharded."""
+        gradients = [self.parameters[index].grad for index in present]
+        return [
+            exact_norm(gradient) if norm in (0, inf) and gradient is not None else norm
+            for gradient, norm in zip(gradients, norms, strict=True)
+        ]

@@ -51,12 +51,9 @@ def _line(frame: FrameType) -> str:
 def _branches_on_mode(code: CodeType) -> bool:
     if "training" not in code.co_names:
         return False
-    steps = [
-        s for s in dis.get_instructions(code) if s.opname not in ("TO_BOOL", "COPY", "EXTENDED_ARG")
-    ]
-    return any(
-        load.argval == "training" and "_IF_" in jump.opname for load, jump in pairwise(steps)
-    )
+    skipped = "TO_BOOL", "COPY", "EXTENDED_ARG"
+    pairs = pairwise(step for step in dis.get_instructions(code) if step.opname not in skipped)
+    return any(load.argval == "training" and "_IF_" in jump.opname for load, jump in pairs)
 
 
 def caller() -> Caller:

@@ -38,13 +38,8 @@ class _Attaching(AnyCallback):
         driver = driver_of(trainer)
         if driver is None:
             driver = Driver()
-            # A new list, because Lightning is iterating over the old one.
-            position = trainer.callbacks.index(self)
-            trainer.callbacks = [
-                *trainer.callbacks[:position],
-                driver,
-                *trainer.callbacks[position:],
-            ]
+            trainer.callbacks = list(trainer.callbacks)  # Lightning is iterating over the old one.
+            trainer.callbacks.insert(trainer.callbacks.index(self), driver)
         driver.checks = list(checks)
 
 

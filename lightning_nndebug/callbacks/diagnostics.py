@@ -37,7 +37,7 @@ from lightning_nndebug.core.fit import Fit
 from lightning_nndebug.core.monitor import Monitor
 from lightning_nndebug.core.probe import Probe
 from lightning_nndebug.core.rule import Rule
-from lightning_nndebug.thresholds import Thresholds
+from lightning_nndebug.thresholds import Thresholds, listed
 
 
 class DataCheck(DebugCallback):
@@ -47,13 +47,7 @@ class DataCheck(DebugCallback):
     ``data-wait``.
     """
 
-    rules = (
-        input_scale,
-        constant_target,
-        target_leak,
-        repeated_batch,
-        data_wait,
-    )
+    rules = (input_scale, constant_target, target_leak, repeated_batch, data_wait)
 
     def probes(self, fit: Fit) -> list[Probe]:
         return [FingerprintProbe(fit)]
@@ -76,14 +70,9 @@ class LossCheck(DebugCallback):
     """
 
     rules = (
-        double_softmax,
-        loss_broadcast,
-        labels_unrelated,
-        validation_not_finite,
-        overfitting,
-        loss_diverges,
-        loss_oscillates,
-    )
+        double_softmax, loss_broadcast, labels_unrelated, validation_not_finite, overfitting,
+        loss_diverges, loss_oscillates,
+    )  # fmt: skip
 
 
 class OptimizerCheck(DebugCallback):
@@ -93,13 +82,7 @@ class OptimizerCheck(DebugCallback):
     ``constant-clipping``.
     """
 
-    rules = (
-        gradients_not_zeroed,
-        lr_schedule,
-        lr_too_high,
-        lr_too_low,
-        constant_clipping,
-    )
+    rules = (gradients_not_zeroed, lr_schedule, lr_too_high, lr_too_low, constant_clipping)
 
 
 class DeadReLU(DebugCallback):
@@ -144,15 +127,13 @@ class ActivationStats(DebugCallback):
         layers: Sequence[str | type[nn.Module]] | None = None,
     ) -> None:
         super().__init__(thresholds, every_n_steps, ignore)
-        chosen = layers if layers is None or isinstance(layers, list | tuple) else [layers]
-        for entry in chosen or ():
-            if not (
-                isinstance(entry, str) or (isinstance(entry, type) and issubclass(entry, nn.Module))
-            ):
+        self.layers = None if layers is None else listed(layers)
+        for entry in self.layers or ():
+            is_module_type = isinstance(entry, type) and issubclass(entry, nn.Module)
+            if not (isinstance(entry, str) or is_module_type):
                 raise TypeError(f"layers must hold name patterns or module types, got {entry!r}.")
-        if chosen is not None and not chosen:
+        if self.layers == []:
             raise ValueError("layers must not be empty. Pass None for the default choice.")
-        self.layers = chosen
 
     def _chooses(self, name: str, module: nn.Module) -> bool:
         return any(

@@ -98,14 +98,11 @@ class GradNormAggregator(DebugCallback):
         return values
 
     def epoch_scalars(self, fit: Fit) -> dict[str, float]:
+        values: dict[str, float] = {}
         epochs, self._epochs = self._epochs, {}
-        return {
-            tag: value
-            for index, totals in epochs.items()
-            for tag, value in totals.scalars(
-                f"{optimizer_prefix(index)}_epoch", fit.run.plan.clip_norm
-            ).items()
-        }
+        for index, totals in epochs.items():
+            values |= totals.scalars(f"{optimizer_prefix(index)}_epoch", fit.run.plan.clip_norm)
+        return values
 
     def conclude(self, monitor: Monitor) -> list[str]:
         note = (

@@ -17,15 +17,13 @@ from lightning_nndebug.checks.causes import RULES
 from lightning_nndebug.core.boundary import Boundary
 from lightning_nndebug.core.check import Check
 from lightning_nndebug.core.monitor import Monitor
-from lightning_nndebug.integrations.arguments import listed
-from lightning_nndebug.integrations.outputs import console_only
+from lightning_nndebug.integrations.outputs import console_only, open_outputs
 from lightning_nndebug.integrations.plain.audit import LoopCheck, ScalerCheck
 from lightning_nndebug.integrations.plain.fit import LoopFit, StepFunction
-from lightning_nndebug.integrations.plain.outputs import open_outputs
 from lightning_nndebug.integrations.plain.steps import is_watched
 from lightning_nndebug.integrations.plain.watcher import Watcher
 from lightning_nndebug.output.sinks import standard_sinks
-from lightning_nndebug.thresholds import require_positive
+from lightning_nndebug.thresholds import listed, require_positive
 
 
 def watch(

@@ -45,12 +45,9 @@ class WeightDeltaCheck(DebugCallback):
     """
 
     rules = (
-        not_in_optimizer,
-        unregistered_parameter,
-        weights_frozen,
-        updates_rounded_away,
+        not_in_optimizer, unregistered_parameter, weights_frozen, updates_rounded_away,
         weight_scale,
-    )
+    )  # fmt: skip
 
     def __init__(
         self,

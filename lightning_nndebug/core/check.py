@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, ClassVar, Concatenate, ParamSpec, TypeVar
 from lightning_nndebug.backends.base import Backend
 from lightning_nndebug.backends.distributed import OutOfStep
 from lightning_nndebug.core.fit import Fit
-from lightning_nndebug.core.listeners import Listeners
+from lightning_nndebug.core.listeners import Listeners, Stateful
 from lightning_nndebug.core.meter import Reading
-from lightning_nndebug.core.probe import Probe, Stateful
+from lightning_nndebug.core.probe import Probe
 from lightning_nndebug.core.reporter import Reporter
 from lightning_nndebug.core.rule import Rule
 from lightning_nndebug.core.run import Step
@@ -123,13 +123,11 @@ class Roster(Listeners[Check]):
 
     def veto(self, monitor: "Monitor", reading: Reading) -> tuple[Check, str] | None:
         """The last guard that wants this step skipped, and its reason."""
-        verdicts = [
-            (guard, reason)
-            for guard in self.guards
-            for reason in self.among([guard], Check.veto, monitor, reading)
-            if reason
-        ]
-        return verdicts[-1] if verdicts else None
+        veto = None
+        for guard in self.guards:
+            for reason in filter(None, self.among([guard], Check.veto, monitor, reading)):
+                veto = guard, reason
+        return veto
 
     def drop(self, member: Check, error: Exception) -> None:
         """Turn the check off, or raise the error again if it concerns more than the check."""

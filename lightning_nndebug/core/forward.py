@@ -87,8 +87,7 @@ class ForwardPass:
         self._interests = list(interests)
         self._on_error = on_error
         self._thread = threading.get_ident()
-        self._exit = ExitStack()
-        self._hooks = ExitStack()
+        self._exit, self._hooks = ExitStack(), ExitStack()
         self._fused: nn.Module | None = None
         self._seen: set[int] = set()
         self._chosen: set[int] = set()
@@ -121,9 +120,8 @@ class ForwardPass:
 
     def __enter__(self) -> "ForwardPass":
         with ExitStack() as stack:
-            stack.enter_context(
-                stepping_aside(self._leave_for_compiled, self._return_from_compiled)
-            )
+            aside = stepping_aside(self._leave_for_compiled, self._return_from_compiled)
+            stack.enter_context(aside)
             stack.callback(self._hooks.close)
             self._add_hooks()
             if self._mode is not None:

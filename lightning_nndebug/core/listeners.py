@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterable
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
+from lightning_nndebug.core.events import Load, Save
+
 T = TypeVar("T")
 R = TypeVar("R")
 P = ParamSpec("P")
@@ -53,3 +55,14 @@ class Listeners(Generic[T]):
         self.members = [other for other in self.members if other is not member]
         for listening in self._listening.values():
             listening.pop(id(member), None)
+
+
+class Stateful:
+    """A probe or a check, which may keep something in a checkpoint."""
+
+    def on_save(self, save: Save) -> dict[str, Any]:
+        """Returns plain containers, which come back with ``on_load``."""
+        return {}
+
+    def on_load(self, load: Load) -> None:
+        """Before the first batch of a loop that starts from a checkpoint."""

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_nndebug.backends.base import GradientReader
+from lightning_nndebug.backends.norms import GradientReader
 from lightning_nndebug.core.cadence import MOST_UNBOOKED
 from lightning_nndebug.core.fit import Fit
 from lightning_nndebug.core.run import APPLIED, EMPTY, OVERFLOW, Step
@@ -147,11 +147,8 @@ class StepMeter:
         """Bring the reading to the host."""
         batches, scaled, engine_scale, rate, number = reading.raw
         numbers, count = reading.transfer(), 1 if reading.is_joint else len(reading.present)
-        values, losses, rest = (
-            numbers[:count],
-            numbers[count : count + batches],
-            numbers[count + batches :],
-        )
+        end = count + batches
+        values, losses, rest = numbers[:count], numbers[count:end], numbers[end:]
         norm = hypot(*values)
         scale = rest[0] if rest else 0.0
         if scaled and scale:

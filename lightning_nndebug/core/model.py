@@ -13,6 +13,7 @@ from lightning_nndebug.names import clean_name
 from lightning_nndebug.recording.compiled import unannounced_hooks
 
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
+_HOLDERS = list, tuple, dict, set, Tensor, nn.Module
 
 
 def has_matrix(module: nn.Module) -> bool:
@@ -113,7 +114,5 @@ def user_attributes(modules: dict[str, nn.Module]) -> Iterator[tuple[str, Any]]:
             value = attributes[key]
             if isinstance(value, Tensor) and hasattr(value._base, "_is_flat_param"):
                 continue
-            if not key.startswith("__") and isinstance(
-                value, list | tuple | dict | set | Tensor | nn.Module
-            ):
+            if not key.startswith("__") and isinstance(value, _HOLDERS):
                 yield f"{name}.{key}".lstrip("."), value

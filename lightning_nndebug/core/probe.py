@@ -8,17 +8,10 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 from torch import nn
 
 from lightning_nndebug.core.cadence import OPENING_STEPS
-from lightning_nndebug.core.events import (
-    Batch,
-    Evaluation,
-    EvaluationBatch,
-    Load,
-    Loss,
-    Save,
-    Update,
-)
+from lightning_nndebug.core.events import Batch, Evaluation, EvaluationBatch, Loss, Update
 from lightning_nndebug.core.facts import Fact
 from lightning_nndebug.core.fit import Fit
+from lightning_nndebug.core.listeners import Stateful
 from lightning_nndebug.core.sink import Sample
 from lightning_nndebug.recording.tape import Recording
 
@@ -42,17 +35,6 @@ class Interest(NamedTuple):
     every_function: bool = False
     lineage: bool = False
     recording: bool = False
-
-
-class Stateful:
-    """A probe or a check, which may keep something in a checkpoint."""
-
-    def on_save(self, save: Save) -> dict[str, Any]:
-        """Returns plain containers, which come back with ``on_load``."""
-        return {}
-
-    def on_load(self, load: Load) -> None:
-        """Before the first batch of a loop that starts from a checkpoint."""
 
 
 class Probe(Stateful):

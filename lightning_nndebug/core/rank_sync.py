@@ -18,12 +18,7 @@ from lightning_nndebug.finding import SEVERITIES, Finding
 R = TypeVar("R")
 P = ParamSpec("P")
 # The hooks in which a probe may use a collective.
-_COLLECTIVE: set[object] = {
-    Probe.begin_sample,
-    Probe.before_update,
-    Probe.after_update,
-    Probe.finish,
-}
+_COLLECTIVE = Probe.begin_sample, Probe.before_update, Probe.after_update, Probe.finish
 
 
 class SyncedSampler(Sampler):
@@ -66,9 +61,8 @@ class SyncedSampler(Sampler):
             super().drop(member, error)
 
     def _share_failures(self) -> None:
-        stranded, failures = zip(
-            *self._backend.all_gather((self._stranded, self._failures)), strict=True
-        )
+        reports = self._backend.all_gather((self._stranded, self._failures))
+        stranded, failures = zip(*reports, strict=True)
         self._stranded, self._failures = {}, {}
         reasons = {k: why for part in (*stranded, *failures) for k, why in part.items()}
         for position, reason in reasons.items():

@@ -18,6 +18,7 @@ Rung = Literal[
     "data", "forward", "loss", "gradients", "optimizer", "overfit test", "course of the run"
 ]
 RUNGS: tuple[Rung, ...] = get_args(Rung)
+Works = Literal["with an optimizer", "without an optimizer", "without training"]
 
 
 @cache
@@ -77,9 +78,7 @@ class Rule:
     needs: tuple[type[Fact], ...]
     searches: tuple[type[Fact], ...] = ()
     requires: Capability = Capability.NONE
-    works: Literal["with an optimizer", "without an optimizer", "without training"] = (
-        "with an optimizer"
-    )
+    works: Works = "with an optimizer"
     min_steps: int = 0
     explains: tuple[str, ...] = ()
     harms: bool = True

@@ -58,20 +58,16 @@ class Point(NamedTuple):
     rate: float
 
 
+@dataclass(eq=False)
 class Track:
     """The steps of one optimizer: the first, the latest, and a thinned curve of all."""
 
-    def __init__(
-        self,
-        kind: str = "",
-        adaptive: bool = False,
-        given_rate: float = 0.0,
-        maximizes: bool = False,
-    ) -> None:
-        self.given_rate = given_rate
-        self.maximizes = maximizes
-        self.kind = kind
-        self.adaptive = adaptive
+    kind: str = ""
+    adaptive: bool = False
+    given_rate: float = 0.0
+    maximizes: bool = False
+
+    def __post_init__(self) -> None:
         self.count = 0
         self.outcomes: Counter[str] = Counter()
         self.recent: deque[Step] = deque(maxlen=RECENT_STEPS)

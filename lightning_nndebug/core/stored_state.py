@@ -5,9 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from lightning_nndebug.core.events import Load, Save
-from lightning_nndebug.core.listeners import Listeners
+from lightning_nndebug.core.listeners import Listeners, Stateful
 from lightning_nndebug.core.monitor import Monitor
-from lightning_nndebug.core.probe import Stateful
 from lightning_nndebug.errors import NNDebugError
 
 STATE_VERSION = 1
@@ -18,12 +17,9 @@ def save(monitor: Monitor, event: Save) -> dict[str, Any]:
     """Under ``checks`` goes what each check and each probe keeps, by the name of its class."""
     monitor.meter.drain()
     kept: dict[str, Any] = {type(check).__name__: {} for check in monitor.roster.members}
-    kept |= {
-        type(member).__name__: state
-        for listeners in _keepers(monitor)
-        for member in listeners.members
-        for state in listeners.among([member], Stateful.on_save, event)
-    }
+    for listeners, member in _keepers(monitor):
+        for state in listeners.among([member], Stateful.on_save, event):
+            kept[type(member).__name__] = state
     tracks = [track.state() for track in monitor.run.tracks]
     return {"version": STATE_VERSION, "tracks": tracks, "checks": kept}
 
@@ -38,11 +34,10 @@ def load(monitor: Monitor, event: Load) -> None:
         )
     for track, stored in zip(monitor.run.tracks, state["tracks"], strict=False):
         track.restore(stored)
-    for listeners in _keepers(monitor):
-        for member in listeners.members:
-            own = state["checks"].get(type(member).__name__, {})
-            listeners.among([member], Stateful.on_load, replace(event, state=own))
+    for listeners, member in _keepers(monitor):
+        own = state["checks"].get(type(member).__name__, {})
+        listeners.among([member], Stateful.on_load, replace(event, state=own))
 
 
-def _keepers(monitor: Monitor) -> tuple[Listeners[Any], ...]:
-    return monitor.roster, monitor.sampler
+def _keepers(monitor: Monitor) -> list[tuple[Listeners[Any], Stateful]]:
+    return [(group, each) for group in (monitor.roster, monitor.sampler) for each in group.members]

@@ -103,10 +103,9 @@ class Updates:
     def _resolve(self, reading: Reading, by_scaler: bool) -> None:
         self._monitor.meter.drain()
         self._monitor.meter.resolve(reading)
-        is_overflow = reading.step.outcome == OVERFLOW
-        if is_overflow and not (
-            by_scaler and self._backend.skips_overflow(self._optimizer(reading))
-        ):
+        if reading.step.outcome != OVERFLOW:
+            return
+        if not (by_scaler and self._backend.skips_overflow(self._optimizer(reading))):
             reading.step = reading.step._replace(outcome=APPLIED)
 
     def _ask_guards(self, reading: Reading) -> bool:

@@ -1,7 +1,6 @@
 """Measures gradients when backward ends, in a loop that may clip them by hand before its step."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from weakref import ref
 
 import torch
@@ -19,9 +18,10 @@ def _reference(gradient: Tensor) -> Callable[[], Tensor | None]:
 
 
 class _Stamp:
-    """Which tensors the gradients are, and how often each has been written to."""
+    """A reading, which tensors its gradients are, and how often each has been written to."""
 
-    def __init__(self, parameters: list[nn.Parameter]) -> None:
+    def __init__(self, reading: Reading, parameters: list[nn.Parameter]) -> None:
+        self.reading = reading
         self._parameters = parameters
         gradients = self._gradients()
         self._references = list(map(_reference, gradients))
@@ -33,18 +33,10 @@ class _Stamp:
     def compare(self) -> tuple[bool, bool]:
         """Whether some are gone or other tensors by now, and whether any has changed at all."""
         gradients = self._gradients()
-        if len(gradients) != len(self._references) or any(
-            gradient is not held()
-            for gradient, held in zip(gradients, self._references, strict=True)
-        ):
+        pairs = zip(gradients, self._references, strict=True)
+        if len(gradients) != len(self._references) or any(g is not held() for g, held in pairs):
             return True, True
         return False, [gradient._version for gradient in gradients] != self._versions
-
-
-@dataclass
-class _Latest:
-    reading: Reading
-    stamp: _Stamp
 
 
 class BackwardReadings:
@@ -57,7 +49,7 @@ class BackwardReadings:
     def __init__(self, monitor: Monitor) -> None:
         self._monitor = monitor
         self._fit = monitor.fit
-        self._latest: dict[int, _Latest] = {}
+        self._latest: dict[int, _Stamp] = {}
         self._marks: dict[int, Marks] = {}
         self._rescues: dict[int, Rollback] = {}
         self._perturbs = False
@@ -67,20 +59,15 @@ class BackwardReadings:
         monitor, backend = self._monitor, self._fit.backend
         with torch.no_grad(), private.unobserved():
             latest = self._latest.get(index)
-            is_another_optimizers = (
-                len(self._fit.optimizers) > 1
-                and not backend.has_peers
-                and latest is not None
-                and not latest.stamp.compare()[1]
-            )
-            if is_another_optimizers:
-                return
+            may_be_anothers = len(self._fit.optimizers) > 1 and not backend.has_peers
+            if may_be_anothers and latest is not None and not latest.compare()[1]:
+                return  # This backward was for another optimizer.
             self._latest.pop(index, None)
             if backend.is_averaged():
                 reading = monitor.meter.measure(index, index not in monitor.sampler.pending, losses)
                 if monitor.meter.is_on_host:
                     monitor.meter.settle(reading)
-                self._latest[index] = _Latest(reading, _Stamp(self._fit.optimized[index]))
+                self._latest[index] = _Stamp(reading, self._fit.optimized[index])
                 if monitor.roster.guards and not backend.cannot_copy:
                     self._prepare_rescue(index, reading)
 
@@ -106,14 +93,14 @@ class BackwardReadings:
             return None, False
         if backend.reduces_norms:  # Measuring is a collective, so no rank may go by its own shards.
             return latest.reading, True
-        replaced, edited = latest.stamp.compare()
+        replaced, edited = latest.compare()
         # An all-reduce does not count as a write.
         return None if replaced else latest.reading, edited or backend.has_peers
 
     def overlook_write(self, index: int) -> None:
         """After the loss scaler has unscaled gradients that nobody had edited."""
         if index in self._latest:
-            self._latest[index].stamp = _Stamp(self._fit.optimized[index])
+            self._latest[index] = _Stamp(self._latest[index].reading, self._fit.optimized[index])
 
     def rescue(self, index: int) -> None:
         """On a skip: put back the weights that were moved along a gradient that is not finite."""
@@ -121,8 +108,7 @@ class BackwardReadings:
             self._rescues[index].restore(only_ruined=True)
 
     def clear(self) -> None:
-        for index in {*self._latest, *self._rescues, *self._marks}:
-            self.end_window(index)
+        self._latest, self._marks, self._rescues = {}, {}, {}
 
     def end_window(self, index: int) -> None:
         for table in (self._latest, self._marks, self._rescues):

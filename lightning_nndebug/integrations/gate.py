@@ -232,8 +232,9 @@ class Gate:
             self._scaler.unscale_(optimizer)
 
     def _index(self, optimizer: Any) -> int | None:
-        optimizer = optimizer.optimizer if is_named(optimizer, "LightningOptimizer") else optimizer
         optimizers = self._fit.optimizers
+        if optimizer not in optimizers and is_named(optimizer, "LightningOptimizer"):
+            optimizer = optimizer.optimizer
         return optimizers.index(optimizer) if optimizer in optimizers else None
 
     def _unscale(self, unscale: Any, optimizer: Any) -> None:

@@ -1,14 +1,15 @@
 """Where a fit's results go, whichever loop runs it."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from lightning_nndebug.backends.select import is_named
+from lightning_nndebug.core.fit import Fit
 from lightning_nndebug.core.sink import Sink
-from lightning_nndebug.storage.folders import FOLDER, beside
+from lightning_nndebug.storage.folders import FOLDER, beside, numbered
 from lightning_nndebug.storage.location import Location, locate
 
 
@@ -73,3 +74,33 @@ def console_only(prints: bool = True, summarises: bool = True) -> list[Sink]:
     from lightning_nndebug.output.console import ConsoleSink  # Keeps our import quick.
 
     return [ConsoleSink(summarises=summarises)] if prints else []
+
+
+def open_outputs(
+    fit: Fit, log_dir: str | Path | None, loggers: list[Any]
+) -> tuple[list[Any], list[tuple[Any, str]], Callable[[], None]]:
+    """Sets a plain loop's ``folder``. Returns loggers, writers, and how to close our own writer."""
+    from torch.utils.tensorboard import SummaryWriter  # Slow to import.
+
+    known = (log_dir, *(getattr(logger, "log_dir", None) for logger in loggers))
+    log_dir = next(filter(None, known), None)
+    if log_dir is None and any(getattr(logger, "save_dir", None) for logger in loggers):
+        folder = run_folder(loggers, ".")
+    else:
+        folder = locate(log_dir or _next_version()) / FOLDER
+    # Rank 0's choice, since the others may number the version after it has made the folder.
+    fit.folder = fit.backend.all_gather(folder)[0]
+    if fit.backend.rank:
+        return [], [], lambda: None
+    if not loggers:
+        # That must not cost the guards. The run record goes to the same place, and will say why.
+        with suppress(OSError, ImportError, ValueError):
+            own = SummaryWriter(str(folder.parent))
+            return [], [(own, "")], own.close
+    return *loggers_and_writers(loggers), lambda: None
+
+
+def _next_version() -> Path:
+    """Where Lightning's own logger would write."""
+    root = Path("lightning_logs")
+    return root / f"version_{max(numbered(root, 'version_'), default=-1) + 1}"

@@ -64,18 +64,14 @@ class RecordSink(Sink):
             self._path = new_record(self._folder)
             self._file = open_growing(self._path)
             clear_drafts(self._folder)
-            loaded = {
-                name: sys.modules[name].__version__ for name in _LIBRARIES if name in sys.modules
-            }
+            versions = {"lightning_nndebug": __version__, "python": platform.python_version()}
+            versions |= {n: sys.modules[n].__version__ for n in _LIBRARIES if n in sys.modules}
+            now = datetime.now(timezone.utc).isoformat(timespec="seconds")
             self._write(
                 "start",
                 version=RECORD_VERSION,
-                time=datetime.now(timezone.utc).isoformat(timespec="seconds"),
-                versions={
-                    "lightning_nndebug": __version__,
-                    "python": platform.python_version(),
-                    **loaded,
-                },
+                time=now,
+                versions=versions,
                 settings=self._settings,
             )
         return self._file

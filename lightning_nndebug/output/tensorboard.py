@@ -82,7 +82,6 @@ class TensorBoardSink(ScalarSink):
         for topic in PICTURED.keys() & sample.layers.keys():
             self._timelines[topic].add(sample.step, *sample.layers[topic])
             self._undrawn = sample.step
-        # By the clock, so that the cost is the same small share for a fast model and a slow one.
         if monotonic() - self._drawn_at >= self._pause:
             self._pause = min(2 * self._pause, self._longest_pause)
             self._draw()

@@ -18,7 +18,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 import lightning_nndebug as nnd
-from lightning_nndebug.backends import base
+from lightning_nndebug.backends import norms
 from tests.integrations import test_watch_scaler as plain
 from tests.integrations.test_watch import batches, logged
 from tests.support import (
@@ -161,7 +161,7 @@ def syncs_per_ordinary_step(device, callbacks):
 def test_an_ordinary_step_costs_one_transfer_with_a_guard_and_none_on_a_gpu_without(
     device, monkeypatch
 ):
-    monkeypatch.setattr(base, "plan_bundles", lambda tensors: [])  # A CPU takes a GPU's way.
+    monkeypatch.setattr(norms, "plan_bundles", lambda tensors: [])  # A CPU takes a GPU's way.
     bare = syncs_per_ordinary_step(device, [])
 
     guarded = syncs_per_ordinary_step(device, nnd.default_callbacks(preflight=False))

@@ -23,7 +23,7 @@ from lightning_nndebug.integrations.lightning.fit import TrainerFit, stage_of
 from lightning_nndebug.integrations.lightning.logged import LoggedValues
 from lightning_nndebug.integrations.lightning.spawn import hand_over, ignore_termination, is_spawned
 from lightning_nndebug.integrations.lightning.steps import TrainerSteps, real_optimizers
-from lightning_nndebug.integrations.outputs import console_only
+from lightning_nndebug.integrations.outputs import console_only, loggers_and_writers
 
 _NO_LOGGED_VALUES = (
     "This release of Lightning keeps what self.log gets out of our sight: it was not checked, and "
@@ -127,7 +127,8 @@ class Driver(AnyCallback):
         if trainer.is_global_zero:
             from lightning_nndebug.output.sinks import standard_sinks  # Keeps our import quick.
 
-            sinks = standard_sinks(fit.folder, self.checks, fit.settings(), *fit.outputs())
+            loggers, writers = loggers_and_writers(trainer.loggers)
+            sinks = standard_sinks(fit.folder, self.checks, fit.settings(), loggers, writers)
         self._monitor = self.boundary.monitor = Monitor(fit, self.checks, RULES, sinks)
 
     def _finish_before_exit(self, trainer: Any) -> None:

@@ -15,7 +15,6 @@ from torch.utils.data import DataLoader, Dataset
 
 from lightning_nndebug.backends.private import uncompiled
 from lightning_nndebug.errors import NNDebugError, Unavailable
-from lightning_nndebug.integrations.arguments import listed
 from lightning_nndebug.integrations.lightning.any_callback import AnyCallback
 from lightning_nndebug.integrations.lightning.data_state import data_restored
 from lightning_nndebug.integrations.lightning.fit import TrainerFit
@@ -23,6 +22,7 @@ from lightning_nndebug.integrations.lightning.private import forget_compilation
 from lightning_nndebug.integrations.lightning.sandbox import lightning_package, shared_types
 from lightning_nndebug.sandbox.copying import copy_model
 from lightning_nndebug.sandbox.run import isolated, refusing_calls_to
+from lightning_nndebug.thresholds import listed
 
 T = TypeVar("T")
 _LOGGERS = ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric")

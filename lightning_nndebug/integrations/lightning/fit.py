@@ -10,12 +10,13 @@ from lightning_nndebug.core.fit import Fit, LoopState
 from lightning_nndebug.core.run import Plan
 from lightning_nndebug.integrations.lightning.private import hyperparameter_options, toggled_off
 from lightning_nndebug.integrations.lightning.sandbox import TrainerSandbox
-from lightning_nndebug.integrations.outputs import loggers_and_writers, run_folder
+from lightning_nndebug.integrations.outputs import run_folder
 from lightning_nndebug.sandbox.run import Sandbox
 from lightning_nndebug.storage.location import locate
 
 # What Lightning puts in when the user names no end.
 _DEFAULT_MAX_EPOCHS = 1000
+_SETTINGS = "world_size", "precision", "accumulate_grad_batches", "gradient_clip_val"
 # What a training step may read from its Trainer to tell how far the run has come.
 PROGRESS = ("global_step", "current_epoch", "max_steps", "max_epochs", "num_training_batches")
 
@@ -71,17 +72,8 @@ class TrainerFit(Fit):
             "optimizers": [track.kind for track in self.run.tracks],
             "strategy": type(trainer.strategy).__name__,
             "device": trainer.strategy.root_device.type,
-            **{
-                name: getattr(trainer, name)
-                for name in (
-                    "world_size", "precision", "accumulate_grad_batches", "gradient_clip_val",
-                    "max_steps", "max_epochs",
-                )
-            },
-        }  # fmt: skip
-
-    def outputs(self) -> tuple[list[Any], list[tuple[Any, str]]]:
-        return loggers_and_writers(self.trainer.loggers)
+            **{name: getattr(trainer, name) for name in (*_SETTINGS, "max_steps", "max_epochs")},
+        }
 
     def plan(self) -> Plan:
         trainer, loader = self.trainer, self.trainer.train_dataloader
@@ -92,9 +84,7 @@ class TrainerFit(Fit):
             ends = [end // len(self.optimizers) for end in ends if self.optimizers]
         if per_epoch and trainer.max_epochs not in (None, -1, _DEFAULT_MAX_EPOCHS):
             ends.append(trainer.max_epochs * per_epoch)
-        may_stop = any(
-            is_named(callback, "EarlyStopping", "Timer") for callback in trainer.callbacks
-        )
+        may_stop = any(is_named(each, "EarlyStopping", "Timer") for each in trainer.callbacks)
         batch_size = getattr(loader, "batch_size", None)
         clips = bool(trainer.gradient_clip_val)
         by_hand = self.several_passes or _overrides(self.model, "configure_gradient_clipping")
@@ -113,13 +103,8 @@ class TrainerFit(Fit):
     def schedulers(self) -> list[tuple[Any, str, int, str | None]]:
         by_hand = self.several_passes or _overrides(self.model, "lr_scheduler_step")
         return [
-            (
-                config.scheduler,
-                "manual" if by_hand else config.interval,
-                config.frequency,
-                config.monitor,
-            )
-            for config in self.trainer.lr_scheduler_configs
+            (each.scheduler, "manual" if by_hand else each.interval, each.frequency, each.monitor)
+            for each in self.trainer.lr_scheduler_configs
         ]
 
     def loader(self) -> Any:

@@ -94,11 +94,8 @@ class LoggedValues:
         values = private.logged_metrics(self._trainer)
         for key, result in self._results.items():
             meta = result.meta
-            if (
-                result.is_tensor
-                and meta.on_epoch
-                and (key in self._taken_back or _is_bad(result.value))
-            ):
+            is_total = result.is_tensor and meta.on_epoch
+            if is_total and (key in self._taken_back or _is_bad(result.value)):
                 self._taken_back.add(key)
                 self._take_back(key, result)
             for name in {meta.name, meta.forked_name(on_step=True)} if meta.on_step else ():

@@ -53,11 +53,8 @@ def evaluation_metrics(trainer: Any) -> dict[str, float]:
         else meta.name
         for meta in (metric.meta for metric in results.result_metrics)
     ]
-    return {
-        n: float(values[n])
-        for n in names
-        if isinstance(values.get(n), Tensor) and values[n].numel() == 1
-    }
+    tensors = {name: value for name in names if isinstance(value := values.get(name), Tensor)}
+    return {name: float(value) for name, value in tensors.items() if value.numel() == 1}
 
 
 def shows_logged_values(trainer: Any) -> bool:

@@ -88,9 +88,8 @@ class Accumulation:
     def _measure(self) -> None:
         for index, window in enumerate(self._windows):
             self._readings.measure(index, list(window.losses))
-            window.witness = next(
-                (p for p in self._fit.optimized[index] if p.grad is not None), None
-            )
+            with_gradient = (p for p in self._fit.optimized[index] if p.grad is not None)
+            window.witness = next(with_gradient, None)
 
     def take(self, index: int) -> list[Tensor]:
         """End the window. Returns its losses, unless the loop has cleared their gradients."""

@@ -2,16 +2,13 @@
 
 from math import isclose, isfinite
 from statistics import median
-from typing import TYPE_CHECKING
 
 from lightning_nndebug.checks.optimizer.scaler import LOOP_RULES, Unscaling
 from lightning_nndebug.core.check import Check
 from lightning_nndebug.core.fit import Fit
 from lightning_nndebug.core.meter import Reading
+from lightning_nndebug.core.monitor import Monitor
 from lightning_nndebug.names import counted
-
-if TYPE_CHECKING:
-    from lightning_nndebug.core.monitor import Monitor
 
 _AUDITED_STEPS = 5
 # A scaler's search for its scale is over long before this.
@@ -27,14 +24,14 @@ class LoopCheck(Check):
         self._at_step: list[tuple[float, float]] = []
         self._late = 0
 
-    def conclude(self, monitor: "Monitor") -> list[str]:
+    def conclude(self, monitor: Monitor) -> list[str]:
         note = (
             f"The gradients of {counted(self._late, 'step')} were measured after any clipping. "
             "Call watcher.loss(loss) before backward."
         )
         return [note] if self._late else []
 
-    def before_unscaling(self, monitor: "Monitor", index: int, reading: Reading | None) -> None:
+    def before_unscaling(self, monitor: Monitor, index: int, reading: Reading | None) -> None:
         seen = self._before_unscaling.setdefault(index, [])
         norms = self._compare(monitor, index, reading, len(seen))
         if norms is None or reading is None:
@@ -53,7 +50,7 @@ class LoopCheck(Check):
         """A step whose backward we have not seen."""
         self._late += any(p.grad is not None for p in self._fit.optimized[index])
 
-    def before_step(self, monitor: "Monitor", index: int, reading: Reading | None) -> None:
+    def before_step(self, monitor: Monitor, index: int, reading: Reading | None) -> None:
         norms = None if index else self._compare(monitor, index, reading, len(self._at_step))
         if norms is None:
             return
@@ -64,7 +61,7 @@ class LoopCheck(Check):
             plan.clip_norm, plan.clips_otherwise = float(f"{median(cut):.4g}"), False
 
     def _compare(
-        self, monitor: "Monitor", index: int, reading: Reading | None, count: int
+        self, monitor: Monitor, index: int, reading: Reading | None, count: int
     ) -> tuple[float, float] | None:
         """The unscaled norm when backward ended and now, if both are of use."""
         if reading is None or count >= _AUDITED_STEPS or self._fit.run.age > _LAST_AUDIT:

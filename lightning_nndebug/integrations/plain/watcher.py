@@ -13,12 +13,12 @@ from lightning_nndebug.backends.capability import Capability
 from lightning_nndebug.backends.private import unobserved
 from lightning_nndebug.core.boundary import Boundary, contained
 from lightning_nndebug.core.events import Batch, Evaluation, EvaluationBatch, Load, Save
+from lightning_nndebug.core.forward import ForwardPass
 from lightning_nndebug.core.monitor import Monitor
 from lightning_nndebug.core.stored_state import EMPTY_STATE, load, save
 from lightning_nndebug.finding import Findings, Summary
 from lightning_nndebug.integrations.plain.audit import LoopCheck
 from lightning_nndebug.integrations.plain.fit import LoopFit
-from lightning_nndebug.integrations.plain.forward import TrainingPass
 from lightning_nndebug.integrations.plain.steps import Steps
 
 T = TypeVar("T")
@@ -38,6 +38,18 @@ class _Batches(Generic[T]):
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self).get("_loader"), name)
+
+
+class _TrainingPass(ForwardPass):
+    """Looks away from an evaluation that the loop runs in the middle of a batch."""
+
+    def is_live(self) -> bool:
+        if not torch.is_grad_enabled():
+            root = self.names.root
+            parts = root.values() if type(root) is nn.ModuleDict else [root]
+            if not any(part.training for part in parts):
+                return False
+        return super().is_live()
 
 
 class Watcher:
@@ -65,7 +77,7 @@ class Watcher:
         self._fit, self._monitor = fit, monitor
         steps = Steps(self.boundary, monitor, audit, self._begin_step, self._end_step)
         self._accumulation = steps.accumulation
-        monitor.sampler.forward_kind = TrainingPass
+        monitor.sampler.forward_kind = _TrainingPass
         # Compiled code would take in a hook that waits for a forward pass.
         self._is_compiled = fit.is_compiled()
         self._wait_for_forward()
@@ -240,8 +252,8 @@ class Watcher:
     def _begin_with_forward(self, module: nn.Module, args: Any) -> None:
         if self._waiting and torch.is_grad_enabled() and id(module) in self._fit.names.of_module:
             self._next_batch(args)
-            if isinstance(forward := self._monitor.sampler.forward, TrainingPass):
-                forward.join(module, args)
+            if (forward := self._monitor.sampler.forward) is not None:
+                forward.enter_module(module, args)  # Its call began before the hooks were there.
 
     def _next_batch(self, batch: Any, is_given: bool = False, index: int = 0) -> None:
         self._stop_waiting()

@@ -9,10 +9,9 @@ from torch.nn.parameter import is_lazy
 from lightning_nndebug.backends.batch import digest
 from lightning_nndebug.backends.values import is_ordinary
 from lightning_nndebug.errors import Unavailable, describe
-from lightning_nndebug.integrations.arguments import listed
 from lightning_nndebug.integrations.lightning.first_batch import on_first_batch
 from lightning_nndebug.integrations.lightning.fit import TrainerFit
-from lightning_nndebug.thresholds import require_positive
+from lightning_nndebug.thresholds import listed, require_positive
 from lightning_nndebug.tools.blame import owning_up, raise_unless_theirs
 from lightning_nndebug.tools.precision.result import Outcome, PrecisionComparison, judge
 from lightning_nndebug.tools.precision.run import Descent, descend, descend_twice
