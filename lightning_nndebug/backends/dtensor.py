@@ -14,7 +14,7 @@ from lightning_nndebug.backends.distributed import HIDDEN_BACKWARD, Part, Sharde
 
 def _data_mesh(model: nn.Module) -> Any:
     """The ranks over which ``fully_shard`` averages, if it is in use."""
-    groups = []
+    groups: list[Any] = []
     for state in (m._get_fsdp_state() for m in model.modules() if isinstance(m, FSDPModule)):
         has_several = hasattr(state, "_fsdp_param_groups")  # Older versions of torch allow one.
         groups += state._fsdp_param_groups if has_several else [state._fsdp_param_group]

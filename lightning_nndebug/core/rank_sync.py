@@ -18,7 +18,12 @@ from lightning_nndebug.finding import SEVERITIES, Finding
 R = TypeVar("R")
 P = ParamSpec("P")
 # The hooks in which a probe may use a collective.
-_COLLECTIVE = Probe.begin_sample, Probe.before_update, Probe.after_update, Probe.finish
+_COLLECTIVE: set[object] = {
+    Probe.begin_sample,
+    Probe.before_update,
+    Probe.after_update,
+    Probe.finish,
+}
 
 
 class SyncedSampler(Sampler):

@@ -238,11 +238,11 @@ class Driver(AnyCallback):
         self._load(trainer, {})
 
     @contained
-    def on_validation_batch_start(self, trainer: Any, pl_module: Any, *args: Any) -> None:
+    def on_validation_batch_start(self, trainer: Any, pl_module: Any, *args: Any, **_: Any) -> None:
         self._monitor.begin_evaluation_batch(_evaluation_batch(trainer, None, *args))
 
     @contained
-    def on_validation_batch_end(self, trainer: Any, pl_module: Any, *args: Any) -> None:
+    def on_validation_batch_end(self, trainer: Any, pl_module: Any, *args: Any, **_: Any) -> None:
         self._monitor.end_evaluation_batch(_evaluation_batch(trainer, *args))
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
