@@ -66,9 +66,8 @@ class SyncedSampler(Sampler):
             super().drop(member, error)
 
     def _share_failures(self) -> None:
-        stranded, failures = zip(
-            *self._backend.all_gather((self._stranded, self._failures)), strict=True
-        )
+        reports = self._backend.all_gather((self._stranded, self._failures))
+        stranded, failures = zip(*reports, strict=True)
         self._stranded, self._failures = {}, {}
         reasons = {k: why for part in (*stranded, *failures) for k, why in part.items()}
         for position, reason in reasons.items():

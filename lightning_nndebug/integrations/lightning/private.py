@@ -6,7 +6,9 @@ from typing import Any
 from torch import Tensor
 
 _LOGGED_VALUES = attrgetter(
-    "fit_loop._results", "_evaluation_loop._results", "_logger_connector._callback_metrics"
+    "fit_loop.epoch_loop._results",
+    "_evaluation_loop._results",
+    "_logger_connector._callback_metrics",
 )
 
 
@@ -51,11 +53,8 @@ def evaluation_metrics(trainer: Any) -> dict[str, float]:
         else meta.name
         for meta in (metric.meta for metric in results.result_metrics)
     ]
-    return {
-        n: float(values[n])
-        for n in names
-        if isinstance(values.get(n), Tensor) and values[n].numel() == 1
-    }
+    tensors = {name: value for name in names if isinstance(value := values.get(name), Tensor)}
+    return {name: float(value) for name, value in tensors.items() if value.numel() == 1}
 
 
 def shows_logged_values(trainer: Any) -> bool:
@@ -68,7 +67,7 @@ def shows_logged_values(trainer: Any) -> bool:
 
 def training_results(trainer: Any) -> dict[str, Any]:
     """What ``self.log`` has accumulated, by its key."""
-    return trainer.fit_loop._results
+    return trainer.fit_loop.epoch_loop._results
 
 
 def empty_total(result: Any) -> Tensor:

@@ -13,12 +13,12 @@ from lightning_nndebug.backends.capability import Capability
 from lightning_nndebug.backends.private import unobserved
 from lightning_nndebug.core.boundary import Boundary, contained
 from lightning_nndebug.core.events import Batch, Evaluation, EvaluationBatch, Load, Save
+from lightning_nndebug.core.forward import ForwardPass
 from lightning_nndebug.core.monitor import Monitor
 from lightning_nndebug.core.stored_state import EMPTY_STATE, load, save
 from lightning_nndebug.finding import Findings, Summary
 from lightning_nndebug.integrations.plain.audit import LoopCheck
 from lightning_nndebug.integrations.plain.fit import LoopFit
-from lightning_nndebug.integrations.plain.forward import TrainingPass
 from lightning_nndebug.integrations.plain.steps import Steps
 
 T = TypeVar("T")
@@ -40,6 +40,18 @@ class _Batches(Generic[T]):
         return getattr(vars(self).get("_loader"), name)
 
 
+class _TrainingPass(ForwardPass):
+    """Looks away from an evaluation that the loop runs in the middle of a batch."""
+
+    def is_live(self) -> bool:
+        if not torch.is_grad_enabled():
+            root = self.names.root
+            parts = root.values() if type(root) is nn.ModuleDict else [root]
+            if not any(part.training for part in parts):
+                return False
+        return super().is_live()
+
+
 class Watcher:
     """What ``watch`` returns. It watches from then until ``close`` or the end of ``with``.
 
@@ -55,6 +67,7 @@ class Watcher:
         self.close_outputs: Callable[[], None] = lambda: None
         self._is_given_batches = self._has_loader = False
         self._batches_in_pass = 0
+        self._evaluating: EvaluationBatch | None = None
         self._waiting: RemovableHandle | None = None
         self._closing_state: dict[str, Any] | None = None
         boundary.undo.callback(self._stop_waiting)
@@ -64,7 +77,7 @@ class Watcher:
         self._fit, self._monitor = fit, monitor
         steps = Steps(self.boundary, monitor, audit, self._begin_step, self._end_step)
         self._accumulation = steps.accumulation
-        monitor.sampler.forward_kind = TrainingPass
+        monitor.sampler.forward_kind = _TrainingPass
         # Compiled code would take in a hook that waits for a forward pass.
         self._is_compiled = fit.is_compiled()
         self._wait_for_forward()
@@ -73,10 +86,6 @@ class Watcher:
     def findings(self) -> Findings:
         """What has been found so far, root cause first."""
         return self.boundary.findings
-
-    @property
-    def _evaluating(self) -> EvaluationBatch | None:
-        return None if self.boundary.monitor is None else self.boundary.monitor.evaluating
 
     @property
     def summary(self) -> Summary | None:
@@ -110,8 +119,8 @@ class Watcher:
         """Call this with each loss before backward, and before any scaling. Returns the loss."""
         if not isinstance(loss, Tensor):
             raise TypeError(f"watcher.loss() takes the loss tensor, got {type(loss).__name__}.")
-        if (batch := self._evaluating) is not None:
-            batch.outputs = loss
+        if self._evaluating is not None:
+            self._evaluating.outputs = loss
         elif loss.requires_grad:
             self._require_open()
             self._take_loss(loss)
@@ -210,11 +219,12 @@ class Watcher:
         run(monitor.updates.pause)
         try:
             for index, data in enumerate(loader):
-                batch = EvaluationBatch(data, index)
+                batch = self._evaluating = EvaluationBatch(data, index)
                 run(monitor.begin_evaluation_batch, batch)
                 try:
                     yield data
                 finally:
+                    self._evaluating = None
                     run(monitor.end_evaluation_batch, batch)
         finally:
             run(monitor.end_evaluation, Evaluation())
@@ -242,8 +252,8 @@ class Watcher:
     def _begin_with_forward(self, module: nn.Module, args: Any) -> None:
         if self._waiting and torch.is_grad_enabled() and id(module) in self._fit.names.of_module:
             self._next_batch(args)
-            if isinstance(forward := self._monitor.sampler.forward, TrainingPass):
-                forward.join(module, args)
+            if (forward := self._monitor.sampler.forward) is not None:
+                forward.enter_module(module, args)  # Its call began before the hooks were there.
 
     def _next_batch(self, batch: Any, is_given: bool = False, index: int = 0) -> None:
         self._stop_waiting()
@@ -251,7 +261,7 @@ class Watcher:
         if not (self._has_loader or self._monitor.run.age):
             reason = "the loader did not come through watcher.batches()"
             self._monitor.diagnosis.do_without(Capability.LOADER, reason)
-        self._fit.has_batch = is_given
+        self._evaluating, self._fit.has_batch = None, is_given
         self._monitor.begin_batch(Batch(batch, index), self.step)
 
     def _end_batch(self) -> None:
@@ -261,7 +271,7 @@ class Watcher:
             self._monitor.end_batch(ends_step)
 
     def _begin_step(self, index: int) -> None:
-        self._monitor.evaluating = None  # The loop may keep a validation iterator open.
+        self._evaluating = None  # The loop may keep a validation iterator open.
         if not self._monitor.in_batch or index in self._monitor.updated:
             self._next_batch(None)
 
