@@ -72,7 +72,7 @@ def eval_mode(
             fix="Pass training=self.training to F.dropout, and do not call .train() in validation.",
             evidence={"layers": active},
         )
-    idle = [*wiring.idle_layers, *sorted(graph.idle_dropout)]
+    idle = dict.fromkeys([*wiring.idle_layers, *sorted(graph.idle_dropout)])
     for root in run.not_ignored(wiring.eval_roots):
         layers = [name for name in idle if is_within(name, root)]
         matrices = {name: p for name, p in wiring.matrices.items() if is_within(name, root)}
