@@ -2,7 +2,14 @@
 
 import lazy_loader
 
+from lightning_nndebug.integrations.lightning.any_callback import join_lightning
+
 __version__ = "0.1.0"
 
 # The names are listed in __init__.pyi, and load on first use so that the command starts quickly.
-__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+_load, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+
+
+def __getattr__(name: str) -> object:
+    join_lightning()  # LightningCLI tests a class for its base before it makes one.
+    return _load(name)

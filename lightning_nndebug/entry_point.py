@@ -2,12 +2,15 @@
 
 import os
 
+from lightning_nndebug.integrations.lightning.any_callback import join_lightning
+
 _OFF = ("", "0", "false", "off", "no")
 _ON = ("1", "true", "on", "yes")
 
 
 def callbacks_from_environment() -> list[object]:
     """The default suite for ``NNDEBUG=1``, a configured one for ``NNDEBUG=path.yaml``."""
+    join_lightning()  # Our callbacks may have been made before Lightning was imported.
     setting = os.environ.get("NNDEBUG", "").strip()
     if setting.lower() in _OFF:
         return []

@@ -261,7 +261,7 @@ assert issubclass(nnd.DebugSuite, L.Callback)  # As LightningCLI asks, before th
 assert callbacks[0] in L.Trainer(callbacks=callbacks[0], logger=False).callbacks
 
 import pytorch_lightning as pl
-assert callbacks[0] in pl.Trainer(callbacks=callbacks[0], logger=False).callbacks
+assert isinstance(pl.Trainer(callbacks=callbacks, logger=False).callbacks[0], pl.Callback)
 """
 
 

@@ -3,8 +3,6 @@
 import sys
 from typing import TYPE_CHECKING, Any
 
-_PACKAGES = "lightning.pytorch.", "pytorch_lightning."
-
 
 class _Detachable:
     """Python cannot change the bases of a class that comes straight from ``object``."""
@@ -15,23 +13,17 @@ if TYPE_CHECKING:
 else:
 
     class AnyCallback(_Detachable):
-        """Derives from each ``Callback`` once it is imported, so that a plain loop imports none."""
+        def __new__(cls, *args: Any, **kwargs: Any) -> "AnyCallback":
+            join_lightning()
+            return super().__new__(cls)
 
 
-def _join_lightning() -> None:
-    for package in _PACKAGES:
-        base = getattr(sys.modules.get(f"{package}callbacks.callback"), "Callback", None)
+def join_lightning() -> None:
+    """Derive from each ``Callback`` that has been imported, so that a plain loop imports none."""
+    for name in ("lightning.pytorch", "pytorch_lightning"):
+        base = getattr(sys.modules.get(name), "Callback", None)
         if base is not None and not issubclass(AnyCallback, base):
             AnyCallback.__bases__ += (base,)
 
 
-class _ImportListener:
-    """Finds no module. A Trainer and LightningCLI test our classes before they call any of ours."""
-
-    def find_spec(self, name: str, path: Any, target: Any = None) -> None:
-        if name.startswith(_PACKAGES):  # Lightning imports many of these after its ``Callback``.
-            _join_lightning()
-
-
-_join_lightning()
-sys.meta_path.insert(0, _ImportListener())
+join_lightning()
