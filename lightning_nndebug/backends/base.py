@@ -107,7 +107,7 @@ class Backend:
         """Whether the scaler has unscaled these gradients, and found one that is not finite."""
         if self.scaler is None or self.gradients_are_scaled(optimizer):
             return False
-        return any(self.scaler._found_inf_per_device(optimizer).values())
+        return private.found_overflow(self.scaler, optimizer)
 
     def skips_overflow(self, optimizer: Optimizer) -> bool:
         """Whether loss scaling will leave out a step whose gradients are not finite."""

@@ -67,6 +67,9 @@ _python_operator = _optional("torch._library.custom_ops:OPDEFS.get")
 _work_from = _optional("torch._C:_distributed_c10d._create_work_from_future")
 as_subclass = _optional("torch:Tensor._make_subclass")
 leaves = _optional("torch.utils._pytree:tree_leaves")
+quantized_tensor = _optional("torch:_make_per_tensor_quantized_tensor")
+default_group = _optional("torch.distributed.distributed_c10d:_get_default_group")
+store_of_group = _optional("torch.distributed.distributed_c10d:_get_process_group_store")
 
 
 class EagerDispatchMode(TorchDispatchMode):
@@ -159,6 +162,16 @@ def has_unscaled(scaler: Any, optimizer: Optimizer) -> bool:
     """False under a fused optimizer, which unscales the gradients inside its own step."""
     state = scaler._per_optimizer_states.get(id(optimizer))
     return state is not None and state["stage"].name != "READY"
+
+
+def found_overflow(scaler: Any, optimizer: Optimizer) -> bool:
+    return any(scaler._found_inf_per_device(optimizer).values())
+
+
+def has_step_pre_hooks(optimizer: Optimizer) -> bool:
+    """A wrapper may pass on its inner optimizer's hooks, which its own step does not run."""
+    hooks = vars(optimizer).get("_optimizer_step_pre_hooks")
+    return bool(hooks) and getattr(type(optimizer).step, "hooked", False)
 
 
 def is_compiled_function(value: object) -> bool:
@@ -288,6 +301,15 @@ def coo_parts(tensor: Tensor) -> list[Tensor]:
 def base_of(tensor: Tensor) -> Tensor:
     """The tensor that this is a view of, or itself."""
     return tensor if tensor._base is None else tensor._base
+
+
+def is_view_of_flat_parameter(tensor: Tensor) -> bool:
+    return hasattr(tensor._base, "_is_flat_param")
+
+
+def versions(gradients: list[Tensor]) -> list[int]:
+    """``times_written`` without a call for each."""
+    return [gradient._version for gradient in gradients]
 
 
 def times_written(tensor: Tensor) -> int:

@@ -10,8 +10,8 @@ from typing import Any
 from uuid import uuid4
 
 import torch.distributed as dist
-from torch.distributed.distributed_c10d import _get_default_group, _get_process_group_store
 
+from lightning_nndebug.backends.private import default_group, store_of_group
 from lightning_nndebug.errors import RankLeft
 
 _ALL_HERE = b"all here"
@@ -40,7 +40,7 @@ class RollCall:
     """The meetings of one fit. All ranks are always headed for the same one."""
 
     def __init__(self, name: str, group: Any) -> None:
-        self._store: Any = _get_process_group_store(group or _get_default_group())
+        self._store: Any = store_of_group(group or default_group())
         self._name = name
         self._rank, self._size = dist.get_rank(group), dist.get_world_size(group)
         self._held = 0

@@ -112,7 +112,7 @@ def user_attributes(modules: dict[str, nn.Module]) -> Iterator[tuple[str, Any]]:
         for key in attributes.keys() - _MODULE_INTERNALS:
             # Sharding wrappers keep state under dunder names, and views of their flat parameter.
             value = attributes[key]
-            if isinstance(value, Tensor) and hasattr(value._base, "_is_flat_param"):
+            if isinstance(value, Tensor) and private.is_view_of_flat_parameter(value):
                 continue
             if not key.startswith("__") and isinstance(value, _HOLDERS):
                 yield f"{name}.{key}".lstrip("."), value

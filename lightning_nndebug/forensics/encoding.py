@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, is_tensor, nn
 
+from lightning_nndebug.backends.private import quantized_tensor
 from lightning_nndebug.backends.values import is_ordinary, is_sparse, stored
 from lightning_nndebug.storage.json_text import spelt
 
@@ -146,7 +147,7 @@ def decode(tree: Any, tensors: Mapping[str, Tensor]) -> Any:
         case {"nested": [layout, samples]}:
             return torch.nested.nested_tensor(decode(samples, tensors), layout=_LAYOUTS[layout])
         case {"quantized": parts}:
-            return torch._make_per_tensor_quantized_tensor(*decode(parts, tensors))
+            return quantized_tensor(*decode(parts, tensors))
         case {"array": content}:
             content = decode(content, tensors)
             return content.cpu().numpy() if isinstance(content, Tensor) else np.array(content)

@@ -25,7 +25,7 @@ class _Stamp:
         self._parameters = parameters
         gradients = self._gradients()
         self._references = list(map(_reference, gradients))
-        self._versions = [gradient._version for gradient in gradients]
+        self._versions = private.versions(gradients)
 
     def _gradients(self) -> list[Tensor]:
         return [g for parameter in self._parameters if (g := parameter.grad) is not None]
@@ -36,7 +36,7 @@ class _Stamp:
         pairs = zip(gradients, self._references, strict=True)
         if len(gradients) != len(self._references) or any(g is not held() for g, held in pairs):
             return True, True
-        return False, [gradient._version for gradient in gradients] != self._versions
+        return False, private.versions(gradients) != self._versions
 
 
 class BackwardReadings:

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch.optim import LBFGS, Optimizer
 
+from lightning_nndebug.backends import private
 from lightning_nndebug.backends.optimizers import parameters_of
 from lightning_nndebug.backends.select import is_named
 from lightning_nndebug.core.boundary import Boundary, contained
@@ -50,12 +51,6 @@ def _inner_optimizers(optimizer: Optimizer) -> list[Optimizer]:
     own = set(map(id, parameters_of(optimizer)))
     held = (value for value in vars(optimizer).values() if isinstance(value, Optimizer))
     return [inner for inner in held if set(map(id, parameters_of(inner))) == own]
-
-
-def _has_pre_hooks(optimizer: Optimizer) -> bool:
-    """A wrapper may pass on its inner optimizer's hooks, which its own step does not run."""
-    hooks = vars(optimizer).get("_optimizer_step_pre_hooks")
-    return bool(hooks) and getattr(type(optimizer).step, "hooked", False)
 
 
 class Gate:
@@ -133,7 +128,7 @@ class Gate:
             return step(*args, **kwargs)
         call, closure = _Call(index, by_scaler=False), args[0] if args else kwargs.get("closure")
         if not callable(closure):
-            if _has_pre_hooks(optimizer):
+            if private.has_step_pre_hooks(optimizer):
                 return self._run_after_hooks(call, optimizer, partial(step, *args, **kwargs))
             return self._run(call, partial(step, *args, **kwargs))
 

@@ -77,7 +77,7 @@ def test_the_record_gives_a_report_in_every_format(stored, capsys):
     markdown, page = capsys.readouterr().out, (stored / "report.html").read_text(encoding="utf-8")
     for rule in FOUND:
         assert rule in markdown and f'<article id="{rule}"' in page
-    assert page.count("data:image/png") == 3
+    assert page.count("data:image/png") == 6  # Three heat maps, each with its colour bar.
 
 
 def test_the_record_agrees_with_the_same_run_today(stored, repeated):

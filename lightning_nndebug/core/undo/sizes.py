@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from lightning_nndebug.backends.private import coo_parts
+
 _DEEPEST = 6
 # Of a long list, such as one of token ids, a few items stand for all.
 _MOST_ITEMS = 64
@@ -14,7 +16,7 @@ _MOST_ITEMS = 64
 def bytes_of(value: Any, depth: int = 0) -> int:
     """An estimate, for tensors, arrays, images, text and whatever contains them."""
     if isinstance(value, Tensor):
-        stored = value._values() if value.is_sparse else value
+        stored = coo_parts(value)[1] if value.is_sparse else value
         return stored.numel() * stored.element_size()
     if depth >= _DEEPEST or isinstance(value, nn.Module | type):
         return 0
