@@ -10,6 +10,8 @@ OPENING_STEPS = 10
 DEFAULT_SPACING = 50
 # Until then, samples come closer together, and each is logged and recorded.
 DENSE_STEPS = 100
+# Replays for the loss of guessing begin here, so that enough are made in the dense steps.
+FIRST_EXCHANGE = 25
 # However rare the samples, the rules must see each step before it leaves its track.
 LONGEST_UNJUDGED = 500
 # Ordinary steps wait to be booked together. After a training step the processor's caches are
@@ -78,6 +80,8 @@ layer_series = partial(Thinning, 0.5)
 histograms = partial(Thinning, 1.0, most=2000)
 replica_hashes = partial(Thinning, 0.25, most=500)
 graph_searches = partial(Thinning, 1.0, most=5000)
+# And when a run that may not be learning is replayed.
+exchanges = partial(Thinning, 0.05)
 
 
 class Spaced(Generic[T]):

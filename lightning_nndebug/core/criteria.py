@@ -27,6 +27,7 @@ class Criterion:
         emphasis: How many times more its weights make one class count than another.
         input_leaves: Positions of the batch's tensors that went into the prediction.
         target_leaves: The same for the target. Empty if the model or a constant made it.
+        has_moving_target: Whether weights went into the target.
     """
 
     name: str
@@ -40,6 +41,7 @@ class Criterion:
     is_rectified: bool = False
     input_leaves: frozenset[int] = frozenset()
     target_leaves: frozenset[int] = frozenset()
+    has_moving_target: bool = False
 
     @property
     def is_elementwise(self) -> bool:

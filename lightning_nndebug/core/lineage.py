@@ -22,7 +22,7 @@ from lightning_nndebug.core.operands import Broadcast, SquashedInput
 
 _NORMALISING = {"batch_norm", "layer_norm", "group_norm", "instance_norm", "rms_norm"}
 _CHANNELS_FIRST = {f"conv{kind}{n}d" for kind in ("", "_transpose") for n in (1, 2, 3)}
-_WEIGHING = {
+WEIGHING = {
     *_CHANNELS_FIRST,
     "linear", "matmul", "__matmul__", "mm", "addmm", "einsum", "multi_head_attention_forward",
     *(cell + end for cell in ("lstm", "gru", "rnn_tanh", "rnn_relu") for end in ("", "_cell")),
@@ -181,7 +181,7 @@ class Lineage:
 
     def _note_entry(self, name: str, inputs: list[Tensor], made: Tensor, where: str | None) -> None:
         normalises = name in _NORMALISING
-        if (name in _WEIGHING or normalises) and _WEIGHT in map(self.origin, inputs):
+        if (name in WEIGHING or normalises) and _WEIGHT in map(self.origin, inputs):
             data = (t for t in inputs if self.origin(t).is_data and t.is_floating_point())
             for values in map(dense_values, data):
                 if values is not None and values.numel():
@@ -215,6 +215,7 @@ class Lineage:
 
     def _traced(self, criterion: Criterion, prediction: Tensor, target: Tensor) -> Criterion:
         criterion.input_leaves = self.origin(prediction).leaves
+        criterion.has_moving_target = self.origin(target).weighted
         if self.origin(target).is_data:
             criterion.target_leaves = self.origin(target).leaves
         return criterion

@@ -165,7 +165,7 @@ def input_scale(
 def _unreachable_targets(learning: Learning, scale: float, limits: Thresholds) -> Finding | None:
     if learning.objective.classes or scale < 10 * limits.max_input_scale or learning.run.age < 99:
         return None
-    loss = learning.stalled
+    loss = learning.stuck
     if not (loss and loss.baseline) or loss.fall > 0.5:
         return None
     # One outlier among the targets does not raise the first loss.

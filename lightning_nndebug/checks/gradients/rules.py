@@ -7,7 +7,7 @@ from math import inf, isfinite, sqrt
 from typing import NamedTuple
 
 from lightning_nndebug.checks.activations.rules import Activations, has_runaway_state
-from lightning_nndebug.checks.loss.learning import Learning, Progress, trend, verdict_step
+from lightning_nndebug.checks.loss.learning import Learning, Progress, trend
 from lightning_nndebug.checks.parameters.rules import INITIALISATION_ADVICE, Graph, Wiring
 from lightning_nndebug.core.facts import Fact
 from lightning_nndebug.core.rule import rule
@@ -133,20 +133,20 @@ def vanishing_gradient(
         residual branches that start near zero and converged runs are recognised.
     """
     loss = learning.progress
-    is_stalled = loss is not None and loss.is_stalled
-    if loss is not None and loss.track.count >= loss.patience and not is_stalled:
+    is_stuck = loss is not None and loss.is_stuck
+    if loss is not None and loss.is_learning:
         return None
 
     def vanished(norms: dict[str, float]) -> list[str]:
         tiny = [n for n, norm in norms.items() if matrices.rms(n, norm) < limits.min_gradient]
         ratio, most = _early_over_late(norms), limits.max_depth_ratio
         # Adam makes up for a slope through depth until the gradient falls under its epsilon.
-        is_steep = ratio < 1 / most and (is_stalled or ratio < most**-2.5)
+        is_steep = ratio < 1 / most and (is_stuck or ratio < most**-2.5)
         if len(norms) >= 4 and is_steep and trend(list(norms.values())) > 0.7:
             return [name for name, norm in norms.items() if norm < max(norms.values()) / most]
         # Residual branches behind a gain near zero get little, and the first layer all it needs.
         is_general = len(tiny) > len(norms) / 2 and next(iter(norms)) in tiny
-        return tiny if is_stalled and is_general else []
+        return tiny if is_stuck and is_general else []
 
     for names, norms, born in matrices.lasting(vanished):
         first, last = next(iter(norms)), next(reversed(norms))
@@ -163,11 +163,10 @@ def vanishing_gradient(
 
 
 def _through_time(learning: Learning, layers: set[str], length: int | None) -> Finding | None:
-    progress = learning.stalled
-    if not (progress and progress.baseline and length and layers) or progress.beats_guessing:
+    progress = learning.stuck
+    if not (progress and progress.baseline and length and layers) or progress.is_learning:
         return None
-    if progress.track.count < verdict_step(learning.run, 150, 0.3, 2000):
-        return None
+
     return Finding(
         where=common_prefix(layers),
         message=f"The first {length // 8} of {length} positions had no effect on the output at the "
@@ -200,7 +199,7 @@ def exploding_gradient(
     False alarms:
         None known. A loss that is summed or in large units is allowed for.
     """
-    loss, stuck = learning.progress, learning.stalled
+    loss, stuck = learning.progress, learning.stuck
     # A summed loss, or one in large units, scales every gradient alike.
     unit = max(1.0, abs(loss.start) / 10) if loss is not None else 1.0
     runs_away = has_runaway_state(matrices.graph, activations)

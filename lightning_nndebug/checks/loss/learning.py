@@ -1,18 +1,48 @@
-"""Whether the run is learning, which decides if an odd measurement is a fault."""
+"""Whether the run is learning, which decides if an odd measurement is a fault.
 
+A gain is the share of the loss of guessing that the model saves. It is bounded in two ways: from
+the loss curve, and from replays in which the outputs change places.
+"""
+
+from collections.abc import Iterable
 from dataclasses import dataclass
-from math import ceil, inf, isfinite
+from functools import cached_property
+from math import isfinite
 from statistics import fmean, median
 from typing import NamedTuple
 
 import numpy as np
 
-from lightning_nndebug.checks.loss.rules import Baseline, Objective
-from lightning_nndebug.core.run import Run, Track, last
+from lightning_nndebug.checks.loss.rules import Baseline, Exchanges, Objective
+from lightning_nndebug.checks.loss.sequential import BLOCKS, Bounds, bounds
+from lightning_nndebug.core.run import Run, Step, Track, last
+from lightning_nndebug.finding import Severity
 
-_PATIENCE = 30
-# The loss of fewer samples is so noisy that several steps count as one.
-_STEADY_BATCH = 8
+# A run that gains less has learned nothing of use. A noisy task that gains a tenth has.
+LEAST_GAIN = 0.05
+# So much needs no test: to believe it wrongly only keeps us silent.
+PLAIN_GAIN = 0.2
+# Half as much again as the loss of guessing, which no sound initialisation gives.
+_GAIN_OF_A_BAD_START = -0.5
+# One outlier must not widen the bounds. Raising a gain to this can only hide harm.
+_LOWEST_GAIN = -2.0
+# An opening plateau is an excuse for half of the planned run, within these steps.
+_PATIENCE = 30, 1000
+_EPOCHS_OF_AN_OPEN_RUN = 10
+# The steps whose median is the start, and the most whose mean is the present level.
+_FIRST_STEPS, _LATEST_STEPS = 5, 25
+
+
+def planned_steps(run: Run) -> int:
+    """The most that the run will take, or a guess where it has no end."""
+    epoch = run.plan.steps_per_epoch or _PATIENCE[1]
+    return run.plan.most_steps or run.plan.steps or _EPOCHS_OF_AN_OPEN_RUN * epoch
+
+
+def patience(run: Run) -> int:
+    """The steps before which a run that has not learned proves nothing, even if it is stopped."""
+    least, most = _PATIENCE
+    return min(max(least, planned_steps(run) // 2), most)
 
 
 @dataclass(frozen=True)
@@ -23,14 +53,15 @@ class Progress:
         start: Its level before training had any effect.
         now: Its level over the latest steps.
         baseline: The loss of the best constant prediction, if known.
-        patience: The updates before which a loss that has not fallen says nothing.
     """
 
+    run: Run
     track: Track
     start: float
     now: float
     baseline: float | None
-    patience: int
+    exchanges: Exchanges
+    has_fixed_targets: bool
 
     @property
     def fall(self) -> float:
@@ -38,40 +69,96 @@ class Progress:
         return (self.start - self.now) / abs(self.start) if self.start else 0.0
 
     @property
-    def is_stalled(self) -> bool:
-        """Whether the model is hardly better than guessing or, failing that, than it began."""
-        if self.track.count < self.patience:
-            return False
-        return self.now > 0.8 * self.baseline if self.baseline else self.fall < 0.1
-
-    @property
-    def beats_guessing(self) -> bool:
-        """Whether the latest losses are under the baseline by more than their own noise allows."""
-        typical = self.track.typical
-        losses = [step.loss for step in last(typical, (len(typical) + 1) // 2)]
-        margin = 3 * np.std(losses) / len(losses) ** 0.5
-        return bool(fmean(losses) + margin < 0.97 * (self.baseline or -inf))
-
-    @property
     def began_trained(self) -> bool:
         """Whether the model beat guessing from the start."""
-        return bool(self.baseline and self.start < 0.8 * self.baseline)
+        return bool(self.baseline and self.start < (1 - PLAIN_GAIN) * self.baseline)
+
+    def _gains(self, steps: Iterable[Step]) -> list[float]:
+        """Over guessing or, where that is not known, over a model that has not been trained."""
+        level = self.baseline or (0.0 if self.run.resumed else self.start)
+        if not (level and self.has_fixed_targets):
+            return []
+        losses = (step.loss for step in steps if step.is_typical and isfinite(step.loss))
+        return [max((level - loss) / abs(level), _LOWEST_GAIN) for loss in losses]
+
+    @cached_property
+    def _latter_half(self) -> list[float]:
+        return self._gains(last(self.track.recent, self.track.count // 2))
+
+    @cached_property
+    def by_curve(self) -> Bounds:
+        return bounds(self._latter_half)
+
+    @cached_property
+    def by_replay(self) -> Bounds:
+        return bounds([exchange.gain for exchange in self.exchanges.latest])
+
+    @property
+    def uses_its_input(self) -> bool:
+        """Whether each output fits its own sample better than another, by however little."""
+        latest = self.exchanges.latest
+        if not latest or self.now > latest[-1].guess:  # What was seen then has been lost.
+            return self.by_replay.low > 0
+        return latest[-1].gain > PLAIN_GAIN or self.by_replay.low > 0
+
+    @property
+    def is_learning(self) -> bool:
+        """Whether the model is known to beat guessing. It may be neither that nor stuck."""
+        if self.baseline:
+            return self.by_curve.low > 0 or self.by_curve.mean > PLAIN_GAIN
+        return self.uses_its_input if self.exchanges.latest else self.by_curve.low > 0
+
+    def will_gain_under(self, gain: float) -> bool:
+        """Whether the run has had its chance, gains less, and will at its pace end with less."""
+        if self.track.count < patience(self.run):
+            return False
+        if not self.baseline and self.uses_its_input:
+            return False
+        # Neighbours in an unshuffled series are alike, and the model may be good at all of them.
+        is_far_ahead = self.baseline and self.by_curve.mean > 1 / 2
+        by_replay = not (is_far_ahead or self.uses_its_input) and self.by_replay.high < gain
+        if by_replay:
+            return self.by_replay.mean + self._yet_to_gain() < gain
+        return self.by_curve.high < gain and self.by_curve.mean + self._yet_to_gain() < gain
+
+    def _yet_to_gain(self) -> float:
+        """At the least pace that the latter half of the run has shown."""
+        gains, half = self._latter_half, len(self._latter_half) // 2
+        pace = bounds([b - a for a, b in zip(gains[:half], gains[half:], strict=False)]).low
+        return max(pace, 0.0) * max(planned_steps(self.run) - self.track.count, 0) / max(half, 1)
+
+    @property
+    def is_stuck(self) -> bool:
+        """The harm that turns a heuristic into a warning."""
+        return self.will_gain_under(LEAST_GAIN)
+
+    @property
+    def began_badly(self) -> bool:
+        """Whether the first steps were far worse than guessing."""
+        opening = bounds(self._gains(self.track.first[:BLOCKS]))
+        return bool(self.baseline) and opening.high < _GAIN_OF_A_BAD_START
+
+    @property
+    def guess(self) -> float | None:
+        replayed = [exchange.guess for exchange in self.exchanges.latest]
+        return self.baseline or (fmean(replayed) if replayed else None)
 
     def __str__(self) -> str:
-        guess = f" (guessing gives {self.baseline:.3g})" if self.baseline else ""
+        guess = f" (guessing gives {self.guess:.3g})" if self.guess else ""
         return f"the loss went from {self.start:.3g} to {self.now:.3g}{guess}"
 
     @property
     def evidence(self) -> dict[str, float | None]:
-        return {"first_loss": self.start, "loss": self.now, "baseline": self.baseline}
+        return {"first_loss": self.start, "loss": self.now, "baseline": self.guess}
 
 
 class Learning(NamedTuple):
-    """What it takes to tell whether the loss is falling."""
+    """What it takes to tell whether the run is learning."""
 
     run: Run
     objective: Objective
     baseline: Baseline
+    exchanges: Exchanges
 
     @property
     def progress(self) -> Progress | None:
@@ -81,26 +168,32 @@ class Learning(NamedTuple):
             return None
         (track,) = tracks
         first = track.first[0].loss
-        opening = median(step.loss for step in track.first[:5])
+        opening = median(step.loss for step in track.first[:_FIRST_STEPS])
         # A learning rate that is too high lifts the loss from the second step on.
         start = first if opening > first + abs(first) else opening
         objective, baseline = self.objective, self.baseline.loss
-        size = self.run.plan.batch_size or _STEADY_BATCH
-        pooled = 1 if objective.is_dense else ceil(_STEADY_BATCH / size)
-        if pooled > 1:
-            start = fmean(step.loss for step in track.first[: 2 * pooled])
         # MoCo's loss is low until its queue of negatives has filled.
         if objective.ranks_candidates and baseline:
             start = max(start, baseline)
-        count = min(max(len(track.typical) // 4, 1), 25 * pooled)
+        count = min(max(len(track.typical) * _LATEST_STEPS // 100, 1), _LATEST_STEPS)
         now = fmean(step.loss for step in last(track.typical, count))
-        return Progress(track, start, now, baseline, _PATIENCE * pooled) if isfinite(now) else None
+        if not isfinite(now):
+            return None
+        is_fixed = not objective.has_moving_targets
+        return Progress(self.run, track, start, now, baseline, self.exchanges, is_fixed)
 
     @property
-    def stalled(self) -> Progress | None:
-        """The progress so far, if it is too little."""
+    def stuck(self) -> Progress | None:
+        """The progress so far, if it is proved to be too little."""
         found = self.progress
-        return found if found is not None and found.is_stalled else None
+        return found if found is not None and found.is_stuck else None
+
+    def earned(self, message: str) -> tuple[Severity, str]:
+        """For a heuristic on how a model starts: a warning that names the harm, or information."""
+        loss = self.progress
+        if loss is not None and (loss.is_stuck or loss.began_badly):
+            return "warning", f"{message} Meanwhile {loss}."
+        return "info", message
 
 
 def trend(values: list[float]) -> float:
@@ -110,11 +203,3 @@ def trend(values: list[float]) -> float:
         return 0.0
     ranks = (counts.cumsum() - (counts - 1) / 2)[which]  # Ties share the mean of their ranks.
     return float(np.corrcoef(ranks, np.arange(len(values)))[0, 1])
-
-
-def verdict_step(run: Run, least: int, share: float, most: int) -> int:
-    """When a slow start stops being an excuse: later in a longer run, sooner at its end."""
-    if run.finished:
-        return least // 2
-    planned = run.plan.steps or 10 * (run.plan.steps_per_epoch or most)
-    return min(max(least, round(share * planned)), most)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lightning_nndebug.backends.batch import all_tensors, row_count, thin
 from lightning_nndebug.backends.values import is_dense, whole_values
+from lightning_nndebug.checks.loss.exchange import ExchangeProbe as ExchangeProbe
 from lightning_nndebug.checks.loss.rules import Baseline, Objective, Targets
 from lightning_nndebug.core.criteria import Criterion, first_predictions, guessing_loss
 from lightning_nndebug.core.events import Batch
@@ -105,7 +106,9 @@ class ObjectiveProbe(Probe):
         if criterion is not None and objective.criterion is not None:
             known = objective.criterion, objective.classes
             self._is_mixed |= (criterion.name, criterion.classes) != known
-        if self._is_mixed:  # Tasks that take turns have no one loss of guessing.
+        objective.has_moving_targets |= criterion is not None and criterion.has_moving_target
+        # Neither these nor tasks that take turns have one loss of guessing.
+        if self._is_mixed or objective.has_moving_targets:
             self.facts[Baseline].loss = self._source = None
             self.facts.measured.discard(Baseline)
         elif criterion is not None and objective.broadcast is None:

@@ -1,7 +1,10 @@
 """What the loss function is given."""
 
-from dataclasses import dataclass
+from collections import deque
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
+from lightning_nndebug.checks.loss.sequential import BLOCKS
 from lightning_nndebug.core.facts import Fact
 from lightning_nndebug.core.operands import Broadcast, SquashedInput
 from lightning_nndebug.core.rule import rule
@@ -23,6 +26,7 @@ class Objective(Fact):
         ranks_candidates: Whether the classes are candidates, with the right one always first.
         is_rectified: Whether the predictions come straight from a ReLU.
         is_negated: Whether the training loss is minus a loss function.
+        has_moving_targets: Whether the model makes its own targets, as in Q-learning.
     """
 
     missing = "no forward pass was seen"
@@ -38,6 +42,7 @@ class Objective(Fact):
     ranks_candidates: bool = False
     is_rectified: bool = False
     is_negated: bool = False
+    has_moving_targets: bool = False
     squashed: SquashedInput | None = None
     broadcast: Broadcast | None = None
 
@@ -50,6 +55,31 @@ class Baseline(Fact):
     seen_in = "loss"
 
     loss: float | None = None
+
+
+class Exchange(NamedTuple):
+    """One batch's loss, and what it is when each sample gets another's output."""
+
+    own: float
+    other: float
+
+    @property
+    def guess(self) -> float:
+        """For a calibrated squared error, exactly the loss of the best constant."""
+        return (self.own + self.other) / 2
+
+    @property
+    def gain(self) -> float:
+        return (self.guess - self.own) / max(abs(self.guess), abs(self.own))
+
+
+@dataclass
+class Exchanges(Fact):
+    """Made only while it is in doubt whether the run is learning."""
+
+    missing = "the fit was too short to tell whether it learns"
+
+    latest: deque[Exchange] = field(default_factory=lambda: deque(maxlen=BLOCKS))
 
 
 @dataclass

@@ -8,7 +8,7 @@ import numpy as np
 
 from lightning_nndebug.backends.capability import Capability
 from lightning_nndebug.checks.gradients.rules import Matrices
-from lightning_nndebug.checks.loss.learning import Learning, Progress, verdict_step
+from lightning_nndebug.checks.loss.learning import Learning, Progress, patience
 from lightning_nndebug.checks.non_finite.rules import NonFinite
 from lightning_nndebug.checks.parameters.rules import UpdateRatios, Weights, collapsed_matrices
 from lightning_nndebug.checks.preflight.rules import Overfit
@@ -67,9 +67,9 @@ def _harm(effects: _Effects, loss: Progress, limits: Thresholds, ratio: float) -
     level = max(loss.start, loss.track.first[0].loss)
     surged = peak > level + abs(level)
     # Targets far from zero take large first updates, and some steps to settle from them.
-    is_settling = loss.fall > 0.75 and loss.track.count < 3 * loss.patience
+    is_settling = loss.fall > 0.75 and loss.track.count < 90
     is_huge = ratio > 5 * limits.max_update_ratio and not is_settling
-    if loss.is_stalled and (surged or (is_huge and not loss.beats_guessing)):
+    if loss.is_stuck and (surged or (is_huge and not loss.is_learning)):
         return f"{loss}, with a peak of {peak:.3g}"
     levels = [point.loss for point in loss.track.curve]
     best = min(levels, default=inf)
@@ -121,10 +121,10 @@ def lr_too_high(
     rate = max(step.rate for step in (*loss.track.first, *loss.track.typical))
     harm = _harm(effects, loss, limits, ratio) if ratio > limits.max_update_ratio else None
     trial = _preflight_at(overfit, rate)
-    if harm is None and loss.is_stalled and trial and trial.needed_lower_rate:
+    if harm is None and loss.is_stuck and trial and trial.needed_lower_rate:
         harm = f"{loss}, and the pre-flight could memorise one batch only at a lower learning rate"
     # A pretrained transformer collapses at updates that a fresh network would shrug off.
-    may_collapse = loss.is_stalled and ratio > limits.max_update_ratio / 20
+    may_collapse = loss.is_stuck and ratio > limits.max_update_ratio / 20
     if harm is None and may_collapse and matrices.fading(loss) > limits.max_depth_ratio:
         harm = f"the gradient no longer reaches the early layers: {loss}"
     # Large steps make weights grow. Only a penalty empties them.
@@ -171,14 +171,14 @@ def lr_too_low(
         once the loss falls.
     """
     loss = learning.progress
-    if loss is None or loss.track.count < verdict_step(run, 100, 0.1, 1000):
+    if loss is None or loss.track.count < patience(run):
         return None
     rates = [step.rate for step in loss.track.typical]
     trial = _preflight_at(overfit, max(rates))
     pace = trial.own_fall if trial else None
     if rates[-1] > rates[-2] or loss.fall > 0.25 or (pace is not None and pace > 0.005):
         return None
-    if not (loss.is_stalled or (trial and _cannot_tune(run, loss, trial))):
+    if not (loss.is_stuck or (trial and _cannot_tune(run, loss, trial))):
         return None
     comparable = weights.is_matrix & (weights.first_scale > 0) & (weights.updates_seen > 0)
     if not comparable.any():
@@ -227,7 +227,7 @@ def constant_clipping(run: Run, learning: Learning) -> Finding | None:
         return None
     typical = norms[len(norms) // 2]
     # Adam divides the scale out again, until the clipped gradient nears its epsilon.
-    starves = typical > limit * (1e5 if loss.track.adaptive else 10) and loss.is_stalled
+    starves = typical > limit * (1e5 if loss.track.adaptive else 10) and loss.is_stuck
     return Finding(
         severity="warning" if starves else "info",
         message=f"Nearly every step is clipped: the typical norm is {typical:.3g} and the limit "

@@ -194,8 +194,8 @@ def _unmoved(
 
 def _has_ground_to_a_halt(learning: Learning, weights: Weights, matrices: np.ndarray) -> bool:
     """Whether steps that were large enough at first no longer are, with the model yet to learn."""
-    loss = learning.stalled
-    if loss is None or not loss.baseline or loss.beats_guessing or loss.track.count < 100:
+    loss = learning.stuck
+    if loss is None or not loss.baseline or loss.is_learning or loss.track.count < 100:
         return False
     return bool(weights.update_share[matrices].max() < 0.1)
 

@@ -197,7 +197,7 @@ def collapsed_matrices(learning: Learning, weights: Weights) -> np.ndarray | Non
     """Which matrices are down to a tenth, if most are and the loss is not falling."""
     known = weights.is_matrix & (weights.first_scale > 0)
     shrunk = known & (weights.scale < weights.first_scale / 10)
-    return shrunk if learning.stalled and shrunk.sum() >= max(known.sum() / 2, 1) else None
+    return shrunk if learning.stuck and shrunk.sum() >= max(known.sum() / 2, 1) else None
 
 
 @rule(

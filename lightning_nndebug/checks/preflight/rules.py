@@ -79,7 +79,7 @@ def cannot_overfit(learning: Learning, overfit: Overfit | None) -> Finding | Non
         return None
     # A replay runs none of the fit's callbacks, so a real run that learns overrules it.
     loss = learning.progress
-    if loss is not None and loss.track.count >= loss.patience and not loss.is_stalled:
+    if loss is not None and loss.is_learning:
         return None
     return Finding(
         message=f"The pre-flight failed: {overfit.reason}.",

@@ -1,35 +1,19 @@
 """The course of the training loss."""
 
-from collections import deque
-from dataclasses import dataclass, field
 from itertools import pairwise
 from statistics import fmean, median
 
 from lightning_nndebug.backends.capability import Capability
 from lightning_nndebug.checks.evaluation.rules import ValidationLosses
 from lightning_nndebug.checks.gradients.rules import Gradients
-from lightning_nndebug.checks.loss.learning import Learning, Progress, verdict_step
-from lightning_nndebug.checks.loss.rules import Baseline
+from lightning_nndebug.checks.loss.learning import Learning
+from lightning_nndebug.checks.loss.rules import Exchanges
 from lightning_nndebug.checks.preflight.rules import Overfit
-from lightning_nndebug.core.facts import Fact
 from lightning_nndebug.core.rule import rule
 from lightning_nndebug.core.run import Run
 from lightning_nndebug.finding import Finding
 
 _FEWEST_SAMPLES = 1000
-
-
-@dataclass
-class Pairing(Fact):
-    """Whether predictions fit their own targets better than other samples'.
-
-    Attributes:
-        losses: The latest, each with that for exchanged targets, while the two are alike.
-        is_paired: Whether new samples fit their own targets better, by however little.
-    """
-
-    losses: deque[tuple[float, float]] = field(default_factory=lambda: deque(maxlen=8))
-    is_paired: bool = False
 
 
 def _has_new_objective(gradients: Gradients) -> bool:
@@ -115,7 +99,7 @@ def loss_oscillates(learning: Learning) -> Finding | None:
         Two tasks or two batches that take turns, on a plateau.
     """
     loss = learning.progress
-    if loss is None or not loss.is_stalled or loss.fall > 0.25:
+    if loss is None or not loss.is_stuck or loss.fall > 0.25:
         return None
     losses = [step.loss for step in loss.track.typical][-50:]
     moves = [after - before for before, after in pairwise(losses)]
@@ -132,29 +116,13 @@ def loss_oscillates(learning: Learning) -> Finding | None:
     )
 
 
-def _is_on_its_way_down(loss: Progress, baseline: float) -> bool:
-    """Whether a model that began far worse than guessing has yet to get there."""
-    levels = [point.loss for point in loss.track.curve]
-    return loss.now > 1.15 * baseline and fmean(levels[-2:]) < 0.9 * fmean(levels[-5:-3] or [0.0])
-
-
-def _ignores_the_pairing(pairing: Pairing, loss: Progress) -> bool:
-    """Whether another sample's targets fit the predictions as well as their own."""
-    pairings = pairing.losses
-    # Neighbours in an unshuffled series are alike, and the model may be good at all of them.
-    if len(pairings) != pairings.maxlen or not 0.5 < loss.now / (loss.baseline or 0.0) < 1.5:
-        return False
-    own, exchanged = map(fmean, zip(*pairings, strict=True))
-    return exchanged - own < 0.1 * ((loss.baseline or 0.0) - own)
-
-
 @rule(
-    "labels-unrelated", "data", "heuristic", needs=(Run, Baseline), min_steps=75,
+    "labels-unrelated", "data", "heuristic", needs=(Run, Exchanges),
     explains=("overfitting",), provisional=True, requires=Capability.LOSS,
     searches=(ValidationLosses,),
 )  # fmt: skip
 def labels_unrelated(
-    learning: Learning, pairing: Pairing, validation: ValidationLosses, overfit: Overfit | None
+    learning: Learning, validation: ValidationLosses, overfit: Overfit | None
 ) -> Finding | None:
     """The machinery works, yet the loss stays at that of guessing.
 
@@ -171,43 +139,11 @@ def labels_unrelated(
         A task with a long plateau at the start, or with very little signal. The finding is
         withdrawn if the loss leaves the plateau.
     """
-    run, loss = learning.run, learning.progress
-    if loss is None or not loss.baseline or loss.track.count < verdict_step(run, 150, 0.3, 2000):
+    loss = learning.stuck
+    if loss is None or loss.guess is None:
         return None
-    samples = loss.track.count * (run.plan.batch_size or _FEWEST_SAMPLES)
-    if learning.objective.reconstructs or samples < _FEWEST_SAMPLES:
-        return None
-    level = fmean(step.loss for step in loss.track.typical)
-    guessing = 0.95 * loss.baseline < min(level, 1.03 * loss.now) and level < 1.5 * loss.baseline
-    learns = loss.beats_guessing or pairing.is_paired
-    guessing = guessing and not (learns or _is_on_its_way_down(loss, loss.baseline))
-    losses = [value for _, value in validation.losses]
-    # A validation loss on another scale says nothing about this baseline.
-    comparable = bool(losses) and 0.5 * loss.baseline < losses[0] < 2 * loss.baseline
-    best = min(losses, default=None)
-    if best is not None and comparable:
-        # From the second epoch on, the training loss can fall by memorising alone.
-        is_recent = validation.losses[-1][0] > 0.7 * run.step
-        memorising = run.epochs > 1 and is_recent and best < losses[-1] and level < loss.baseline
-        # A few hundred real-valued targets may happen to vary much less than the training set's.
-        near = 0.8 if guessing and not learning.objective.classes else 0.93
-        guessing = (guessing or memorising) and best > near * loss.baseline
-    # A few hundred rows are memorised whatever their labels, so they prove nothing about them.
-    rows = run.plan.dataset_size or _FEWEST_SAMPLES
-    guessing = guessing and not (rows < _FEWEST_SAMPLES / 2 and loss.now < 0.5 * loss.baseline)
-    if not (guessing or _ignores_the_pairing(pairing, loss)):
-        return None
-    failure = "is no better than guessing" if guessing else "has only learned the average target"
-    if guessing and loss.now < 0.9 * loss.baseline:
-        failure = "has only memorised its training set"
-    held_out = f", and the validation loss never went under {best:.3g}" if comparable else ""
-    memorises = overfit is not None and overfit.verdict == "pass"
-    proof = " It can memorise one batch, so the machinery works." if memorises else ""
     return Finding(
-        message=f"After {loss.track.count} steps the model {failure}: {loss}"
-        f"{held_out}.{proof} The labels may not belong to the inputs.",
-        fix="Print a few inputs beside their labels. Check that both are shuffled, sorted, "
-        "filtered and augmented together.",
-        evidence={**loss.evidence, "best_validation_loss": best},
+        message=f"After {loss.track.count} steps the model is no better than guessing: {loss}.",
+        fix="Print a few inputs beside their labels.",
         derived=True,
     )

@@ -108,7 +108,7 @@ def saturated_units(
     if (loss and loss.began_trained) or len({s.where for s in hidden}) < len(layers) / 8:
         hidden = []
     # With a level loss, a confident output may simply be right. Only guessing rules that out.
-    loss = learning.stalled
+    loss = learning.stuck
     stuck = [s for s in sites if loss and (loss.baseline or not s.is_output)]
     sites = hidden or stuck
     if not sites:

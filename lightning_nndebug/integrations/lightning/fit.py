@@ -91,6 +91,7 @@ class TrainerFit(Fit):
         by_norm = clips and not by_hand and trainer.gradient_clip_algorithm != "value"
         return Plan(
             steps=min(ends) if ends and not may_stop else None,
+            most_steps=min(ends, default=None),
             steps_per_epoch=per_epoch,
             batch_size=batch_size,
             last_batch_size=_last_batch_size(loader, batches),

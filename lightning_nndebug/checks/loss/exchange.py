@@ -1,0 +1,156 @@
+"""The loss of guessing under any loss: a replay in which the model's outputs change places."""
+
+import random
+from math import inf, isclose, isfinite
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_nndebug.backends.batch import row_count
+from lightning_nndebug.checks.loss.learning import Learning, patience
+from lightning_nndebug.checks.loss.rules import Baseline, Exchange, Exchanges, Objective
+from lightning_nndebug.checks.loss.sequential import BLOCKS
+from lightning_nndebug.core.cadence import DEFAULT_SPACING, FIRST_EXCHANGE, exchanges
+from lightning_nndebug.core.events import Update
+from lightning_nndebug.core.fit import Fit
+from lightning_nndebug.core.lineage import WEIGHING
+from lightning_nndebug.core.probe import Interest, Probe
+from lightning_nndebug.errors import Unavailable
+from lightning_nndebug.recording.replay import replaying, require_current
+from lightning_nndebug.recording.tape import Call, Custom, Recording, Slot
+
+_LAYERS = {*WEIGHING, "embedding"}
+_LEAVES_THE_GRAPH = {"detach", "detach_", "data"}
+_ROUNDING = 1e-6
+# A failure may be one odd batch. So many in a row are the step's nature.
+_MOST_FAILURES = 3
+
+
+def _weights(recording: Recording) -> set[Slot]:
+    """The parameters, and what is computed from them without the batch or any noise."""
+    found = {s for s, leaf in recording.leaves.items() if isinstance(leaf.source, nn.Parameter)}
+    fixed = found | (recording.leaves.keys() - set(recording.batch) - recording.constants)
+    for call in recording.calls():
+        if found.intersection(call.operands) and fixed.issuperset(call.operands):
+            found.update(call.results)
+            fixed.update(call.results)
+    return found
+
+
+def last_layers(recording: Recording) -> dict[Call, int]:
+    """The layers that the loss's gradient meets first, each with the position of its input."""
+    weights, wanted, found = _weights(recording), {slot for slot, _ in recording.losses}, {}
+    for event in reversed(recording.events):
+        if isinstance(event, Custom) and wanted.intersection(event.results):
+            wanted.update(slot for slot in event.forward.inputs if slot is not None)
+        if not isinstance(event, Call) or wanted.isdisjoint((*event.results, *event.written)):
+            continue
+        inputs = [n for n, arg in enumerate(event.args) if type(arg) is Slot and arg not in weights]
+        if not event.context.grad or event.name in _LEAVES_THE_GRAPH:
+            continue
+        if event.name in _LAYERS and inputs and weights.intersection(event.operands):
+            found[event] = inputs[0]
+        else:
+            wanted.update(event.operands)
+    return found
+
+
+class _OtherRows:
+    """Gives each sample another's input to the last layers, in an order of its own for each."""
+
+    def __init__(self, recording: Recording, seed: int) -> None:
+        self._layers = last_layers(recording)
+        self._rows = row_count(recording.inputs())
+        self._random = random.Random(seed)
+
+    def __call__(self, call: Call, args: list[Any], kwargs: dict[str, Any]) -> None:
+        given: Tensor | None = args[self._layers[call]] if call in self._layers else None
+        if given is None or given.is_nested or not given.ndim:
+            return
+        leading = given.shape[:-1][:2]
+        axis = leading.index(self._rows) if self._rows in leading else 0
+        if given.ndim == 1 and given.is_floating_point():  # The features of one sample.
+            return
+        # One random cycle: no row keeps its place, and no regular pairing of views survives.
+        cycle = torch.tensor(self._random.sample(range(given.size(axis)), given.size(axis)))
+        order = cycle.roll(1)[cycle.argsort()]
+        args[self._layers[call]] = given.index_select(axis, order.to(given.device))
+
+
+def exchanged(recording: Recording, seed: int) -> Exchange:
+    """The recorded loss, and that with the outputs exchanged."""
+    with replaying(recording) as replay:
+        if len(recording.losses) != 1 or recording.losses[0][1].numel() != 1:
+            raise Unavailable("the step has no single loss")
+        run = replay.run(edits=[_OtherRows(recording, seed)])
+    require_current(run.stale)
+    own, other = recording.losses[0][1].item(), run.losses[0].item()
+    if not isfinite(other) or isclose(own, other, rel_tol=_ROUNDING):
+        raise Unavailable("the loss does not tell one sample's output from another's")
+    return Exchange(own, other)
+
+
+class ExchangeProbe(Probe):
+    """Replays a few sampled steps before a verdict is due, unless the run is plainly learning."""
+
+    makes = (Exchanges,)
+    reads = Objective, Baseline
+
+    def __init__(self, fit: Fit) -> None:
+        super().__init__(fit)
+        facts = self.facts
+        self._learning = Learning(self.run, facts[Objective], facts[Baseline], facts[Exchanges])
+        self._cadence = exchanges()
+        self._recording: Recording | None = None
+        self._failures: float = 0
+
+    def _is_in_doubt(self) -> bool:
+        loss = self._learning.progress
+        if loss is None or loss.uses_its_input:
+            return False
+        # With masks or sequences for targets, learning their average beats the best constant.
+        return self._learning.objective.is_dense or not (loss.baseline and loss.is_learning)
+
+    def interest(self) -> Interest | None:
+        first = max(FIRST_EXCHANGE, patience(self.run) - BLOCKS * DEFAULT_SPACING)
+        if self.run.age < first or self._failures >= _MOST_FAILURES:
+            return None
+        if not (self._cadence.admits(self.run.age) and self._is_in_doubt()):
+            return None
+        if reason := self.fit.cannot_replay():
+            self.facts.unmeasured[Exchanges], self._failures = reason, inf
+            return None
+        return Interest(recording=True)
+
+    def on_recording(self, recording: Recording) -> None:
+        self._recording = recording
+
+    def before_update(self, update: Update) -> None:
+        recording, self._recording = self._recording, None
+        if recording is None:
+            return
+        try:
+            self._learning.exchanges.latest.append(exchanged(recording, self.run.age))
+        except (Unavailable, torch.OutOfMemoryError) as error:
+            why = str(error).partition("\n")[0]
+            self.facts.unmeasured[Exchanges] = f"the loss of guessing is not known: {why}"
+            self._failures += 1
+        else:
+            self.facts.touch(Exchanges)
+            self._failures = 0
+
+    def end_sample(self) -> None:
+        self._recording = None
+        if Baseline in self.facts.measured and Exchanges not in self.facts.measured:
+            self.facts.touch(Exchanges)  # The loss function itself tells what guessing gives.
+
+    def finish(self) -> None:
+        loss = self._learning.progress
+        if loss is None:
+            self.facts.incomplete[Exchanges] = "there is no single loss that should fall"
+        elif not (loss.is_learning or loss.is_stuck) and Exchanges not in self.facts.unmeasured:
+            self.facts.incomplete[Exchanges] = "the fit was too short to tell whether it learns"
+
+    def close(self) -> None:
+        self._recording = None
