@@ -4,13 +4,12 @@ from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from itertools import pairwise
-from math import inf, isclose, isfinite
+from math import inf, isfinite
 from time import monotonic
 
 import torch
 from torchmetrics.functional.classification import multiclass_accuracy
 
-from lightning_nndebug.backends.batch import row_count
 from lightning_nndebug.backends.optimizers import parameters_of
 from lightning_nndebug.checks.loss.probes import main_criterion
 from lightning_nndebug.checks.preflight.outputs import ReplayedPass, Rows, fewer_rows, trace
@@ -23,8 +22,9 @@ from lightning_nndebug.checks.preflight.training import (
     own_rates,
     uses_own_optimizers,
 )
-from lightning_nndebug.core.criteria import Criterion, guessing_loss
+from lightning_nndebug.core.criteria import guessing_loss
 from lightning_nndebug.core.fit import Fit
+from lightning_nndebug.core.forward import ForwardPass
 from lightning_nndebug.errors import Unavailable
 from lightning_nndebug.finding import Finding
 from lightning_nndebug.recording.edits import without_dropout
@@ -36,16 +36,24 @@ _STUCK_AFTER = 16
 _ENOUGH_STEPS = 48
 _LOWER_RATE = 0.03
 _SECONDS_BETWEEN_STATUS = 5.0
+_NO_LEARNING_RATE = "the learning rate is 0"
 
 
 @dataclass
 class _Attempt:
-    """One descent from the initial weights."""
+    """One descent from the initial weights.
+
+    Attributes:
+        scored_loss: The loss of the weights that gave ``accuracy``.
+        ignores_input: Whether those weights give every sample the very same prediction.
+    """
 
     losses: list[float] = field(default_factory=list)
     own_steps: int | None = None  # Steps before the rate was first changed.
     accuracy: float | None = None
+    scored_loss: float = inf
     has_gradients: bool = False
+    ignores_input: bool = False
 
     @property
     def best(self) -> float:
@@ -77,7 +85,7 @@ class OverfitTest:
         self._curve: list[float] = []
         self._baseline: float | None = None
         self._majority: float | None = None
-        self._reaches_zero = self._ignores_input = self._rewrites_weights = False
+        self._reaches_zero = self._rewrites_weights = False
 
     def run(self) -> Overfit:
         fit, replay = self._fit, self._replay
@@ -102,7 +110,7 @@ class OverfitTest:
             return Overfit("inconclusive", "the loss of the first batch is not finite")
         rates = own_rates(fit)
         if rates and not any(rates) and not fit.schedulers():
-            return Overfit("fail", "the learning rate is 0", self._curve)
+            return Overfit("fail", _NO_LEARNING_RATE, self._curve, proof=_NO_LEARNING_RATE)
 
         best = own
         if not self._is_learning(own) and not self.findings:
@@ -117,7 +125,11 @@ class OverfitTest:
         # Under manual optimization the step may clip its gradients, which is not replayed.
         too_high &= is_own and not fit.several_passes
         lower_worked = best is not own and self._is_learning(best) and best.fall > 0.5
+        overflows = is_own and not all(map(isfinite, unraised))
         result = self._judge(best, needed_lower_rate=too_high and lower_worked)
+        if overflows and not result.needed_lower_rate:
+            result.verdict = "inconclusive"
+            result.reason += ", but at the run's own learning rate it overflows"
         result.rate = max(rates, default=0.0) if is_own else 0.0
         at_own_rate = own.losses[: (own.own_steps or len(own.losses)) + 1][: 2 * _STRIDE]
         if own.losses[0] and len(at_own_rate) > 1:
@@ -125,17 +137,16 @@ class OverfitTest:
             result.own_fall = fall / abs(own.losses[0]) / (len(at_own_rate) - 1)
         return result
 
-    def _criterion(self, training: Training | None = None) -> Criterion | None:
+    def _trace(self, training: Training | None = None) -> ForwardPass:
         given = {} if training is None else training.stand_ins
-        forward, _ = trace(self._fit, self._replay, self._rows, given=given, must_be_current=False)
-        return main_criterion(forward)
+        return trace(self._fit, self._replay, self._rows, given=given, must_be_current=False)[0]
 
     def _read_objective(self) -> bool:
         """False unless one loss drives all optimizers. The recording ends at the first update."""
         losses, optimizers = self._replay.recording.losses, self._fit.optimizers
         if len(losses) != 1 or losses[0][1].numel() != 1:
             return False
-        criterion = self._criterion()
+        criterion = main_criterion(self._trace())
         if len(optimizers) > 1:
             are_driven = all(any(p.grad is not None for p in parameters_of(o)) for o in optimizers)
             if not (are_driven and criterion is not None and criterion.target_leaves):
@@ -144,9 +155,7 @@ class OverfitTest:
             return True
         mean = guessing_loss(criterion, criterion.target_rows())
         self._baseline = mean and mean * criterion.terms
-        outputs = torch.atleast_1d(criterion.prediction)
-        # A head that starts at zero also answers alike, but then the loss goes on to fall.
-        self._ignores_input = bool((outputs == outputs[0]).all())
+
         labels = criterion.predicted_labels()
         self._reaches_zero = criterion.is_plain and (labels is not None or not criterion.classes)
         if labels is not None and len(labels[1]):
@@ -194,13 +203,20 @@ class OverfitTest:
         return attempt
 
     def _score(self, training: Training, attempt: _Attempt) -> None:
-        if self._majority is not None and isfinite(attempt.losses[-1]):
-            criterion = self._criterion(training)
-            labels = criterion and criterion.predicted_labels()
+        if not isfinite(attempt.losses[-1]):
+            return
+        forward = self._trace(training)
+        if (criterion := main_criterion(forward)) is not None and not criterion.prediction.is_meta:
+            outputs = torch.atleast_1d(criterion.prediction)
+            attempt.ignores_input = len(outputs) > 1 and bool((outputs == outputs[0]).all())
+            labels = criterion.predicted_labels() if self._majority is not None else None
             attempt.accuracy = _accuracy(*labels) if labels else None
+            attempt.scored_loss = forward.losses[0].item()
 
     def _is_memorised(self, attempt: _Attempt) -> bool:
         target = self._limits.overfit_loss
+        if self._baseline and attempt.best > self._baseline:  # However far it has fallen.
+            return False
         # A loss that starts near the target says nothing by being under it.
         if self._reaches_zero and 5 * target < attempt.losses[0] < 100 * target:
             return attempt.best < target
@@ -224,45 +240,33 @@ class OverfitTest:
         return attempt.best >= earlier - 1e-3 * abs(earlier) and len(losses) > 1.5 * _STUCK_AFTER
 
     def _judge(self, attempt: _Attempt, needed_lower_rate: bool) -> Overfit:
-        reason = f"on one batch the loss went from {attempt.losses[0]:.3g} to {attempt.best:.3g}"
+        quoted = attempt.best if attempt.accuracy is None else attempt.scored_loss
+        reason = f"on one batch the loss went from {attempt.losses[0]:.3g} to {quoted:.3g}"
         reason += f" in {len(attempt.losses)} steps"
         if attempt.accuracy is not None and self._majority is not None:
             reason += f", with {attempt.accuracy:.0%} right"
             reason += f" where the majority class gives {self._majority:.0%}"
         result = Overfit("inconclusive", reason, self._curve, attempt.accuracy, self._majority)
-        # Deep models rest at the loss of guessing for a while. Reaching that level and no more
-        # is a failure only if the output cannot tell the samples apart.
-        level = attempt.best / self._baseline if self._baseline else 0.0
-        at_guessing = level > 0.97 and (self._ignores_input or attempt.fall < 0.2 or level > 2)
         is_learning = self._is_learning(attempt)
-        at_guessing = at_guessing and not is_learning
-        is_stuck = at_guessing or (attempt.fall == 0 and attempt.best != 0)
         got_far = (attempt.fall > 0.5 or attempt.accuracy == 1) and attempt.losses[0] > 0
         if needed_lower_rate:
             result.needed_lower_rate = True
             result.reason += ", but only at a lower learning rate than the run's"
         elif self._is_memorised(attempt) or (is_learning and got_far):
             result.verdict = "pass"
-        elif is_stuck and len(self._curve) > 2 * _STUCK_AFTER:
-            doubt = self._doubt(attempt)
-            result.verdict = "inconclusive" if doubt else "fail"
-            result.reason += ", no better than guessing" * at_guessing + doubt
+        elif not is_learning and attempt.best != 0 and (proof := self._proof(attempt)):
+            result.verdict, result.proof = "fail", proof
+            result.reason += f", and {proof}"
         return result
 
-    def _doubt(self, attempt: _Attempt) -> str:
-        """Why a failure on the replay proves nothing about the model, if it does not."""
-        if self._rewrites_weights:  # As an initialisation does, in the first step only.
-            return ", but the step writes to its own weights"
-        if self._replay.recording.uses_statistics:
-            return ", but the step uses statistics of the batch that it keeps on the model"
-        # As that of a ratio to a detached copy does, which is one at every step.
-        is_flat = isclose(max(attempt.losses), min(attempt.losses), abs_tol=1e-6)
-        if attempt.has_gradients and is_flat:
-            return ", but its value does not follow its gradient"
-        rows = row_count(self._rows.tensors) or 0
-        if rows > self._limits.overfit_samples and attempt.fall and not self._ignores_input:
-            return f", but the step cannot be replayed on fewer than {rows} rows"
-        return ""
+    def _proof(self, attempt: _Attempt) -> str | None:
+        """Why no number of steps would help. A loss that stays high may only be slow to start."""
+        # Such a step, as one that initialises from the first batch, is another the next time.
+        if self._rewrites_weights or self._replay.recording.uses_statistics:
+            return None
+        if not attempt.has_gradients and attempt.fall == 0:
+            return "every gradient is zero"
+        return "every sample gets the very same prediction" if attempt.ignores_input else None
 
     def _show_progress(self) -> None:
         if monotonic() - self._said_at > _SECONDS_BETWEEN_STATUS:

@@ -44,6 +44,7 @@ class Overfit(_Tried):
         rate: The run's own learning rate, as it is before any scheduler scales it.
         own_fall: Relative fall of the loss per step at the run's own rate, at first.
         needed_lower_rate: Whether the run's own rate failed and a lower one worked.
+        proof: Why the model can never memorise it. A part that does not train is told by itself.
     """
 
     verdict: Verdict
@@ -54,6 +55,7 @@ class Overfit(_Tried):
     rate: float = 0.0
     own_fall: float | None = None
     needed_lower_rate: bool = False
+    proof: str | None = None
 
 
 @rule(
@@ -64,18 +66,18 @@ def cannot_overfit(learning: Learning, overfit: Overfit | None) -> Finding | Non
     """The model cannot memorise one small batch, so something in its machinery is broken.
 
     Evidence:
-        Trained on replays of one batch without dropout, weight decay or schedule, it does no better
-        than guessing: at the run's own learning rate, at higher and lower ones, and with Adam. Or
-        part of it does not train.
+        It is trained on replays of one batch without dropout, weight decay or schedule: at the
+        run's own learning rate, at higher and lower ones, and with Adam. After all that, every
+        gradient is zero, or every sample gets the very same prediction.
 
     Fix:
         Check that the output depends on the input, and the loss on the output.
 
     False alarms:
         A model that depends on a callback to train; the finding is withdrawn once the real loss
-        falls. A loss that levels off above zero is a pass or inconclusive.
+        falls. A loss that only stays high, as with a slow start, is inconclusive.
     """
-    if overfit is None or overfit.verdict != "fail":
+    if overfit is None or overfit.proof is None:
         return None
     # A replay runs none of the fit's callbacks, so a real run that learns overrules it.
     loss = learning.progress
