@@ -9,6 +9,7 @@ import numpy as np
 from lightning_nndebug.checks.loss.learning import Learning, Progress, trend
 from lightning_nndebug.checks.loss.rules import Objective, Targets
 from lightning_nndebug.checks.parameters.rules import INITIALISATION_ADVICE, Graph
+from lightning_nndebug.core.cadence import OPENING_STEPS
 from lightning_nndebug.core.facts import Fact
 from lightning_nndebug.core.rule import rule
 from lightning_nndebug.core.run import Run
@@ -17,6 +18,17 @@ from lightning_nndebug.names import common_prefix, layer_of, some
 from lightning_nndebug.thresholds import Thresholds
 
 DOWNSTREAM = ("vanishing-gradient", "exploding-gradient", "lr-too-high", "gradient-spike")
+# The std of a sound layer's output lies well within these.
+_SMALL, _LARGE = 1e-3, 10.0
+_RUNAWAY = 3 * _LARGE
+# A drift through depth takes this many layers, in about this order (a rank correlation).
+_FEWEST_LAYERS, _STEADY = 3, 0.8
+# Logits with this std make a fresh classifier sure of its answers.
+_WIDE = 3.0
+# Over a uniform guess, the factor and the difference of a first loss that shows it.
+_SURE_FACTOR, _SURE_EXCESS = 2.5, 4.0
+_MARGIN_LOSS_FACTOR = 6.0  # A margin loss starts this much higher on purpose.
+_OFF_SCALE = 10.0  # For a regression's outputs against its targets, and its loss against guessing.
 
 
 @dataclass
@@ -56,10 +68,10 @@ class Activations(Fact):
 def has_runaway_state(graph: Graph, activations: Activations) -> bool:
     """Whether the first batch's activations leave the ordinary range within a recurrence."""
     seen = activations.first
-    if seen is None or not (seen.std > 30).any():
+    if seen is None or not (seen.std > _RUNAWAY).any():
         return False
     # Only a layer's first calls are sampled, so the growth may first show just after them.
-    start = int((seen.std > 10).argmax())
+    start = int((seen.std > _LARGE).argmax())
     sites = [seen.sites[start], *(site for site in seen.sites[:start][-2:] if "#" in site)]
     return not graph.recurrent.isdisjoint(map(layer_of, sites))
 
@@ -84,7 +96,8 @@ def activation_scale(
 
     Evidence:
         The std of each weight layer's output in the first batch; outputs so large that the first
-        loss is several times that of guessing; or a layer whose output has become constant.
+        loss is several times that of guessing; or a layer whose output has become constant. It is
+        a warning if the run began far worse than guessing, or is stuck.
 
     Fix:
         Use Xavier initialisation for tanh and sigmoid and Kaiming for the ReLU family, scale
@@ -100,14 +113,24 @@ def activation_scale(
     if loss and not (run.resumed or loss.began_trained):
         found = _through_depth(first, limits) or _outputs(learning.objective, targets, loss, first)
         if found is not None:
-            return replace(found, derived=has_runaway_state(graph, activations))
+            severity, message = learning.earned(found.message)
+            derived = has_runaway_state(graph, activations)
+            return replace(found, severity=severity, message=message, derived=derived)
     flat = [site for site, std in now.items() if std < limits.min_activation_std]
     # What follows a zero-initialised layer is constant too, until the first updates.
-    if not flat or run.age < 9 or (loss and (not loss.track.typical[-1].rate or loss.fall > 0.1)):
+    if (
+        not flat
+        or run.age < OPENING_STEPS - 1
+        or (loss and (not loss.track.typical[-1].rate or loss.is_learning))
+    ):
         return None
+    severity, message = learning.earned(
+        f"The output of {some(flat)} has collapsed: its std is {now[flat[0]]:.2g}."
+    )
     return Finding(
+        severity=severity,
         where=layer_of(flat[0]),
-        message=f"The output of {some(flat)} has collapsed: its std is {now[flat[0]]:.2g}.",
+        message=message,
         fix=f"Check what feeds this layer. {INITIALISATION_ADVICE}.",
         evidence={"std": {site: now[site] for site in flat[:20]}},
         # A layer that began as a constant on purpose has been kept from learning.
@@ -118,14 +141,14 @@ def activation_scale(
 def _through_depth(spreads: dict[str, float], limits: Thresholds) -> Finding | None:
     sites = [site for site, std in spreads.items() if std > 0]
     values = [spreads[site] for site in sites]
-    if len(values) < 3:
+    if len(values) < _FEWEST_LAYERS:
         return None
     # The head has a scale of its own, so either of the last two layers may show the drift.
-    direction = trend(values[:-1] if len(values) > 3 else values)
+    direction = trend(values[:-1] if len(values) > _FEWEST_LAYERS else values)
     end = max(values[-2:]) if direction > 0 else min(values[-2:])
     ratio = end / values[0]
-    grows = direction > 0.8 and ratio > limits.max_depth_ratio and end > 10
-    shrinks = direction < -0.8 and ratio < 1 / limits.max_depth_ratio and end < 1e-3
+    grows = direction > _STEADY and ratio > limits.max_depth_ratio and end > _LARGE
+    shrinks = direction < -_STEADY and ratio < 1 / limits.max_depth_ratio and end < _SMALL
     if not (grows or shrinks):
         return None
     return Finding(
@@ -144,20 +167,20 @@ def _outputs(
     if not spread or not spreads:
         return None
     if objective.classes:
-        guess = log(max(objective.classes, 2))
-        too_wide = spread > 3 and first > max(2.5 * guess, guess + 4)
+        guess = log(objective.classes)
+        too_wide = spread > _WIDE and first > max(_SURE_FACTOR * guess, guess + _SURE_EXCESS)
     else:
         guess = (loss.baseline or 0.0) / objective.terms
-        too_wide = spread > max(3, 10 * targets.rms) and first > 10 * guess > 0
+        too_wide = spread > max(_WIDE, _OFF_SCALE * targets.rms) and first > _OFF_SCALE * guess > 0
     if not too_wide:
         return None
     # Scale that was already there before the last layer is not that layer's doing, unless a
     # normalisation had removed it.
-    wide = [site for site, std in spreads.items() if std > 3]
+    wide = [site for site, std in spreads.items() if std > _WIDE]
     lasting = list(takewhile(wide.__contains__, reversed(spreads)))[::-1]
     culprit = next(map(layer_of, lasting or wide), None)
-    # A factor outside the layers is a temperature, and a margin loss starts high on purpose.
-    if culprit is None and first < 6 * guess:
+    # A factor outside the layers is a temperature.
+    if culprit is None and first < _MARGIN_LOSS_FACTOR * guess:
         return None
     return Finding(
         where=culprit or layer_of(list(spreads)[-1]),

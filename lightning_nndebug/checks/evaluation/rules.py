@@ -15,6 +15,14 @@ from lightning_nndebug.core.run import Run, last
 from lightning_nndebug.finding import Finding, Severity
 from lightning_nndebug.names import common_prefix, counted, is_within, some
 
+_MOST_VALIDATIONS = 500
+_MOSTLY = 0.5
+_LASTING_STEPS, _LASTING_VALIDATIONS = 2, 3
+# A rise must be this share of the best validation loss, and a change this share of the first loss.
+_RISE, _CHANGE = 0.15, 0.1
+_LOST_AGAIN = 1 / 3
+_OTHER_SCALE = 2.0  # Memorising cannot make the best validation loss that much worse than guessing.
+
 
 @dataclass
 class ValidationLosses(Fact):
@@ -22,7 +30,9 @@ class ValidationLosses(Fact):
 
     missing = "no validation loss was logged or returned"
 
-    losses: deque[tuple[int, float]] = field(default_factory=lambda: deque(maxlen=500))
+    losses: deque[tuple[int, float]] = field(
+        default_factory=lambda: deque(maxlen=_MOST_VALIDATIONS)
+    )
 
 
 @dataclass
@@ -78,7 +88,7 @@ def eval_mode(
         matrices = {name: p for name, p in wiring.matrices.items() if is_within(name, root)}
         trained = sum(p.size for n, p in matrices.items() if p.trainable and n in flow.received)
         # Adapters on a frozen base, or a few unfrozen blocks, leave it in eval mode on purpose.
-        if layers and trained > 0.5 * sum(p.size for p in matrices.values()):
+        if layers and trained > _MOSTLY * sum(p.size for p in matrices.values()):
             return Finding(
                 where=root or common_prefix(layers),
                 message=f"{root or 'The model'} is being trained in eval mode, which switches off "
@@ -92,8 +102,8 @@ def eval_mode(
 
 def _training_is_ruined(run: Run, nans: NonFinite) -> bool:
     """Whether ``non-finite`` has reported a lasting fault. One skipped step is none."""
-    latest = [last(track.recent, 2) for track in run.tracks]
-    lasts = any(len(two) == 2 and not any(isfinite(step.norm) for step in two) for two in latest)
+    latest = [[s.norm for s in last(track.recent, _LASTING_STEPS)] for track in run.tracks]
+    lasts = any(len(norms) == _LASTING_STEPS and not any(map(isfinite, norms)) for norms in latest)
     is_known = nans.ruined or (nans.first_bad_step and lasts)
     return bool(is_known) and not run.ignores("non-finite")
 
@@ -117,8 +127,8 @@ def validation_not_finite(
         what differs in eval mode, such as BatchNorm's running statistics.
 
     False alarms:
-        A term for a task that some batches lack. A fit whose training is not finite either is left
-        to ``non-finite``.
+        None known at error. A term for a task that some batches lack gets a warning. A fit whose
+        training is not finite either is left to ``non-finite``.
     """
     losses = latest.losses
     names = run.not_ignored(name for name, value in losses.items() if not isfinite(value))
@@ -153,30 +163,42 @@ def overfitting(learning: Learning, validation: ValidationLosses) -> Finding | N
 
     Evidence:
         The last three validation losses are all well above the best one, on the scale of the
-        loss at the start, and the training loss has fallen since that best.
+        loss at the start, and the training loss has fallen since that best. It is a warning once
+        a third of what validation had gained is lost again.
 
     Fix:
-        Stop at the best checkpoint. Add data, augmentation, dropout or weight decay.
+        Stop at the best checkpoint. Add data, augmentation, dropout or weight decay. If validation
+        was far worse than guessing even at its best, compare how the two sets are prepared.
 
     False alarms:
         A classifier whose accuracy holds while it grows overconfident, and double descent.
     """
     losses, loss = list(validation.losses), learning.progress
     best_step, best = min(losses, key=lambda pair: pair[1])
-    later = [value for step, value in losses if step > best_step][-3:]
-    if loss is None or len(later) < 3:
+    later = [value for step, value in losses if step > best_step][-_LASTING_VALIDATIONS:]
+    if loss is None or len(later) < _LASTING_VALIDATIONS:
         return None
     then = next((point.loss for point in loss.track.curve if point.step >= best_step), None)
-    margin = max(0.15 * abs(best), 0.1 * min(abs(loss.start), abs(loss.baseline or loss.start)))
-    if loss.baseline and best > 0.5 * loss.baseline > 5 * loss.now:
-        margin /= 2  # It has memorised the training set, and learned little else.
-    if then is None or min(later) < best + margin or loss.now > then - 0.1 * abs(then):
+    if then is None or loss.now > then - _CHANGE * abs(then):
         return None
+    guess, rise = loss.guess or loss.start, min(later) - best
+    if rise < max(_RISE * abs(best), _CHANGE * max(guess - best, 0.0)):
+        return None
+    message = (
+        f"The validation loss rose from {best:.3g} at step {best_step} to {later[-1]:.3g}, while "
+        f"the training loss fell from {then:.3g} to {loss.now:.3g}."
+    )
+    fix = (
+        "Keep the best checkpoint with ModelCheckpoint and EarlyStopping. Add data, augmentation, "
+        "dropout or weight decay."
+    )
+    if best > loss.risen(_OTHER_SCALE):
+        message += f" Even its best is far over the first training loss, {loss.start:.3g}."
+        fix = "Check that the validation data is scaled, labelled and scored as the training data."
     return Finding(
-        message=f"The validation loss rose from {best:.3g} at step {best_step} to {later[-1]:.3g}, "
-        f"while the training loss fell from {then:.3g} to {loss.now:.3g}.",
-        fix="Keep the best checkpoint with ModelCheckpoint and EarlyStopping. Add data, "
-        "augmentation, dropout or weight decay.",
+        severity="warning" if rise > _LOST_AGAIN * (guess - best) else "info",
+        message=message,
+        fix=fix,
         evidence={"best_step": best_step, "best": best, "validation_loss": later[-1]},
         derived=True,
     )

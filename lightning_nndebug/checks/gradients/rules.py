@@ -17,6 +17,12 @@ from lightning_nndebug.names import common_prefix, owner, place, some
 from lightning_nndebug.thresholds import Thresholds
 
 _LASTING_SAMPLES = 3
+# A slope through depth takes this many layers, in about this order (a rank correlation).
+_FEWEST_LAYERS, _STEADY = 4, 0.7
+_END_SHARE = 0.25  # Of the layers, what counts as the early ones and as the late ones.
+_ORDINARY_LOSS = 10.0  # A loss that is summed or in large units scales every gradient alike.
+# Sound stacks with BatchNorm begin with ten times the usual slope, and a sound recurrence damps it.
+_ALLOWANCE = 10.0
 _Test = Callable[[dict[str, float]], list[str]]
 Norms = dict[str, float | None]
 
@@ -90,7 +96,7 @@ class Matrices(NamedTuple):
 
         A stack with BatchNorm starts with far more than its share, and may lose that as it learns.
         """
-        most = 1.0 if loss is not None and loss.fall > 0.1 else inf
+        most = 1.0 if loss is not None and loss.is_learning else inf
         factors = [
             min(most, _early_over_late(self.norms(self.gradients.first[index])))
             / max(_early_over_late(self.norms(sample)) for sample in list(samples)[-2:])
@@ -101,7 +107,7 @@ class Matrices(NamedTuple):
 
 def _early_over_late(norms: dict[str, float]) -> float:
     values = list(norms.values())
-    quarter = max(1, len(values) // 4)
+    quarter = max(1, int(len(values) * _END_SHARE))
     return max(values[:quarter]) / max(values[-quarter:]) if len(values) > 1 else 1.0
 
 
@@ -120,56 +126,53 @@ def vanishing_gradient(
 
     Evidence:
         On several full accumulation windows in a row, the weight matrices' gradients fall
-        steadily from the last layer to the first, or are all tiny, and the loss is not falling.
-        Or a recurrence forgot the start of the pre-flight's sequences, and the loss stays at
-        guessing; that is withdrawn if it falls.
+        steadily from the last layer to the first, or are all tiny, and the run is stuck.
+        Or a recurrence forgot the start of the pre-flight's sequences, and the run is stuck; that
+        is withdrawn if it learns after all.
 
     Fix:
         Use ReLU-family activations with Kaiming initialisation, or Xavier for tanh and sigmoid,
         and add residual connections or normalisation.
 
     False alarms:
-        A run on a plateau whose loss of guessing is unknown. Short windows, cancelled biases,
-        residual branches that start near zero and converged runs are recognised.
+        A run that is stuck for another reason. Short windows, cancelled biases, residual branches
+        that start near zero and converged runs are recognised.
     """
-    loss = learning.progress
-    is_stuck = loss is not None and loss.is_stuck
-    if loss is not None and loss.is_learning:
+    loss = learning.stuck
+    if loss is None:
         return None
 
     def vanished(norms: dict[str, float]) -> list[str]:
         tiny = [n for n, norm in norms.items() if matrices.rms(n, norm) < limits.min_gradient]
         ratio, most = _early_over_late(norms), limits.max_depth_ratio
-        # Adam makes up for a slope through depth until the gradient falls under its epsilon.
-        is_steep = ratio < 1 / most and (is_stuck or ratio < most**-2.5)
-        if len(norms) >= 4 and is_steep and trend(list(norms.values())) > 0.7:
+        if len(norms) >= _FEWEST_LAYERS and ratio < 1 / most and trend([*norms.values()]) > _STEADY:
             return [name for name, norm in norms.items() if norm < max(norms.values()) / most]
         # Residual branches behind a gain near zero get little, and the first layer all it needs.
-        is_general = len(tiny) > len(norms) / 2 and next(iter(norms)) in tiny
-        return tiny if is_stuck and is_general else []
+        is_general = len(tiny) > len(norms) - len(tiny) and next(iter(norms)) in tiny
+        return tiny if is_general else []
 
     for names, norms, born in matrices.lasting(vanished):
         first, last = next(iter(norms)), next(reversed(norms))
         return Finding(
             where=place(names),
             message=f"The gradient has vanished in {len(names)} of {len(norms)} weight matrices: "
-            f"its norm is {norms[first]:.2g} at {first} and {norms[last]:.2g} at {last}.",
+            f"its norm is {norms[first]:.2g} at {first} and {norms[last]:.2g} at {last}, and "
+            f"{loss}.",
             fix=f"{INITIALISATION_ADVICE}. In a deep stack, replace sigmoids by ReLU or GELU and "
             "add residual connections or normalisation. Check the loss for a tiny factor.",
             evidence={"norms": dict(list(norms.items())[:40]), "ratio": _early_over_late(norms)},
             derived=not born,
         )
-    return _through_time(learning, matrices.graph.recurrent, forgotten.length)
+    return _through_time(loss, matrices.graph.recurrent, forgotten.length)
 
 
-def _through_time(learning: Learning, layers: set[str], length: int | None) -> Finding | None:
-    progress = learning.stuck
-    if not (progress and progress.baseline and length and layers) or progress.is_learning:
+def _through_time(progress: Progress, layers: set[str], length: int | None) -> Finding | None:
+    if not (length and layers):
         return None
 
     return Finding(
         where=common_prefix(layers),
-        message=f"The first {length // 8} of {length} positions had no effect on the output at the "
+        message=f"The first eighth of the {length} positions had no effect on the output at the "
         f"start, so no gradient reached them through {some(sorted(layers))}, and {progress}.",
         fix="Pool the outputs over time, or pack padded sequences. Use an LSTM with a forget bias "
         "of 1 or more, and initialise the recurrent weights orthogonally.",
@@ -190,7 +193,7 @@ def exploding_gradient(
     Evidence:
         On several steps in a row, a weight matrix's gradient is huge, also for the size of the
         loss unless a recurrence has blown that up too; or the first layers' gradient is far above
-        the last's and the loss is not falling.
+        the last's. It is a warning if the run began far worse than guessing, or is stuck.
 
     Fix:
         Initialise recurrent weights orthogonally with a gain of 1, use Kaiming or Xavier
@@ -200,8 +203,8 @@ def exploding_gradient(
         None known. A loss that is summed or in large units is allowed for.
     """
     loss, stuck = learning.progress, learning.stuck
-    # A summed loss, or one in large units, scales every gradient alike.
-    unit = max(1.0, abs(loss.start) / 10) if loss is not None else 1.0
+
+    unit = max(1.0, abs(loss.start) / _ORDINARY_LOSS) if loss is not None else 1.0
     runs_away = has_runaway_state(matrices.graph, activations)
 
     def exploded(norms: dict[str, float]) -> list[str]:
@@ -211,10 +214,10 @@ def exploding_gradient(
         limit = limits.max_gradient * unit
         huge = [name for name, norm in norms.items() if matrices.rms(name, norm) > limit]
         ratio = _early_over_late(norms)
-        most = limits.max_depth_ratio * (1 if stuck else 10)
-        # A sound recurrence damps its gradient, so less than that shows too much gain.
+        most = limits.max_depth_ratio * (1 if stuck else _ALLOWANCE)
+
         if stuck and norms and owner(max(norms, key=norms.__getitem__)) in matrices.graph.recurrent:
-            most /= 10
+            most /= _ALLOWANCE
         if huge or ratio <= most:
             return huge
         floor = max(max(norms.values()) / min(most, limits.max_depth_ratio), unit)
@@ -223,10 +226,14 @@ def exploding_gradient(
     for names, norms, born in matrices.lasting(exploded):
         worst, last = max(names, key=norms.__getitem__), next(reversed(norms))
         contrast = f", against {norms[last]:.3g} at {last}" if last != worst else ""
+        severity, message = learning.earned(
+            f"The gradient's norm is {norms[worst]:.3g} at {worst}{contrast}, and has been that "
+            f"large on {_LASTING_SAMPLES} sampled steps in a row."
+        )
         return Finding(
+            severity=severity,
             where=place(names),
-            message=f"The gradient's norm is {norms[worst]:.3g} at {worst}{contrast}, and has been "
-            f"that large on {_LASTING_SAMPLES} sampled steps in a row.",
+            message=message,
             fix="Initialise recurrent weights orthogonally with a gain of 1. "
             f"{INITIALISATION_ADVICE}. Set gradient_clip_val=1.0.",
             evidence={"norms": {name: norms[name] for name in names[:40] if isfinite(norms[name])}},

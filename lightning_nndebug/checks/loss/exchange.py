@@ -5,7 +5,7 @@ from math import inf, isclose, isfinite
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from lightning_nndebug.backends.batch import row_count
 from lightning_nndebug.checks.loss.learning import Learning, patience
@@ -14,53 +14,22 @@ from lightning_nndebug.checks.loss.sequential import BLOCKS
 from lightning_nndebug.core.cadence import DEFAULT_SPACING, FIRST_EXCHANGE, exchanges
 from lightning_nndebug.core.events import Update
 from lightning_nndebug.core.fit import Fit
-from lightning_nndebug.core.lineage import WEIGHING
 from lightning_nndebug.core.probe import Interest, Probe
 from lightning_nndebug.errors import Unavailable
+from lightning_nndebug.recording.layers import LastLayers
 from lightning_nndebug.recording.replay import replaying, require_current
-from lightning_nndebug.recording.tape import Call, Custom, Recording, Slot
+from lightning_nndebug.recording.tape import Call, Recording
 
-_LAYERS = {*WEIGHING, "embedding"}
-_LEAVES_THE_GRAPH = {"detach", "detach_", "data"}
 _ROUNDING = 1e-6
 # A failure may be one odd batch. So many in a row are the step's nature.
 _MOST_FAILURES = 3
 
 
-def _weights(recording: Recording) -> set[Slot]:
-    """The parameters, and what is computed from them without the batch or any noise."""
-    found = {s for s, leaf in recording.leaves.items() if isinstance(leaf.source, nn.Parameter)}
-    fixed = found | (recording.leaves.keys() - set(recording.batch) - recording.constants)
-    for call in recording.calls():
-        if found.intersection(call.operands) and fixed.issuperset(call.operands):
-            found.update(call.results)
-            fixed.update(call.results)
-    return found
-
-
-def last_layers(recording: Recording) -> dict[Call, int]:
-    """The layers that the loss's gradient meets first, each with the position of its input."""
-    weights, wanted, found = _weights(recording), {slot for slot, _ in recording.losses}, {}
-    for event in reversed(recording.events):
-        if isinstance(event, Custom) and wanted.intersection(event.results):
-            wanted.update(slot for slot in event.forward.inputs if slot is not None)
-        if not isinstance(event, Call) or wanted.isdisjoint((*event.results, *event.written)):
-            continue
-        inputs = [n for n, arg in enumerate(event.args) if type(arg) is Slot and arg not in weights]
-        if not event.context.grad or event.name in _LEAVES_THE_GRAPH:
-            continue
-        if event.name in _LAYERS and inputs and weights.intersection(event.operands):
-            found[event] = inputs[0]
-        else:
-            wanted.update(event.operands)
-    return found
-
-
 class _OtherRows:
     """Gives each sample another's input to the last layers, in an order of its own for each."""
 
-    def __init__(self, recording: Recording, seed: int) -> None:
-        self._layers = last_layers(recording)
+    def __init__(self, recording: Recording, layers: LastLayers, seed: int) -> None:
+        self._layers = layers.trained
         self._rows = row_count(recording.inputs())
         self._random = random.Random(seed)
 
@@ -78,12 +47,12 @@ class _OtherRows:
         args[self._layers[call]] = given.index_select(axis, order.to(given.device))
 
 
-def exchanged(recording: Recording, seed: int) -> Exchange:
+def _exchanged(recording: Recording, layers: LastLayers, seed: int) -> Exchange:
     """The recorded loss, and that with the outputs exchanged."""
     with replaying(recording) as replay:
         if len(recording.losses) != 1 or recording.losses[0][1].numel() != 1:
             raise Unavailable("the step has no single loss")
-        run = replay.run(edits=[_OtherRows(recording, seed)])
+        run = replay.run(edits=[_OtherRows(recording, layers, seed)])
     require_current(run.stale)
     own, other = recording.losses[0][1].item(), run.losses[0].item()
     if not isfinite(other) or isclose(own, other, rel_tol=_ROUNDING):
@@ -107,14 +76,16 @@ class ExchangeProbe(Probe):
 
     def _is_in_doubt(self) -> bool:
         loss = self._learning.progress
-        if loss is None or loss.uses_its_input:
+        if loss is None or loss.uses_its_input or not loss.has_fixed_targets:
+            return False
+        is_early = self.run.age < patience(self.run) - BLOCKS * DEFAULT_SPACING
+        if is_early and loss.now < loss.risen(2):
             return False
         # With masks or sequences for targets, learning their average beats the best constant.
         return self._learning.objective.is_dense or not (loss.baseline and loss.is_learning)
 
     def interest(self) -> Interest | None:
-        first = max(FIRST_EXCHANGE, patience(self.run) - BLOCKS * DEFAULT_SPACING)
-        if self.run.age < first or self._failures >= _MOST_FAILURES:
+        if self.run.age < FIRST_EXCHANGE or self._failures >= _MOST_FAILURES:
             return None
         if not (self._cadence.admits(self.run.age) and self._is_in_doubt()):
             return None
@@ -130,8 +101,11 @@ class ExchangeProbe(Probe):
         recording, self._recording = self._recording, None
         if recording is None:
             return
+        objective, exchanges = self._learning.objective, self._learning.exchanges
+        layers = LastLayers(recording)
+        exchanges.has_moving_targets |= layers.has_others and objective.criterion is None
         try:
-            self._learning.exchanges.latest.append(exchanged(recording, self.run.age))
+            exchanges.latest.append(_exchanged(recording, layers, self.run.age))
         except (Unavailable, torch.OutOfMemoryError) as error:
             why = str(error).partition("\n")[0]
             self.facts.unmeasured[Exchanges] = f"the loss of guessing is not known: {why}"
@@ -147,8 +121,9 @@ class ExchangeProbe(Probe):
 
     def finish(self) -> None:
         loss = self._learning.progress
-        if loss is None:
-            self.facts.incomplete[Exchanges] = "there is no single loss that should fall"
+        if loss is None or not loss.has_fixed_targets:
+            self.facts.unmeasured[Exchanges] = "there is no single loss with fixed targets"
+            self.facts.measured.discard(Exchanges)
         elif not (loss.is_learning or loss.is_stuck) and Exchanges not in self.facts.unmeasured:
             self.facts.incomplete[Exchanges] = "the fit was too short to tell whether it learns"
 

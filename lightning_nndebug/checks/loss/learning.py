@@ -15,7 +15,7 @@ import numpy as np
 
 from lightning_nndebug.checks.loss.rules import Baseline, Exchanges, Objective
 from lightning_nndebug.checks.loss.sequential import BLOCKS, Bounds, bounds
-from lightning_nndebug.core.run import Run, Step, Track, last
+from lightning_nndebug.core.run import FIRST_STEPS, Run, Step, Track, last
 from lightning_nndebug.finding import Severity
 
 # A run that gains less has learned nothing of use. A noisy task that gains a tenth has.
@@ -29,8 +29,10 @@ _LOWEST_GAIN = -2.0
 # An opening plateau is an excuse for half of the planned run, within these steps.
 _PATIENCE = 30, 1000
 _EPOCHS_OF_AN_OPEN_RUN = 10
+_OPENING_OF_A_LONG_RUN = 0.1
+_FAR_AHEAD = 0.5
 # The steps whose median is the start, and the most whose mean is the present level.
-_FIRST_STEPS, _LATEST_STEPS = 5, 25
+_STARTING_STEPS, _LATEST_STEPS = 5, 25
 
 
 def planned_steps(run: Run) -> int:
@@ -43,6 +45,13 @@ def patience(run: Run) -> int:
     """The steps before which a run that has not learned proves nothing, even if it is stopped."""
     least, most = _PATIENCE
     return min(max(least, planned_steps(run) // 2), most)
+
+
+def is_past_doubt(run: Run, track: Track) -> bool:
+    """For a verdict that rests on the curve alone, which the run may disprove up to its end."""
+    if run.finished:
+        return track.count >= patience(run)
+    return track.count >= max(_PATIENCE[1], _OPENING_OF_A_LONG_RUN * planned_steps(run))
 
 
 @dataclass(frozen=True)
@@ -73,9 +82,9 @@ class Progress:
         """Whether the model beat guessing from the start."""
         return bool(self.baseline and self.start < (1 - PLAIN_GAIN) * self.baseline)
 
-    def _gains(self, steps: Iterable[Step]) -> list[float]:
-        """Over guessing or, where that is not known, over a model that has not been trained."""
-        level = self.baseline or (0.0 if self.run.resumed else self.start)
+    def _gains(self, steps: Iterable[Step], level: float | None = None) -> list[float]:
+        """By default over guessing or, where that is not known, over the untrained model."""
+        level = level or self.baseline or (0.0 if self.run.resumed else self.start)
         if not (level and self.has_fixed_targets):
             return []
         losses = (step.loss for step in steps if step.is_typical and isfinite(step.loss))
@@ -104,18 +113,20 @@ class Progress:
     @property
     def is_learning(self) -> bool:
         """Whether the model is known to beat guessing. It may be neither that nor stuck."""
+        if self.is_stuck:
+            return False
         if self.baseline:
             return self.by_curve.low > 0 or self.by_curve.mean > PLAIN_GAIN
         return self.uses_its_input if self.exchanges.latest else self.by_curve.low > 0
 
     def will_gain_under(self, gain: float) -> bool:
         """Whether the run has had its chance, gains less, and will at its pace end with less."""
-        if self.track.count < patience(self.run):
+        if self.track.count < patience(self.run) or not self.has_fixed_targets:
             return False
         if not self.baseline and self.uses_its_input:
             return False
         # Neighbours in an unshuffled series are alike, and the model may be good at all of them.
-        is_far_ahead = self.baseline and self.by_curve.mean > 1 / 2
+        is_far_ahead = self.baseline and self.by_curve.mean > _FAR_AHEAD
         by_replay = not (is_far_ahead or self.uses_its_input) and self.by_replay.high < gain
         if by_replay:
             return self.by_replay.mean + self._yet_to_gain() < gain
@@ -137,6 +148,15 @@ class Progress:
         """Whether the first steps were far worse than guessing."""
         opening = bounds(self._gains(self.track.first[:BLOCKS]))
         return bool(self.baseline) and opening.high < _GAIN_OF_A_BAD_START
+
+    def risen(self, factor: float) -> float:
+        """The level that many times as high as the start, or as guessing if that is worse."""
+        level = max(self.start, self.baseline or self.start)
+        return level + (factor - 1) * abs(level)
+
+    def stays_over(self, level: float, steps: int) -> bool:
+        """Whether the latest steps prove the loss to be over this level."""
+        return bounds(self._gains(last(self.track.recent, steps), level)).high < 0
 
     @property
     def guess(self) -> float | None:
@@ -168,18 +188,18 @@ class Learning(NamedTuple):
             return None
         (track,) = tracks
         first = track.first[0].loss
-        opening = median(step.loss for step in track.first[:_FIRST_STEPS])
+        opening = median(step.loss for step in track.first[:_STARTING_STEPS])
         # A learning rate that is too high lifts the loss from the second step on.
         start = first if opening > first + abs(first) else opening
         objective, baseline = self.objective, self.baseline.loss
         # MoCo's loss is low until its queue of negatives has filled.
         if objective.ranks_candidates and baseline:
             start = max(start, baseline)
-        count = min(max(len(track.typical) * _LATEST_STEPS // 100, 1), _LATEST_STEPS)
+        count = min(max(len(track.typical) * _LATEST_STEPS // FIRST_STEPS, 1), _LATEST_STEPS)
         now = fmean(step.loss for step in last(track.typical, count))
         if not isfinite(now):
             return None
-        is_fixed = not objective.has_moving_targets
+        is_fixed = not (objective.has_moving_targets or self.exchanges.has_moving_targets)
         return Progress(self.run, track, start, now, baseline, self.exchanges, is_fixed)
 
     @property

@@ -75,11 +75,16 @@ class Exchange(NamedTuple):
 
 @dataclass
 class Exchanges(Fact):
-    """Made only while it is in doubt whether the run is learning."""
+    """Made only while it is in doubt whether the run is learning.
+
+    Attributes:
+        has_moving_targets: Whether a loss that is written by hand takes in a teacher's outputs.
+    """
 
     missing = "the fit was too short to tell whether it learns"
 
     latest: deque[Exchange] = field(default_factory=lambda: deque(maxlen=BLOCKS))
+    has_moving_targets: bool = False
 
 
 @dataclass

@@ -2,21 +2,49 @@
 
 from itertools import pairwise
 from math import inf
-from typing import NamedTuple
+from statistics import median
 
 import numpy as np
 
 from lightning_nndebug.backends.capability import Capability
 from lightning_nndebug.checks.gradients.rules import Matrices
-from lightning_nndebug.checks.loss.learning import Learning, Progress, patience
+from lightning_nndebug.checks.loss.learning import (
+    PLAIN_GAIN,
+    Learning,
+    Progress,
+    is_past_doubt,
+    planned_steps,
+)
+from lightning_nndebug.checks.loss.sequential import BLOCKS
 from lightning_nndebug.checks.non_finite.rules import NonFinite
 from lightning_nndebug.checks.parameters.rules import UpdateRatios, Weights, collapsed_matrices
 from lightning_nndebug.checks.preflight.rules import Overfit
-from lightning_nndebug.checks.units.rules import Rectifiers, Saturations, dead_rectifiers
+from lightning_nndebug.core.cadence import OPENING_STEPS
 from lightning_nndebug.core.rule import rule
-from lightning_nndebug.core.run import Run, last
+from lightning_nndebug.core.run import Run
 from lightning_nndebug.finding import Finding
 from lightning_nndebug.thresholds import Thresholds
+
+# A step after which the norm or the loss leaps by these factors had an outlier in its batch.
+_NORM_LEAP, _LOSS_LEAP = 20, 100
+_HALVED = 0.5
+_SAME_RATE = 3.0  # Within this factor, what one learning rate did holds for another.
+_BLOWN_UP = 10.0
+# A pretrained transformer collapses at this share of the update that a fresh network shrugs off.
+_FRAGILE = 0.05
+_SOUND_UPDATE = 0.02  # Of a matrix's size, in the largest step. Adam's default gives about that.
+_LEAST_CHANGE, _MOST_CHANGE = 10.0, 1000.0  # Of a learning rate that is advised.
+# Per step, the fall of one batch's loss that shows a learning rate to be high enough.
+_BRISK = 0.005
+_LEAST_TUNING = 0.01  # The share by which a whole fine-tune should lower one batch's loss.
+# A run that learns from scratch moves its matrices by at least this share of their size.
+_ENOUGH_TRAVEL = 0.25
+_UPPER_QUARTILE = 0.75
+_LONGEST_FORECAST = 10.0  # Times the steps so far.
+_NEARLY_ALL = 0.9
+# Clipping starves a run if it cuts by these factors. Adam divides the scale out again, until the
+# clipped gradient nears its epsilon.
+_STARVES, _STARVES_ADAM = 10.0, 1e5
 
 
 def _largest_update(run: Run, weights: Weights, ratios: UpdateRatios, loss: Progress) -> float:
@@ -25,11 +53,12 @@ def _largest_update(run: Run, weights: Weights, ratios: UpdateRatios, loss: Prog
     end, usual = inf, 0.0
     for before, step in pairwise(steps):
         usual = max(usual, before.norm)
-        leaps = step.norm > 20 * usual or step.loss > 100 * abs(loss.start)
-        if leaps and before.loss < loss.start + 0.5 * abs(loss.start):
+        leaps = step.norm > _NORM_LEAP * usual or step.loss > _LOSS_LEAP * abs(loss.start)
+        if leaps and before.loss < loss.start + _HALVED * abs(loss.start):
             end = step.step
-            has_learned = before.loss < loss.start - 0.5 * abs(loss.start)
-            if has_learned and end > steps[0].step + 10 and before.rate <= 2 * steps[0].rate:
+            has_learned = before.loss < loss.start - _HALVED * abs(loss.start)
+            is_level = before.rate <= _SAME_RATE * steps[0].rate
+            if has_learned and end > steps[0].step + OPENING_STEPS and is_level:
                 return 0.0  # This rate has been shown to work.
             break
     sizes = [ratio for step, ratio in ratios.by_step if step < end]
@@ -41,50 +70,25 @@ def _largest_update(run: Run, weights: Weights, ratios: UpdateRatios, loss: Prog
     return max(sizes, default=0.0)
 
 
+def _advised(change: float) -> float:
+    return min(max(change, _LEAST_CHANGE), _MOST_CHANGE)
+
+
 def _preflight_at(overfit: Overfit | None, rate: float) -> Overfit | None:
     """The pre-flight's result, unless a scheduler has made the real rate a very different one."""
-    return overfit if overfit and overfit.rate / 3 < rate < overfit.rate * 3 else None
+    return (
+        overfit if overfit and rate and 1 / _SAME_RATE < overfit.rate / rate < _SAME_RATE else None
+    )
 
 
-class _Effects(NamedTuple):
-    """Where large updates leave a trace, besides the loss."""
-
-    run: Run
-    saturations: Saturations
-    rectifiers: Rectifiers
-    nans: NonFinite
-
-
-def _harm(effects: _Effects, loss: Progress, limits: Thresholds, ratio: float) -> str | None:
+def _harm(loss: Progress, nans: NonFinite) -> str | None:
     """What the large updates did, if they did anything."""
-    run, saturations, rectifiers, nans = effects
-    if (nans.ruined or nans.first_bad_step) and loss.now > loss.start + 10 * abs(loss.start):
+    if (nans.ruined or nans.first_bad_step) and loss.now > loss.risen(_BLOWN_UP):
         return f"the loss rose from {loss.start:.3g} to {loss.now:.3g} and then overflowed"
+    if not (loss.is_stuck or loss.stays_over(loss.risen(2), BLOCKS)):
+        return None
     peak = max(step.loss for step in (*loss.track.first, *loss.track.typical))
-    latest = min(step.loss for step in last(loss.track.typical, 3))
-    if loss.track.count >= 5 and latest > loss.start + 9 * abs(loss.start):
-        return f"the loss rose from {loss.start:.3g} to {peak:.3g}"
-    level = max(loss.start, loss.track.first[0].loss)
-    surged = peak > level + abs(level)
-    # Targets far from zero take large first updates, and some steps to settle from them.
-    is_settling = loss.fall > 0.75 and loss.track.count < 90
-    is_huge = ratio > 5 * limits.max_update_ratio and not is_settling
-    if loss.is_stuck and (surged or (is_huge and not loss.is_learning)):
-        return f"{loss}, with a peak of {peak:.3g}"
-    levels = [point.loss for point in loss.track.curve]
-    best = min(levels, default=inf)
-    if len(levels) > 3 and min(levels[-2:]) > best + max(abs(best), 0.1 * abs(loss.start)):
-        return f"the loss has climbed from {best:.3g} back to {levels[-1]:.3g}"
-    killed = dead_rectifiers(run, rectifiers, limits)
-    # The larger the updates, the fewer deaths it takes to blame them.
-    deaths = 0.25 if ratio > 2.5 * limits.max_update_ratio and loss.fall < 0.9 else 0.6
-    if any(r.dead_share > r.first_silent_share + deaths for r in killed):
-        return f"{max(r.dead_share for r in killed):.0%} of a layer's ReLU units have died"
-    for seen in saturations.sites.values():
-        pinned = seen.share > max(limits.max_saturated_fraction, seen.first_share + 0.5)
-        if pinned and not seen.is_output and ratio > 2.5 * limits.max_update_ratio:
-            return f"{seen.share:.0%} of the {seen.kind} outputs at {seen.where} have saturated"
-    return None
+    return f"{loss}, with a peak of {peak:.3g}"
 
 
 @rule(
@@ -96,7 +100,7 @@ def lr_too_high(
     matrices: Matrices,
     weights: Weights,
     ratios: UpdateRatios,
-    effects: _Effects,
+    nans: NonFinite,
     overfit: Overfit | None,
     limits: Thresholds,
 ) -> Finding | None:
@@ -104,12 +108,12 @@ def lr_too_high(
 
     Evidence:
         One update changes the typical weight matrix by a large share of its initial size, and the
-        loss blows up or stays at guessing, or the units die. Or the loss stays at guessing while
+        loss blows up or the run is stuck. Or the run is stuck while
         the early layers lose their gradient, or while the pre-flight could memorise its batch only
         at a lower learning rate.
 
     Fix:
-        Divide the learning rate by ten or a hundred, and add a warm-up.
+        Divide the learning rate by ten or more, and add a warm-up.
 
     False alarms:
         Weights that start very small make any update look large, so harm is required as well.
@@ -119,23 +123,29 @@ def lr_too_high(
         return None
     ratio = _largest_update(learning.run, weights, ratios, loss)
     rate = max(step.rate for step in (*loss.track.first, *loss.track.typical))
-    harm = _harm(effects, loss, limits, ratio) if ratio > limits.max_update_ratio else None
+    harm = _harm(loss, nans) if ratio > limits.max_update_ratio else None
     trial = _preflight_at(overfit, rate)
-    if harm is None and loss.is_stuck and trial and trial.needed_lower_rate:
-        harm = f"{loss}, and the pre-flight could memorise one batch only at a lower learning rate"
-    # A pretrained transformer collapses at updates that a fresh network would shrug off.
-    may_collapse = loss.is_stuck and ratio > limits.max_update_ratio / 20
+    if (
+        harm is None
+        and (loss.is_stuck or nans.first_bad_step)
+        and trial
+        and trial.needed_lower_rate
+    ):
+        harm = f"{loss}, and the pre-flight could train only at a lower learning rate"
+
+    may_collapse = loss.is_stuck and ratio > _FRAGILE * limits.max_update_ratio
     if harm is None and may_collapse and matrices.fading(loss) > limits.max_depth_ratio:
         harm = f"the gradient no longer reaches the early layers: {loss}"
     # Large steps make weights grow. Only a penalty empties them.
     if harm is None or collapsed_matrices(learning, weights) is not None:
         return None
-    lower = rate / (10 if limits.max_update_ratio < ratio < 1 else 100)
+    is_large = ratio > limits.max_update_ratio
+    lower = rate / _advised(ratio / _SOUND_UPDATE if is_large else 1 / _SOUND_UPDATE)
     return Finding(
         message=f"At a learning rate of {rate:.3g}, one update changes a typical weight matrix by "
         f"up to {ratio:.0%} of its initial size, and {harm}.",
         fix=f"Try a learning rate of {lower:.1g}, with a warm-up.",
-        evidence={"rate": rate, "update_ratio": ratio, **loss.evidence},
+        evidence={"rate": rate, "advised_rate": lower, "update_ratio": ratio, **loss.evidence},
     )
 
 
@@ -143,9 +153,9 @@ def _cannot_tune(run: Run, loss: Progress, trial: Overfit) -> bool:
     """Whether the whole run would not lower a pretrained model's loss on even one batch by 1%."""
     if trial.verdict != "pass" or trial.own_fall is None or run.resumed:
         return False
-    steps = run.plan.steps or 10 * loss.track.count
+
     # No fall at all comes from steps that overshoot.
-    return loss.began_trained and 0 < trial.own_fall * steps < 0.01
+    return loss.began_trained and 0 < trial.own_fall * planned_steps(run) < _LEAST_TUNING
 
 
 @rule(
@@ -158,7 +168,7 @@ def lr_too_low(
     """The updates are too small for the run to get anywhere.
 
     Evidence:
-        The model is no better than guessing, the learning rate is no longer rising, and at this
+        The run is proved to gain under a fifth, the learning rate is no longer rising, and at this
         pace no weight matrix would move by a good part of its size in the planned run. If the
         pre-flight ran, it must have been as slow on one batch. A pretrained model beats guessing
         anyway, so there the whole run must be too short to lower that batch's loss by 1%.
@@ -171,32 +181,31 @@ def lr_too_low(
         once the loss falls.
     """
     loss = learning.progress
-    if loss is None or loss.track.count < patience(run):
+    if loss is None or not is_past_doubt(run, loss.track):
         return None
     rates = [step.rate for step in loss.track.typical]
     trial = _preflight_at(overfit, max(rates))
     pace = trial.own_fall if trial else None
-    if rates[-1] > rates[-2] or loss.fall > 0.25 or (pace is not None and pace > 0.005):
+    if rates[-1] > rates[-2] or (pace is not None and pace > _BRISK):
         return None
-    if not (loss.is_stuck or (trial and _cannot_tune(run, loss, trial))):
+    if not (loss.will_gain_under(PLAIN_GAIN) or (trial and _cannot_tune(run, loss, trial))):
         return None
     comparable = weights.is_matrix & (weights.first_scale > 0) & (weights.updates_seen > 0)
     if not comparable.any():
         return None
-    # Without a baseline, the path tells: a slow start goes straight, a converged run wanders.
-    straight = weights.travel[comparable] >= 0.4 * run.age * weights.update[comparable]
-    if not loss.baseline and (pace is None or straight.mean() < 0.5):
+    travels = weights.travel[comparable] / weights.first_scale[comparable]
+    travel = float(np.quantile(travels, _UPPER_QUARTILE))
+    by_the_end = travel * min(max(planned_steps(run) / loss.track.count, 1.0), _LONGEST_FORECAST)
+    # Where guessing is not known, a run that has converged looks the same.
+    if by_the_end > _ENOUGH_TRAVEL or (loss.guess is None and (pace is None or run.resumed)):
         return None
-    travel = float(np.quantile(weights.travel[comparable] / weights.first_scale[comparable], 0.75))
-    stretch = min(max((run.plan.steps or 0) / loss.track.count, 1.0), 10.0)
-    if travel * stretch > 0.25 or (not loss.baseline and (travel > 0.02 or run.resumed)):
-        return None
+    higher = rates[-1] * _advised(_ENOUGH_TRAVEL / by_the_end if travel else inf)
     return Finding(
         message=f"After {loss.track.count} steps of {loss.track.kind} at a learning rate of "
         f"{rates[-1]:.3g}, the weights have moved by {travel:.2%} of their size, and {loss}.",
-        fix=f"Try a learning rate of {rates[-1] * (10 if travel > 0.02 else 100):.1g}. "
+        fix=f"Try a learning rate of {higher:.1g}. "
         "nnd.sweep_learning_rate(model, loader) suggests one.",
-        evidence={"rate": rates[-1], "travel": travel, **loss.evidence},
+        evidence={"rate": rates[-1], "advised_rate": higher, "travel": travel, **loss.evidence},
         derived=True,
     )
 
@@ -222,16 +231,16 @@ def constant_clipping(run: Run, learning: Learning) -> Finding | None:
     limit, loss = run.plan.clip_norm, learning.progress
     if limit is None or loss is None:
         return None
-    norms = sorted(step.norm for step in loss.track.typical)
-    if norms[len(norms) // 10] <= limit:
+    norms = [step.norm for step in loss.track.typical]
+    if np.quantile(norms, 1 - _NEARLY_ALL) <= limit:
         return None
-    typical = norms[len(norms) // 2]
-    # Adam divides the scale out again, until the clipped gradient nears its epsilon.
-    starves = typical > limit * (1e5 if loss.track.adaptive else 10) and loss.is_stuck
+    typical = median(norms)
+    starves = typical > limit * (_STARVES_ADAM if loss.track.adaptive else _STARVES)
+    starves = starves and loss.is_stuck
     return Finding(
         severity="warning" if starves else "info",
         message=f"Nearly every step is clipped: the typical norm is {typical:.3g} and the limit "
         f"{limit:.3g}." + (f" Meanwhile {loss}." if starves else ""),
-        fix=f"To clip outliers only, set gradient_clip_val={norms[len(norms) * 9 // 10]:.2g}.",
+        fix=f"To clip outliers only, set gradient_clip_val={np.quantile(norms, _NEARLY_ALL):.2g}.",
         evidence={"limit": limit, "median_norm": typical},
     )

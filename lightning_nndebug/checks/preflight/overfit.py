@@ -126,10 +126,11 @@ class OverfitTest:
         too_high &= is_own and not fit.several_passes
         lower_worked = best is not own and self._is_learning(best) and best.fall > 0.5
         overflows = is_own and not all(map(isfinite, unraised))
+        lower_worked |= overflows and best is not own and all(map(isfinite, best.losses))
         result = self._judge(best, needed_lower_rate=too_high and lower_worked)
-        if overflows and not result.needed_lower_rate:
-            result.verdict = "inconclusive"
-            result.reason += ", but at the run's own learning rate it overflows"
+        if overflows:
+            result.verdict, result.proof = "inconclusive", None
+            result.reason += "; at the run's own learning rate it overflows"
         result.rate = max(rates, default=0.0) if is_own else 0.0
         at_own_rate = own.losses[: (own.own_steps or len(own.losses)) + 1][: 2 * _STRIDE]
         if own.losses[0] and len(at_own_rate) > 1:

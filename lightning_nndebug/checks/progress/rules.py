@@ -1,19 +1,35 @@
 """The course of the training loss."""
 
 from itertools import pairwise
+from math import inf
 from statistics import fmean, median
 
 from lightning_nndebug.backends.capability import Capability
 from lightning_nndebug.checks.evaluation.rules import ValidationLosses
 from lightning_nndebug.checks.gradients.rules import Gradients
-from lightning_nndebug.checks.loss.learning import Learning
+from lightning_nndebug.checks.loss.learning import (
+    LEAST_GAIN,
+    PLAIN_GAIN,
+    Learning,
+    Progress,
+    is_past_doubt,
+)
 from lightning_nndebug.checks.loss.rules import Exchanges
 from lightning_nndebug.checks.preflight.rules import Overfit
 from lightning_nndebug.core.rule import rule
-from lightning_nndebug.core.run import Run
+from lightning_nndebug.core.run import Run, last
 from lightning_nndebug.finding import Finding
 
-_FEWEST_SAMPLES = 1000
+# Longer than a run takes to recover from one bad batch.
+_LASTING_STEPS = 40
+# Where guessing is not known, a term that is being ramped up may raise a sound loss severalfold.
+_RISE_OVER_GUESSING, _RISE_OVER_THE_START = 2, 10
+# Within this factor, two losses are on one scale.
+_SAME_SCALE = 2
+_SWINGING_STEPS = 50
+# Noise turns on two steps in three.
+_TURNING_SHARE = 0.9
+_LARGE_SWING = 0.2
 
 
 def _has_new_objective(gradients: Gradients) -> bool:
@@ -29,23 +45,23 @@ def _has_new_objective(gradients: Gradients) -> bool:
 
 
 @rule(
-    "loss-diverges", "course of the run", "heuristic", needs=(Run,), min_steps=40,
+    "loss-diverges", "course of the run", "heuristic", needs=(Run,), min_steps=_LASTING_STEPS,
     requires=Capability.LOSS,
 )  # fmt: skip
 def loss_diverges(run: Run, learning: Learning, gradients: Gradients) -> Finding | None:
     """The loss has gone far up and stays there.
 
     Evidence:
-        Its median over the last forty steps is three times where it began, or it had fallen to
-        under half of that and is back at the loss of guessing. Or a loss function is maximised,
-        by its sign or by the optimizer.
+        Over the last forty steps it is proved to be twice both its start and the loss of guessing,
+        or ten times its start where guessing is not known. Or it had fallen to under half of
+        guessing, and is back there. Or a loss function is maximised, by its sign or the optimizer.
 
     Fix:
         Lower the learning rate, clip the gradient, and check the sign of each term of the loss.
 
     False alarms:
-        A term whose weight is ramped up, and a curriculum. A new head, and a loss that is on its
-        way down again, are recognised.
+        A curriculum. Targets that the model makes itself, as in Q-learning, a new head, and a loss
+        that rises while the outputs fit their own samples are recognised.
     """
     criterion = learning.objective.criterion
     if criterion and all(track.maximizes for track in run.tracks):
@@ -55,26 +71,25 @@ def loss_diverges(run: Run, learning: Learning, gradients: Gradients) -> Finding
             evidence={"criterion": criterion},
         )
     loss = learning.progress
-    if loss is None or len(loss.track.curve) < 2:
+    if loss is None or not loss.track.curve:
         return None
-    if learning.objective.is_negated and loss.now < 3 * loss.start:
+    if learning.objective.is_negated and loss.now < _SAME_SCALE * loss.start:
         return Finding(
             message=f"The training loss is minus a loss function, and falls without limit: {loss}.",
             fix="Remove the minus sign. The optimizer minimises.",
             evidence=dict(loss.evidence),
         )
-    levels = [point.loss for point in loss.track.curve]
-    now, best = min(levels[-2:]), min(levels)
-    early = max(loss.start, loss.baseline or loss.start)
-    relapsed = bool(loss.baseline and best < 0.5 * loss.baseline and now > 0.95 * loss.baseline)
-    # Where most batches are easy, the first few say little about the level.
-    has_risen = now > early + 2 * abs(early) and now > fmean(s.loss for s in loss.track.first) / 2
-    recovers = levels[-1] < 0.6 * max(levels[-5:])
-    if not (relapsed or has_risen) or (recovers and now > 0) or _has_new_objective(gradients):
+    best = min(point.loss for point in loss.track.curve)
+    level = loss.risen(_RISE_OVER_GUESSING if loss.baseline else _RISE_OVER_THE_START)
+    if loss.baseline and _SAME_SCALE * best < loss.baseline:
+        level = (1 - LEAST_GAIN) * loss.baseline
+    if not loss.stays_over(level, _LASTING_STEPS) or loss.uses_its_input:
+        return None
+    if _has_new_objective(gradients):
         return None
     return Finding(
         message=f"The loss began at {loss.start:.3g}, was {best:.3g} at best, and is now "
-        f"{now:.3g}.",
+        f"{loss.now:.3g}.",
         fix="Lower the learning rate, set gradient_clip_val, and check the sign of each loss term.",
         evidence={**loss.evidence, "best": best},
         derived=True,
@@ -86,7 +101,7 @@ def loss_diverges(run: Run, learning: Learning, gradients: Gradients) -> Finding
     requires=Capability.LOSS,
 )  # fmt: skip
 def loss_oscillates(learning: Learning) -> Finding | None:
-    """The loss jumps up and down in turn and makes no progress.
+    """The loss jumps up and down in turn, and the run is stuck.
 
     Evidence:
         Over the last fifty steps it changes direction on nine in ten, by a fifth of its size or
@@ -98,15 +113,12 @@ def loss_oscillates(learning: Learning) -> Finding | None:
     False alarms:
         Two tasks or two batches that take turns, on a plateau.
     """
-    loss = learning.progress
-    if loss is None or not loss.is_stuck or loss.fall > 0.25:
+    loss = learning.stuck
+    if loss is None or len(loss.track.typical) < _SWINGING_STEPS:
         return None
-    losses = [step.loss for step in loss.track.typical][-50:]
-    moves = [after - before for before, after in pairwise(losses)]
-    if len(moves) < 49:
-        return None
+    moves = [b.loss - a.loss for a, b in pairwise(last(loss.track.typical, _SWINGING_STEPS))]
     turns, swing = fmean(a * b < 0 for a, b in pairwise(moves)), median(map(abs, moves))
-    if turns < 0.9 or swing < 0.2 * abs(loss.now):
+    if turns < _TURNING_SHARE or swing < _LARGE_SWING * abs(loss.now):
         return None
     return Finding(
         message=f"The loss swings by {swing:.3g} and turns on {turns:.0%} of the steps; {loss}.",
@@ -116,34 +128,63 @@ def loss_oscillates(learning: Learning) -> Finding | None:
     )
 
 
+def _held_out(loss: Progress, validation: ValidationLosses) -> list[float]:
+    """The validation losses, unless they began on another scale than the training loss."""
+    losses, guess = [value for _, value in validation.losses], loss.guess or 0.0
+    return losses if losses and guess / _SAME_SCALE < losses[0] < guess * _SAME_SCALE else []
+
+
+def _failure(learning: Learning, loss: Progress, guess: float, held_out: list[float]) -> str | None:
+    best = min(held_out, default=inf)
+    # Heavy augmentation may hold the training loss at guessing while the model learns.
+    is_better_held_out = best < (1 - PLAIN_GAIN) * min(guess, loss.now)
+    if loss.is_stuck and not is_better_held_out and loss.now < guess + abs(guess) / _SAME_SCALE:
+        is_level = not loss.baseline or loss.now > (1 - PLAIN_GAIN) * loss.baseline
+        return "is no better than guessing" if is_level else "has only learned the average target"
+    # From the second epoch on, the training loss can fall by memorising alone.
+    memorises = learning.run.epochs > 1 and held_out and best < held_out[-1]
+    if memorises and loss.baseline and loss.now < guess and best > (1 - LEAST_GAIN) * guess:
+        return "has only memorised its training set"
+    return None
+
+
 @rule(
-    "labels-unrelated", "data", "heuristic", needs=(Run, Exchanges),
-    explains=("overfitting",), provisional=True, requires=Capability.LOSS,
-    searches=(ValidationLosses,),
+    "labels-unrelated", "data", "heuristic", needs=(Run, Exchanges), explains=("overfitting",),
+    provisional=True, requires=Capability.LOSS,
 )  # fmt: skip
 def labels_unrelated(
     learning: Learning, validation: ValidationLosses, overfit: Overfit | None
 ) -> Finding | None:
-    """The machinery works, yet the loss stays at that of guessing.
+    """The model does no better than guessing, and no other rule knows why.
 
     Evidence:
-        The training loss against that of the best constant prediction, once the run is well
-        under way; a validation loss that never beats guessing while the model memorises; or
-        masks or sequences that the predictions fit no better than another sample's.
+        The run is stuck at the loss of the best constant prediction, or its outputs fit other
+        samples as well as their own. Or it memorises its training set, while the validation loss
+        never beats guessing.
 
     Fix:
         Look at a few inputs beside their labels. Check that both are shuffled, sorted, filtered
         and augmented together.
 
     False alarms:
-        A task with a long plateau at the start, or with very little signal. The finding is
-        withdrawn if the loss leaves the plateau.
+        A task whose opening plateau outlasts the run or, in a long one, a tenth of it and 1,000
+        steps. The finding is withdrawn if the loss leaves the plateau.
     """
-    loss = learning.stuck
-    if loss is None or loss.guess is None:
+    loss = learning.progress
+    if loss is None or not loss.guess or learning.objective.reconstructs:
         return None
+    held_out = _held_out(loss, validation)
+    failure = _failure(learning, loss, loss.guess, held_out)
+    if failure is None or not is_past_doubt(learning.run, loss.track):
+        return None
+    best = min(held_out, default=None)
+    seen = f", and the validation loss never went under {best:.3g}" if held_out else ""
+    memorises = overfit is not None and overfit.verdict == "pass"
+    ruled_out = " It can memorise one batch, so the machinery works." if memorises else ""
     return Finding(
-        message=f"After {loss.track.count} steps the model is no better than guessing: {loss}.",
-        fix="Print a few inputs beside their labels.",
+        message=f"After {loss.track.count} steps the model {failure}: {loss}{seen}.{ruled_out}",
+        fix="Print a few inputs beside their labels, and check that both are shuffled, sorted, "
+        "filtered and augmented together. If they are, the inputs may say too little.",
+        evidence={**loss.evidence, "best_validation_loss": best},
         derived=True,
     )

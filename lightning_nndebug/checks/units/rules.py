@@ -20,6 +20,15 @@ from lightning_nndebug.finding import Finding
 from lightning_nndebug.names import common_prefix, counted, owner, place, some
 from lightning_nndebug.thresholds import Thresholds
 
+_GOOD_PART = 1 / 8  # Of the layers. A large pretrained model may have a single saturated one.
+_CALLS_OF_A_LOOP = 5
+# A fresh layer with this share of units that are never off is one whose biases outweigh its input.
+_OPEN_BY_BIAS = 0.2
+_STANDARD_ERRORS = 3
+_NEARLY_AS_DEAD = 0.25  # The first such layer is the cause, and the later ones its effect.
+_DIED_SINCE = 0.1  # Fewer deaths are noise in the count.
+_TOO_WIDE_FOR_CHANCE = 16  # So many units do not all start off by chance.
+
 
 @dataclass
 class Saturation:
@@ -87,7 +96,8 @@ def saturated_units(
 
     Evidence:
         The share of outputs within 1% of a bound. It must be high from the first batch in a good
-        part of the model, or be high while the loss makes no progress.
+        part of the model, or be high while the run is stuck. It is a warning if the run began far
+        worse than guessing, or is stuck.
 
     Fix:
         Use Xavier initialisation, standardise the inputs, divide attention scores by the root of
@@ -105,7 +115,7 @@ def saturated_units(
     born = [s for s in sites if s.first_share > most and not run.resumed]
     hidden = [s for s in born if not s.is_output]
     loss = learning.progress
-    if (loss and loss.began_trained) or len({s.where for s in hidden}) < len(layers) / 8:
+    if (loss and loss.began_trained) or len({s.where for s in hidden}) < _GOOD_PART * len(layers):
         hidden = []
     # With a level loss, a confident output may simply be right. Only guessing rules that out.
     loss = learning.stuck
@@ -115,12 +125,16 @@ def saturated_units(
         return None
     names = list(dict.fromkeys(s.where for s in sites))
     # Too much gain in a recurrence pins its state, and the gradient through time says more.
-    is_looped = names[0] in matrices.graph.recurrent or len(sites) > 5 * len(names)
+    is_looped = names[0] in matrices.graph.recurrent or len(sites) > _CALLS_OF_A_LOOP * len(names)
     is_chaotic = is_looped and exploding_gradient.function(learning, matrices, activations, limits)
+    severity, message = learning.earned(
+        f"{sites[0].share:.0%} of the {sites[0].kind} outputs at {names[0]} sit at a bound, where "
+        f"almost no gradient passes ({counted(len(names), 'such layer')})."
+    )
     return Finding(
+        severity=severity,
         where=common_prefix(names) or names[0],
-        message=f"{sites[0].share:.0%} of the {sites[0].kind} outputs at {names[0]} sit at a "
-        f"bound, where almost no gradient passes ({counted(len(names), 'such layer')}).",
+        message=message,
         fix="Divide the scores by the square root of their dimension."
         if sites[0].kind == "softmax"
         else "Use Xavier initialisation before tanh and sigmoid, standardise the inputs, and keep "
@@ -142,7 +156,7 @@ def dead_rectifiers(run: Run, rectifiers: Rectifiers, limits: Thresholds) -> lis
     return [
         seen
         for seen in rectifiers.sites.values()
-        if seen.dead_share > (usual if seen.first_open_share < 0.2 else severe)
+        if seen.dead_share > (usual if seen.first_open_share < _OPEN_BY_BIAS else severe)
         if not (run.ignores(seen.where) or _is_off_by_chance(seen))
     ]
 
@@ -151,7 +165,7 @@ def _is_off_by_chance(seen: Rectifier) -> bool:
     """Sign test of always-off against always-on units: in a narrow layer, most may start off."""
     off, on = seen.dead_share * seen.units, seen.first_open_share * seen.units
     is_born = seen.dead_share <= seen.first_silent_share
-    return is_born and on > 0 and off - on <= 3 * (off + on) ** 0.5
+    return is_born and on > 0 and off - on <= _STANDARD_ERRORS * (off + on) ** 0.5
 
 
 @rule(
@@ -160,38 +174,42 @@ def _is_off_by_chance(seen: Rectifier) -> bool:
     plot="dead",
 )  # fmt: skip
 def dead_units(
-    run: Run, objective: Objective, rectifiers: Rectifiers, limits: Thresholds
+    run: Run, learning: Learning, rectifiers: Rectifiers, limits: Thresholds
 ) -> Finding | None:
     """Most units of a ReLU layer output zero for every sample, so they cannot learn.
 
     Evidence:
         The share of features or channels that were zero for the last 256 sampled inputs. Zeros
-        alone prove nothing: a healthy ReLU outputs about half. Up to three quarters are
-        information only, if they fell silent in the course of training. Among class scores,
-        one is enough.
+        alone prove nothing: a healthy ReLU outputs about half. It is a warning if the run is
+        stuck, if a whole layer was dead from the start, or if one of the model's outputs is dead.
 
     Fix:
         Use Kaiming initialisation with zero biases, lower the learning rate, or use LeakyReLU or
         GELU. Put no ReLU on a regression output.
 
     False alarms:
-        A code that is meant to be very sparse, and a pretrained layer on narrow data.
+        A run that is stuck for another reason, in a model with a very sparse code.
     """
     dead = dead_rectifiers(run, rectifiers, limits)
+    outputs = _dead_outputs(learning.objective, rectifiers)
     if not dead:
-        return _dead_classes(objective, rectifiers)
+        return outputs
     worst = max(dead, key=lambda rectifier: rectifier.dead_share)
-    first = next(r for r in dead if r.dead_share > worst.dead_share - 0.25)
-    born = first.first_silent_share >= first.dead_share - 0.1 and not run.resumed
+    first = next(r for r in dead if r.dead_share > worst.dead_share - _NEARLY_AS_DEAD)
+    born = first.first_silent_share >= first.dead_share - _DIED_SINCE and not run.resumed
     others = f" So it is in {counted(len(dead) - 1, 'other place')}." if len(dead) > 1 else ""
-    # A layer that is wider than its task sheds units as it learns, and loses nothing by it.
-    is_spare = not born and worst.dead_share <= severe_dead_fraction(limits)
+    severity, message = learning.earned(
+        f"{round(first.dead_share * first.units)} of {first.units} ReLU units are zero for every "
+        f"sample {'since the start' if born else 'now'}, so they get no gradient.{others}"
+    )
+    # A layer that is wider than its task sheds units as it learns, but none is meant to be all off.
+    is_blocked = born and worst.dead_share == 1 and worst.units >= _TOO_WIDE_FOR_CHANCE
+    if outputs is not None and not is_blocked:
+        return outputs
     return Finding(
-        severity="info" if is_spare else "warning",
+        severity="warning" if is_blocked else severity,
         where=first.where,
-        message=f"{round(first.dead_share * first.units)} of {first.units} ReLU units are zero "
-        f"for every sample {'since the start' if born else 'now'}, so they get no "
-        f"gradient.{others}",
+        message=message,
         fix="Use Kaiming initialisation with zero biases, or LeakyReLU or GELU. Put no ReLU on a "
         "regression output."
         if born
@@ -201,16 +219,18 @@ def dead_units(
     )
 
 
-def _dead_classes(objective: Objective, rectifiers: Rectifiers) -> Finding | None:
-    """No unit is spare where each one is a class."""
+def _dead_outputs(objective: Objective, rectifiers: Rectifiers) -> Finding | None:
+    """No unit is spare where each one is a class, or where there is no other."""
     scores = next(reversed(rectifiers.sites.values()), None)
-    if not (scores and scores.dead_share and objective.is_rectified and objective.classes):
+    if not (scores and scores.dead_share and objective.is_rectified):
+        return None
+    if not (objective.classes or scores.dead_share == 1):
         return None
     return Finding(
         where=scores.where,
         message=f"A ReLU comes between the last layer and {objective.criterion}, and holds "
-        f"{round(scores.dead_share * scores.units)} of the {scores.units} scores at zero for every "
-        "sample, so those classes cannot be learned.",
+        f"{round(scores.dead_share * scores.units)} of the {scores.units} outputs at zero for "
+        "every sample, so those cannot be learned.",
         fix="Remove the ReLU after the last layer.",
         evidence={"dead_share": {scores.where: scores.dead_share}},
     )
@@ -235,8 +255,9 @@ def symmetric_init(
         Use Xavier initialisation for tanh and sigmoid, and Kaiming for the ReLU family.
 
     False alarms:
-        A trainable filter that starts as an average on purpose, so it is an error only if the rows
-        stay equal. Zero-initialised heads, residual branches and LoRA matrices are recognised.
+        None known at error, which needs the rows to stay equal. A trainable filter that starts as
+        an average on purpose gets a warning. Zero-initialised heads, residual branches and LoRA
+        matrices are recognised.
     """
     matrices, order, hidden = wiring.matrices, graph.order, graph.hidden
     last = max(order.keys() & map(owner, matrices), key=order.__getitem__, default=None)
