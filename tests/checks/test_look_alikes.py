@@ -1,6 +1,5 @@
 """Steps, right and wrong, that differ in one operation."""
 
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -10,10 +9,8 @@ from torch.utils.data import DataLoader
 import lightning_nndebug as nnd
 from lightning_nndebug.checks.gradients.rules import Gradients, Matrices
 from lightning_nndebug.checks.loss.learning import Learning
-from lightning_nndebug.checks.loss.rules import Baseline, Objective
+from lightning_nndebug.checks.loss.rules import Baseline, Exchanges, Objective
 from lightning_nndebug.checks.parameters.rules import Graph, Parameter, Wiring
-from lightning_nndebug.checks.progress import probes as pairing
-from lightning_nndebug.checks.progress.probes import gains_steadily
 from lightning_nndebug.core.run import Run, Step, Track
 from scorecard.architectures import Residual
 from tests.support import Classifier, blobs, fit, loader, mlp, rules
@@ -104,34 +101,6 @@ def test_a_frozen_head_that_keeps_the_loss_near_guessing_is_not_blamed_on_the_la
     assert found(tokens, successors.roll(1, 0)) == ["labels-unrelated"]
 
 
-def test_chance_does_not_pass_for_a_pairing_however_often_it_is_asked():
-    def is_ever_paired(seed):
-        own, exchanged = np.random.default_rng(seed).normal(3, 0.01, (2, 400)).tolist()
-        pairings = list(zip(own, exchanged, strict=True))
-        return any(gains_steadily(pairings[:count], baseline=3) for count in range(400))
-
-    assert sum(map(is_ever_paired, range(60))) <= 1
-
-
-def test_logits_too_large_for_one_piece_are_paired_too(monkeypatch):
-    def pairings():
-        torch.manual_seed(0)
-        tokens, labels = torch.randint(20, (2, 64, 8))
-        labels[:, 5:] = -100
-        net = nn.Sequential(nn.Embedding(20, 16), nn.Linear(16, 20))
-        model = Custom(lambda s, y: F.cross_entropy(s.flatten(0, 1), y.flatten()), net)
-        kept = []
-        monkeypatch.setattr(pairing, "gains_steadily", lambda seen, _: kept.append(seen))
-        fit(model, loader(tokens, labels), [nnd.LossCheck()], max_steps=4)
-        return np.array(kept[-1])
-
-    whole = pairings()
-    monkeypatch.setattr(pairing, "PIECE", 40)
-
-    assert whole.shape == (3, 2)
-    assert pairings() == pytest.approx(whole, rel=1e-5)
-
-
 class Scaled(nn.Module):
     """A residual branch behind a gain that starts near zero, as with LayerScale."""
 
@@ -188,7 +157,7 @@ def test_a_gradient_that_evens_out_while_the_loss_falls_has_not_faded():
         )
         for step, loss in enumerate([4.0] * 20 + [last_loss] * 20):
             run.tracks[0].add(Step(step, loss, 1.0, 0.1))
-        progress = Learning(run, Objective(), Baseline()).progress
+        progress = Learning(run, Objective(), Baseline(), Exchanges()).progress
         return Matrices(run, gradients, wiring, Graph()).fading(progress)
 
     assert (fading_at(2.5), fading_at(4.0)) == (2, 200)

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from lightning_nndebug.backends.batch import row_count
-from lightning_nndebug.checks.loss.learning import Learning, patience
+from lightning_nndebug.backends.values import is_dense
+from lightning_nndebug.checks.loss.learning import RISE, Learning, patience
 from lightning_nndebug.checks.loss.rules import Baseline, Exchange, Exchanges, Objective
 from lightning_nndebug.checks.loss.sequential import BLOCKS
 from lightning_nndebug.core.cadence import DEFAULT_SPACING, FIRST_EXCHANGE, exchanges
@@ -17,7 +18,7 @@ from lightning_nndebug.core.fit import Fit
 from lightning_nndebug.core.probe import Interest, Probe
 from lightning_nndebug.errors import Unavailable
 from lightning_nndebug.recording.layers import LastLayers
-from lightning_nndebug.recording.replay import replaying, require_current
+from lightning_nndebug.recording.replay import replaying
 from lightning_nndebug.recording.tape import Call, Recording
 
 _ROUNDING = 1e-6
@@ -26,25 +27,32 @@ _MOST_FAILURES = 3
 
 
 class _OtherRows:
-    """Gives each sample another's input to the last layers, in an order of its own for each."""
+    """Gives each sample another's input to the last layers, in an order of its own for each.
+
+    Attributes:
+        differences: Whether the samples differed there. In a dead network they never do.
+    """
 
     def __init__(self, recording: Recording, layers: LastLayers, seed: int) -> None:
         self._layers = layers.trained
         self._rows = row_count(recording.inputs())
         self._random = random.Random(seed)
+        self.differences: set[bool] = set()
 
     def __call__(self, call: Call, args: list[Any], kwargs: dict[str, Any]) -> None:
         given: Tensor | None = args[self._layers[call]] if call in self._layers else None
-        if given is None or given.is_nested or not given.ndim:
+        if given is None or not is_dense(given) or not given.ndim:
             return
         leading = given.shape[:-1][:2]
         axis = leading.index(self._rows) if self._rows in leading else 0
-        if given.ndim == 1 and given.is_floating_point():  # The features of one sample.
+        is_one_sample = given.ndim == 1 and given.is_floating_point()
+        if is_one_sample or given.size(axis) == 1:
             return
         # One random cycle: no row keeps its place, and no regular pairing of views survives.
         cycle = torch.tensor(self._random.sample(range(given.size(axis)), given.size(axis)))
         order = cycle.roll(1)[cycle.argsort()]
-        args[self._layers[call]] = given.index_select(axis, order.to(given.device))
+        others = args[self._layers[call]] = given.index_select(axis, order.to(given.device))
+        self.differences.add(not others.equal(given))
 
 
 def _exchanged(recording: Recording, layers: LastLayers, seed: int) -> Exchange:
@@ -52,10 +60,12 @@ def _exchanged(recording: Recording, layers: LastLayers, seed: int) -> Exchange:
     with replaying(recording) as replay:
         if len(recording.losses) != 1 or recording.losses[0][1].numel() != 1:
             raise Unavailable("the step has no single loss")
-        run = replay.run(edits=[_OtherRows(recording, layers, seed)])
-    require_current(run.stale)
+        # A value that Python read stays as it was, which at worst makes the outputs seem to fit.
+        run = replay.run(edits=[exchange := _OtherRows(recording, layers, seed)])
+
     own, other = recording.losses[0][1].item(), run.losses[0].item()
-    if not isfinite(other) or isclose(own, other, rel_tol=_ROUNDING):
+    is_blind = isclose(own, other, rel_tol=_ROUNDING) and exchange.differences != {False}
+    if is_blind or not isfinite(other):
         raise Unavailable("the loss does not tell one sample's output from another's")
     return Exchange(own, other)
 
@@ -79,7 +89,7 @@ class ExchangeProbe(Probe):
         if loss is None or loss.uses_its_input or not loss.has_fixed_targets:
             return False
         is_early = self.run.age < patience(self.run) - BLOCKS * DEFAULT_SPACING
-        if is_early and loss.now < loss.risen(2):
+        if is_early and loss.now < loss.risen(RISE):
             return False
         # With masks or sequences for targets, learning their average beats the best constant.
         return self._learning.objective.is_dense or not (loss.baseline and loss.is_learning)

@@ -31,6 +31,7 @@ _PATIENCE = 30, 1000
 _EPOCHS_OF_AN_OPEN_RUN = 10
 _OPENING_OF_A_LONG_RUN = 0.1
 _FAR_AHEAD = 0.5
+RISE = 2.0  # The factor by which a loss that has clearly gone up is over its start.
 # The steps whose median is the start, and the most whose mean is the present level.
 _STARTING_STEPS, _LATEST_STEPS = 5, 25
 
@@ -123,14 +124,15 @@ class Progress:
         """Whether the run has had its chance, gains less, and will at its pace end with less."""
         if self.track.count < patience(self.run) or not self.has_fixed_targets:
             return False
-        if not self.baseline and self.uses_its_input:
-            return False
         # Neighbours in an unshuffled series are alike, and the model may be good at all of them.
         is_far_ahead = self.baseline and self.by_curve.mean > _FAR_AHEAD
-        by_replay = not (is_far_ahead or self.uses_its_input) and self.by_replay.high < gain
-        if by_replay:
-            return self.by_replay.mean + self._yet_to_gain() < gain
-        return self.by_curve.high < gain and self.by_curve.mean + self._yet_to_gain() < gain
+        proof = self.by_replay
+        if proof.high >= gain or self.uses_its_input or is_far_ahead:
+            # A loss that stays where it began may have begun at its best.
+            if not self.baseline and self.exchanges.latest and proof.high >= gain:
+                return False
+            proof = self.by_curve
+        return proof.high < gain and proof.mean + self._yet_to_gain() < gain
 
     def _yet_to_gain(self) -> float:
         """At the least pace that the latter half of the run has shown."""
@@ -211,7 +213,8 @@ class Learning(NamedTuple):
     def earned(self, message: str) -> tuple[Severity, str]:
         """For a heuristic on how a model starts: a warning that names the harm, or information."""
         loss = self.progress
-        if loss is not None and (loss.is_stuck or loss.began_badly):
+        # What blew up after a sound start is not the start's doing.
+        if loss and (loss.began_badly or (loss.is_stuck and loss.now < loss.risen(RISE))):
             return "warning", f"{message} Meanwhile {loss}."
         return "info", message
 

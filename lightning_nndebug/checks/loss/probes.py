@@ -70,6 +70,7 @@ class ObjectiveProbe(Probe):
         self._source: tuple[int, Criterion] | None = None
         self._batches = self._same = 0
         self._squares = 0.0
+        self._fits_by_hand: set[bool] = set()
         self._objective, self._targets = self.facts[Objective], self.facts[Targets]
         self.wants_every_batch = True
 
@@ -106,6 +107,10 @@ class ObjectiveProbe(Probe):
         if criterion is not None and objective.criterion is not None:
             known = objective.criterion, objective.classes
             self._is_mixed |= (criterion.name, criterion.classes) != known
+        if self.in_opening and forward.losses and not forward.lineage.criteria:
+            # A masked or weighted loss comes near a plain one now and then, by chance.
+            self._fits_by_hand.add(criterion is not None)
+            self._is_mixed |= len(self._fits_by_hand) > 1
         objective.has_moving_targets |= criterion is not None and criterion.has_moving_target
         # Neither these nor tasks that take turns have one loss of guessing.
         if self._is_mixed or objective.has_moving_targets:

@@ -70,7 +70,7 @@ class Exchange(NamedTuple):
 
     @property
     def gain(self) -> float:
-        return (self.guess - self.own) / max(abs(self.guess), abs(self.own))
+        return (self.guess - self.own) / (max(abs(self.guess), abs(self.own)) or 1.0)
 
 
 @dataclass

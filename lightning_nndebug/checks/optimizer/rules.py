@@ -10,6 +10,7 @@ from lightning_nndebug.backends.capability import Capability
 from lightning_nndebug.checks.gradients.rules import Matrices
 from lightning_nndebug.checks.loss.learning import (
     PLAIN_GAIN,
+    RISE,
     Learning,
     Progress,
     is_past_doubt,
@@ -85,7 +86,7 @@ def _harm(loss: Progress, nans: NonFinite) -> str | None:
     """What the large updates did, if they did anything."""
     if (nans.ruined or nans.first_bad_step) and loss.now > loss.risen(_BLOWN_UP):
         return f"the loss rose from {loss.start:.3g} to {loss.now:.3g} and then overflowed"
-    if not (loss.is_stuck or loss.stays_over(loss.risen(2), BLOCKS)):
+    if not (loss.is_stuck or loss.stays_over(loss.risen(RISE), BLOCKS)):
         return None
     peak = max(step.loss for step in (*loss.track.first, *loss.track.typical))
     return f"{loss}, with a peak of {peak:.3g}"
@@ -145,7 +146,7 @@ def lr_too_high(
         message=f"At a learning rate of {rate:.3g}, one update changes a typical weight matrix by "
         f"up to {ratio:.0%} of its initial size, and {harm}.",
         fix=f"Try a learning rate of {lower:.1g}, with a warm-up.",
-        evidence={"rate": rate, "advised_rate": lower, "update_ratio": ratio, **loss.evidence},
+        evidence={"rate": rate, "update_ratio": ratio, **loss.evidence},
     )
 
 
@@ -205,7 +206,7 @@ def lr_too_low(
         f"{rates[-1]:.3g}, the weights have moved by {travel:.2%} of their size, and {loss}.",
         fix=f"Try a learning rate of {higher:.1g}. "
         "nnd.sweep_learning_rate(model, loader) suggests one.",
-        evidence={"rate": rates[-1], "advised_rate": higher, "travel": travel, **loss.evidence},
+        evidence={"rate": rates[-1], "travel": travel, **loss.evidence},
         derived=True,
     )
 

@@ -138,7 +138,9 @@ def _failure(learning: Learning, loss: Progress, guess: float, held_out: list[fl
     best = min(held_out, default=inf)
     # Heavy augmentation may hold the training loss at guessing while the model learns.
     is_better_held_out = best < (1 - PLAIN_GAIN) * min(guess, loss.now)
-    if loss.is_stuck and not is_better_held_out and loss.now < guess + abs(guess) / _SAME_SCALE:
+    # So may a frozen head. On samples that are new, a gain is no memory.
+    learns = is_better_held_out or (loss.baseline and loss.uses_its_input and not loss.run.epochs)
+    if loss.is_stuck and not learns and loss.now < guess + abs(guess) / _SAME_SCALE:
         is_level = not loss.baseline or loss.now > (1 - PLAIN_GAIN) * loss.baseline
         return "is no better than guessing" if is_level else "has only learned the average target"
     # From the second epoch on, the training loss can fall by memorising alone.
