@@ -4,8 +4,10 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup
 PEERS := ormas-monitor==0.2.3 torch-audit==0.3.0 torchmortem==0.1.1 click
+WILD ?= $(or $(TMPDIR),/tmp)/nndebug-wild
+ROUNDS ?= $(patsubst wild/round_%/requirements.txt,%,$(wildcard wild/round_*/requirements.txt))
 
-.PHONY: demo test test-all lint bench scorecard snapshot
+.PHONY: demo test test-all lint bench scorecard snapshot wild
 
 demo: $(VENV)/.demo
 	$(BIN)/nndebug demo
@@ -28,6 +30,18 @@ scorecard: $(VENV)/.test
 snapshot: $(VENV)/.test
 	$(BIN)/python -m scorecard.snapshot > scorecard/snapshot.txt
 	git diff --exit-code scorecard/snapshot.txt
+
+# Every round runs, also after one that fails.
+wild: $(ROUNDS:%=$(WILD)/round_%/.installed)
+	status=0; for n in $(ROUNDS); do \
+		WILD=$(WILD) $(WILD)/round_$$n/venv/bin/python -m wild --round $$n $(OPTIONS) || status=1; \
+	done; exit $$status
+
+$(WILD)/round_%/.installed: wild/round_%/requirements.txt constraints.txt pyproject.toml
+	$(PYTHON) -m venv $(@D)/venv
+	$(@D)/venv/bin/python -m pip install --quiet --constraint constraints.txt \
+		torch --requirement $< --editable .
+	touch $@
 
 # Without the MALLOC settings, page faults from a shrinking heap drown the differences.
 bench: export MALLOC_TRIM_THRESHOLD_ = 4000000000

@@ -1,0 +1,1 @@
+"""A sweep of training code that this project did not write."""
