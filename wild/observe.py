@@ -3,6 +3,7 @@
 import hashlib
 import importlib
 import os
+import sys
 import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator
@@ -36,6 +37,7 @@ class Outcome:
         first: The rule that heads the findings of the earliest fit that ends with an alarm.
         checked: The rules that any fit checked.
         losses: Per batch, what each of its backward passes got.
+        logged: The numbers that the last fit had logged at its end.
         weights: A hash per fit.
         seconds: Of CPU time.
     """
@@ -45,6 +47,7 @@ class Outcome:
     checked: set[str] = field(default_factory=set)
     not_checked: dict[str, str] = field(default_factory=dict)
     losses: list[list[float]] = field(default_factory=list)
+    logged: dict[str, float] = field(default_factory=dict)
     weights: list[str] = field(default_factory=list)
     crash: str | None = None
     traceback: str = ""
@@ -81,7 +84,7 @@ class _Observer:
         strategy, trainer = lightning.strategies.Strategy, lightning.Trainer
         _around(strategy, "on_train_batch_start", before=self._begin_batch)
         _around(strategy, "on_validation_start", before=self._look_from)
-        _around(trainer, "fit", after=self._end_fit)
+        _around(trainer, "fit", before=lambda *_: self._known.clear(), after=self._end_fit)
         _around(trainer, "validate", after=self._look)
         _around(trainer, "test", after=self._look)
         if not self._is_watched:  # Reading a loss is a torch call, which a recording would hold.
@@ -104,20 +107,24 @@ class _Observer:
         findings = importlib.import_module("lightning_nndebug").findings(trainer)
         standing = list(_alarms(findings))
         for alarm in standing:
-            self._known.setdefault((alarm.rule, alarm.where, alarm.severity), alarm)
-        self.outcome.alarms = list(self._known.values())
+            if self._known.setdefault((alarm.rule, alarm.where, alarm.severity), alarm) is alarm:
+                self.outcome.alarms.append(alarm)
         return standing
 
     def _end_fit(self, trainer: Any) -> None:
         outcome, standing = self.outcome, self._look(trainer)
         if standing and outcome.first is None:
             outcome.first = standing[0].rule
-        for alarm in outcome.alarms:
+        if error := sys.exc_info()[1]:  # Some libraries swallow it, and return a checkpoint.
+            outcome.crash, outcome.traceback = describe(error), traceback.format_exc()
+        for alarm in self._known.values():
             alarm.withdrawn = all(alarm.rule != other.rule for other in standing)
         for callback in trainer.callbacks:
             if callback.state_key == "lightning_nndebug" and callback.summary:
                 outcome.checked.update(callback.summary.checked)
                 outcome.not_checked.update(callback.summary.not_checked)
+        logged = trainer.callback_metrics.items()
+        outcome.logged = {name: value.item() for name, value in logged if value.numel() == 1}
         if trainer.lightning_module is not None:
             outcome.weights.append(_hash(trainer.lightning_module))
 

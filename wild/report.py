@@ -51,7 +51,7 @@ def _status(run: Run, bare: bool) -> str:
         return "CRASH"
     if run.outcome.alarms:
         return "ALARM"
-    return "ok" if run.is_right else "MOVED"
+    return "MOVED" if run.same_weights is False else "ok"
 
 
 def describe(run: Run, bare: bool, verbose: bool) -> Iterator[str]:
@@ -72,6 +72,8 @@ def describe(run: Run, bare: bool, verbose: bool) -> Iterator[str]:
         yield f"    {_alarm(alarm)}"
         if verbose:
             yield textwrap.indent(f"{alarm.message}\nFix: {alarm.fix}", " " * 8)
+    if verbose and bare and outcome.logged:
+        yield "    " + ", ".join(f"{name} {value:.4g}" for name, value in outcome.logged.items())
     if verbose:
         reasons = outcome.not_checked
         yield from (f"    {rule}: {reasons[rule]}" for rule in unchecked if rule in reasons)
