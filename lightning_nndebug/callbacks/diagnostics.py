@@ -11,13 +11,13 @@ from lightning_nndebug.checks.activations.rules import activation_scale
 from lightning_nndebug.checks.data.repeats import FingerprintProbe
 from lightning_nndebug.checks.data.rules import (
     constant_target,
-    input_scale,
     repeated_batch,
     target_leak,
 )
+from lightning_nndebug.checks.data.scale import input_scale, target_scale
 from lightning_nndebug.checks.evaluation.rules import eval_mode, overfitting, validation_not_finite
 from lightning_nndebug.checks.gradients.flow import gradients_not_zeroed
-from lightning_nndebug.checks.loss.rules import double_softmax, loss_broadcast
+from lightning_nndebug.checks.loss.rules import double_softmax, loss_broadcast, softmax_mismatch
 from lightning_nndebug.checks.optimizer.rules import constant_clipping, lr_too_high, lr_too_low
 from lightning_nndebug.checks.optimizer.schedule import lr_schedule
 from lightning_nndebug.checks.progress.rules import labels_unrelated, loss_diverges, loss_oscillates
@@ -43,11 +43,11 @@ from lightning_nndebug.thresholds import Thresholds, listed
 class DataCheck(DebugCallback):
     """Check the inputs and targets as the first layer and the loss really receive them.
 
-    Reports ``input-scale``, ``constant-target``, ``target-leak``, ``repeated-batch`` and
-    ``data-wait``.
+    Reports ``input-scale``, ``target-scale``, ``constant-target``, ``target-leak``,
+    ``repeated-batch`` and ``data-wait``.
     """
 
-    rules = (input_scale, constant_target, target_leak, repeated_batch, data_wait)
+    rules = (input_scale, target_scale, constant_target, target_leak, repeated_batch, data_wait)
 
     def probes(self, fit: Fit) -> list[Probe]:
         return [FingerprintProbe(fit)]
@@ -65,13 +65,13 @@ class ModelCheck(DebugCallback):
 class LossCheck(DebugCallback):
     """Check what the loss is given, and follow it against the loss of guessing.
 
-    Reports ``double-softmax``, ``loss-broadcast``, ``labels-unrelated``, ``overfitting``,
-    ``validation-not-finite``, ``loss-diverges`` and ``loss-oscillates``.
+    Reports ``double-softmax``, ``softmax-mismatch``, ``loss-broadcast``, ``labels-unrelated``,
+    ``overfitting``, ``validation-not-finite``, ``loss-diverges`` and ``loss-oscillates``.
     """
 
     rules = (
-        double_softmax, loss_broadcast, labels_unrelated, validation_not_finite, overfitting,
-        loss_diverges, loss_oscillates,
+        double_softmax, softmax_mismatch, loss_broadcast, labels_unrelated, validation_not_finite,
+        overfitting, loss_diverges, loss_oscillates,
     )  # fmt: skip
 
 

@@ -3,10 +3,10 @@
 from lightning_nndebug.checks.activations.rules import activation_scale
 from lightning_nndebug.checks.data.rules import (
     constant_target,
-    input_scale,
     repeated_batch,
     target_leak,
 )
+from lightning_nndebug.checks.data.scale import input_scale, target_scale
 from lightning_nndebug.checks.evaluation.rules import eval_mode, overfitting, validation_not_finite
 from lightning_nndebug.checks.gradients.flow import (
     gradients_not_zeroed,
@@ -15,7 +15,7 @@ from lightning_nndebug.checks.gradients.flow import (
 )
 from lightning_nndebug.checks.gradients.rules import exploding_gradient, vanishing_gradient
 from lightning_nndebug.checks.gradients.spikes import gradient_spike
-from lightning_nndebug.checks.loss.rules import double_softmax, loss_broadcast
+from lightning_nndebug.checks.loss.rules import double_softmax, loss_broadcast, softmax_mismatch
 from lightning_nndebug.checks.non_finite.rules import non_finite
 from lightning_nndebug.checks.optimizer.rules import constant_clipping, lr_too_high, lr_too_low
 from lightning_nndebug.checks.optimizer.scaler import LOOP_RULES
@@ -33,7 +33,8 @@ from lightning_nndebug.core.rule import Rule
 _BY_PRECEDENCE = (
     # Exact faults.
     *RANK_RULES, *LOOP_RULES,
-    repeated_batch, constant_target, future_leak, target_leak, input_scale,
+    repeated_batch, constant_target, softmax_mismatch, future_leak, target_leak,
+    input_scale, target_scale,
     batch_mixing, double_softmax, loss_broadcast,
     unregistered_parameter, not_in_optimizer, symmetric_init, gradients_not_zeroed, lr_schedule,
     # A bad start.

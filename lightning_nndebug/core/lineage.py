@@ -1,15 +1,15 @@
 """Follows the batch through a forward pass: what enters the model, and what meets in the loss."""
 
-from dataclasses import dataclass
-from typing import Any, NamedTuple
-from weakref import ref
+from functools import partial, reduce
+from operator import or_
+from typing import Any
 
 from torch import Size, Tensor, broadcast_shapes, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_nndebug.backends.batch import of_any_layout
 from lightning_nndebug.backends.source import calling_line
-from lightning_nndebug.backends.values import dense_values, is_dense, is_sparse, whole_values
+from lightning_nndebug.backends.values import is_dense, is_sparse, whole_values
 from lightning_nndebug.core.criteria import (
     CRITERIA,
     Criterion,
@@ -18,69 +18,32 @@ from lightning_nndebug.core.criteria import (
     read_criterion,
     read_gather,
 )
+from lightning_nndebug.core.ends import WEIGHING as WEIGHING
+from lightning_nndebug.core.ends import Ends, of_data
 from lightning_nndebug.core.operands import Broadcast, SquashedInput
+from lightning_nndebug.core.origin import (
+    JOINING,
+    MULTIPLYING,
+    REARRANGING,
+    SUBTRACTING,
+    Origin,
+    Route,
+    Squash,
+)
 
-_NORMALISING = {"batch_norm", "layer_norm", "group_norm", "instance_norm", "rms_norm"}
-_CHANNELS_FIRST = {f"conv{kind}{n}d" for kind in ("", "_transpose") for n in (1, 2, 3)}
-WEIGHING = {
-    *_CHANNELS_FIRST,
-    "linear", "matmul", "__matmul__", "mm", "addmm", "einsum", "multi_head_attention_forward",
-    *(cell + end for cell in ("lstm", "gru", "rnn_tanh", "rnn_relu") for end in ("", "_cell")),
-}  # fmt: skip
-_REARRANGING = {
-    "view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze",
-    "transpose", "permute", "movedim", "t", "T", "mT", "contiguous", "clone", "__getitem__",
-    "to", "float", "double", "half", "bfloat16", "type", "type_as", "cat", "stack", "mean",
-    "clamp", "clip", "interpolate", "dropout",
-}  # fmt: skip
-_SUBTRACTING = {"sub", "subtract", "__sub__", "__rsub__"}
-_ARITHMETIC = {*_SUBTRACTING, "mul", "__mul__", "__rmul__", "div", "true_divide", "__truediv__"}
+_SQUASHING = {"softmax", "log_softmax", "sigmoid", "sigmoid_", "relu", "relu_"}
+_ARITHMETIC = {*SUBTRACTING, *MULTIPLYING, "div", "true_divide", "__truediv__"}
 _EXPECTS_NO_PROBABILITIES = {
     "cross_entropy", "log_softmax", "logsumexp", "nll_loss", "kl_div", "ctc_loss", "log_sigmoid",
     "binary_cross_entropy_with_logits", "soft_margin_loss", "multilabel_soft_margin_loss",
 }  # fmt: skip
 _GAUSSIAN = {"randn", "randn_like", "normal", "normal_"}
-_JOINING = {"cat", "stack"}
 _SHAPE_ONLY = {"to", "type_as", "view_as", "reshape_as", "expand_as"}
-
-
-class Origin(NamedTuple):
-    """Where a tensor's values come from.
-
-    Attributes:
-        leaves: Positions of the batch's tensors that went into it.
-        weighted: Whether a parameter went into it.
-        squash: The softmax, log_softmax, sigmoid or ReLU that made it, and where that ran.
-        widened: Whether it was just given a further axis, as for a pairwise difference.
-    """
-
-    leaves: frozenset[int] = frozenset()
-    weighted: bool = False
-    squash: tuple[str, str | None] | None = None
-    widened: bool = False
-
-    @property
-    def is_data(self) -> bool:
-        return bool(self.leaves) and not self.weighted
-
-    @property
-    def made_by(self) -> str | None:
-        return self.squash[0] if self.squash else None
-
+_ROUNDING_OF_A_SUM = 1e-3
+_ROUNDING_OF_A_LOG = 1e-2  # A log-probability in half precision may come out above zero.
 
 _CONSTANT, _WEIGHT = Origin(), Origin(weighted=True)
-_UNTRACED = Origin(frozenset({-1}), weighted=True)
-
-
-@dataclass
-class Entry:
-    """Data as a first layer received it, and the module that normalises that layer's output."""
-
-    where: str
-    values: Tensor
-    channels_first: bool
-    normalises: bool
-    normalised_by: str | None = None
+_UNTRACED = Origin(frozenset({-1}), weighted=True, route=Route(entered=-1))
 
 
 def operands(args: Any, kwargs: Any) -> list[Tensor]:
@@ -105,13 +68,32 @@ def _first_scores(given: Tensor) -> Tensor | None:
     return first_predictions(values)
 
 
+def _origin_in(origins: WeakIdKeyDictionary, tensor: Tensor) -> Origin:
+    if isinstance(tensor, nn.Parameter):
+        return _WEIGHT
+    known: Origin | None = origins.get(tensor)
+    if known is not None:
+        return known
+    # Custom autograd functions and TorchScript hide their work from a function mode.
+    return _UNTRACED if tensor.requires_grad else _CONSTANT
+
+
+def _squash(name: str, args: Any, kwargs: Any, made: Tensor, where: str | None) -> Squash:
+    axis = kwargs.get("dim", args[1] if len(args) > 1 else None)
+    axis = int(made.ndim not in (0, 1, 3)) if axis is None else axis  # torch's implicit choice.
+    has_axis = name == "softmax" and is_dense(made) and made.ndim > 0
+    return Squash(name.rstrip("_"), where, made.numel(), has_axis and made.size(axis) == 1)
+
+
 class Lineage:
     """The origins of the tensors in one forward pass.
 
     Attributes:
         leaves: The batch's tensors, the dense ones first.
         leaf_names: The expression that leads to each, as in ``Batch.tensors``.
-        entries: The floating-point data that met a weight.
+        origin: Gives that of any tensor.
+        ends: The data that met the weights, and that which the loss received.
+        entries: The former.
         criteria: The loss functions that were called.
         difference: The last subtraction of data from a prediction, as in a hand-written loss.
         lookups: The origin and shape of each tensor of tokens that was embedded.
@@ -123,34 +105,29 @@ class Lineage:
     def __init__(self, batch: Any) -> None:
         named = sorted(of_any_layout(batch), key=lambda pair: not is_dense(pair[1]))
         self.leaf_names, self.leaves = [name for name, _ in named], [leaf for _, leaf in named]
-        self.entries: list[Entry] = []
         self.criteria: list[Criterion] = []
         self.difference: Criterion | None = None
         self.squashed: SquashedInput | None = None
         self.broadcast: Broadcast | None = None
         self.lookups: set[tuple[frozenset[int], Size]] = set()
         self.uses_batch = self.draws_latent = self.counts_choices = False
-        self._first_output: ref[Tensor] | None = None
         self._origins = WeakIdKeyDictionary()
+        # No method, since a cycle would keep the pass's tensors until a garbage collection.
+        self.origin = partial(_origin_in, self._origins)
+        self.ends = Ends(self.origin)
+        self.entries = self.ends.entries
         for position, leaf in enumerate(self.leaves):
             self._origins[leaf] = Origin(frozenset({position}))
-
-    def origin(self, tensor: Tensor) -> Origin:
-        if isinstance(tensor, nn.Parameter):
-            return _WEIGHT
-        known: Origin | None = self._origins.get(tensor)
-        if known is not None:
-            return known
-        # Custom autograd functions and TorchScript hide their work from a function mode.
-        return _UNTRACED if tensor.requires_grad else _CONSTANT
 
     def pass_through(self, args: Any, output: Any) -> None:
         """Bridge a module whose inside could not be seen."""
         # torch refuses to move a quantized or sharded parameter that has a weak reference.
         is_result = isinstance(output, Tensor) and not isinstance(output, nn.Parameter)
         if is_result and output not in self._origins:
-            leaves = [self.origin(tensor).leaves for tensor in operands(args, {})]
-            self._origins[output] = Origin(frozenset().union(*leaves), weighted=True)
+            origins = [self.origin(tensor) for tensor in operands(args, {})]
+            leaves = frozenset().union(*(origin.leaves for origin in origins))
+            route = Route(reduce(or_, (origin.route.entered for origin in origins), 0))
+            self._origins[output] = Origin(leaves, weighted=True, route=route)
 
     def follow(self, name: str, args: Any, kwargs: Any, result: Any, where: str | None) -> None:
         results = [args[0]] if name == "__setitem__" else operands([result], {})
@@ -159,40 +136,34 @@ class Lineage:
         if not inputs or copies_only_shape(name):
             return
         origins = [self.origin(tensor) for tensor in inputs]
+        if name == "broadcast_tensors":  # As in torch's distributions. Each stays what it was.
+            self._assign(results, origins)
+            return
         leaves = frozenset().union(*(origin.leaves for origin in origins))
-        weighted = any(origin.weighted for origin in origins)
+        weighted, made = any(origin.weighted for origin in origins), results[0]
+        route = _CONSTANT.route if weighted else of_data(name, inputs, origins[0], made)
         if weighted and leaves:
             self.uses_batch |= leaves != _UNTRACED.leaves
-            self._note_entry(name, inputs, results[0], where)
-            if results[0].requires_grad:
-                self._note_squash(name, inputs[0], results[0], where)
-                self._note_loss(name, args, kwargs, inputs, results[0])
+            route = self.ends.follow(name, list(zip(inputs, origins, strict=True)), made, where)
+            if name == "embedding" and origins[0].is_data and is_dense(inputs[0]):
+                self.lookups.add((origins[0].leaves, inputs[0].shape))
+            if made.requires_grad:
+                self._note_squash(name, inputs[0], made, where)
+                self._note_loss(name, args, kwargs, inputs, made)
             else:
                 self.counts_choices |= name == "cumsum"
         squash = None
-        if name in ("softmax", "log_softmax", "sigmoid", "sigmoid_", "relu", "relu_"):
-            squash = name.rstrip("_"), where
-        elif name in _REARRANGING and (name not in _JOINING or all(o.squash for o in origins)):
+        if name in _SQUASHING:
+            squash = _squash(name, args, kwargs, made, where)
+        elif name in REARRANGING and (name not in JOINING or all(o.squash for o in origins)):
             squash = origins[0].squash
-        widened = name in ("unsqueeze", "__getitem__") and results[0].ndim > inputs[0].ndim
-        for tensor in results:
-            if not isinstance(tensor, nn.Parameter):
-                self._origins[tensor] = Origin(leaves, weighted, squash, widened)
+        widened = name in ("unsqueeze", "__getitem__") and made.ndim > inputs[0].ndim
+        self._assign(results, [Origin(leaves, weighted, squash, widened, route)] * len(results))
 
-    def _note_entry(self, name: str, inputs: list[Tensor], made: Tensor, where: str | None) -> None:
-        normalises = name in _NORMALISING
-        if (name in WEIGHING or normalises) and _WEIGHT in map(self.origin, inputs):
-            data = (t for t in inputs if self.origin(t).is_data and t.is_floating_point())
-            for values in map(dense_values, data):
-                if values is not None and values.numel():
-                    entry = Entry(where or "", values, name in _CHANNELS_FIRST, normalises)
-                    self.entries.append(entry)
-                    self._first_output = ref(made)
-                    break
-        if normalises and self._first_output and self._first_output() is inputs[0]:
-            self.entries[-1].normalised_by = where
-        if name == "embedding" and self.origin(inputs[0]).is_data and is_dense(inputs[0]):
-            self.lookups.add((self.origin(inputs[0]).leaves, inputs[0].shape))
+    def _assign(self, tensors: list[Tensor], origins: list[Origin]) -> None:
+        for tensor, origin in zip(tensors, origins, strict=True):
+            if not isinstance(tensor, nn.Parameter):
+                self._origins[tensor] = origin
 
     def _note_loss(
         self, name: str, args: Any, kwargs: Any, inputs: list[Tensor], result: Tensor
@@ -209,9 +180,17 @@ class Lineage:
             criterion.is_rectified = self.origin(prediction).made_by == "relu"
             self.criteria.append(self._traced(criterion, prediction, target))
             if criterion.is_elementwise:
-                self._note_broadcast(criterion.prediction, criterion.target, name)
+                self._note_elementwise(criterion)
         elif name in _ARITHMETIC and len(inputs) == 2:
             self._note_arithmetic(name, inputs if inputs[0].requires_grad else inputs[::-1])
+
+    def _note_elementwise(self, criterion: Criterion) -> None:
+        """Left unreduced, a loss function also serves to compute the distances of all pairs."""
+        prediction, target = criterion.prediction, criterion.target
+        if criterion.value is not None:
+            self._note_broadcast(prediction, target, criterion.name, is_reduced=True)
+        elif prediction.ndim != target.ndim or prediction.numel() != target.numel():
+            self._note_broadcast(prediction, target, criterion.name)
 
     def _traced(self, criterion: Criterion, prediction: Tensor, target: Tensor) -> Criterion:
         criterion.input_leaves = self.origin(prediction).leaves
@@ -224,7 +203,7 @@ class Lineage:
         # Unreduced, nll_loss also serves to pick out the probability of the label.
         if self.squashed is not None or (name == "nll_loss" and result.ndim > 0):
             return
-        kind, place = self.origin(given).squash or (None, where)
+        kind, place, *_ = self.origin(given).squash or (None, where)
         kind = None if kind == "relu" else kind
         if name not in _EXPECTS_NO_PROBABILITIES:
             kind = kind if kind == name == "sigmoid" else None
@@ -232,9 +211,10 @@ class Lineage:
             kind = None
         elif kind is None and (rows := _first_scores(given)) is not None:
             # What was written by hand shows in the values.
-            if name == "cross_entropy" and rows.min() >= 0 and (rows.sum(1) - 1).abs().max() < 1e-3:
+            adds_up = (rows.sum(1) - 1).abs().max() < _ROUNDING_OF_A_SUM
+            if name == "cross_entropy" and rows.min() >= 0 and adds_up:
                 kind = None if rows.round().equal(rows) else "softmax"  # One-hot is a decision.
-            elif name in ("nll_loss", "ctc_loss") and rows.max() > 1e-2:
+            elif name in ("nll_loss", "ctc_loss") and rows.max() > _ROUNDING_OF_A_LOG:
                 kind = "layer"
         if kind is not None:
             self.squashed = SquashedInput(place, kind, name, calling_line())
@@ -255,11 +235,13 @@ class Lineage:
         if prediction.ndim != target.ndim and not pairwise:
             self._note_broadcast(prediction, target, None)
         is_real = not (prediction.is_complex() or target.is_complex())
-        is_error = name in _SUBTRACTING and origins[1].is_data and is_real
+        is_error = name in SUBTRACTING and origins[1].is_data and is_real
         if is_error and prediction.shape == target.shape:
             self.difference = self._traced(Criterion("difference", *plain), *inputs)
 
-    def _note_broadcast(self, prediction: Tensor, target: Tensor, criterion: str | None) -> None:
+    def _note_broadcast(
+        self, prediction: Tensor, target: Tensor, criterion: str | None, is_reduced: bool = False
+    ) -> None:
         shapes = tuple(prediction.shape), tuple(target.shape)
         if prediction.is_meta or shapes[0] == shapes[1]:
             return
@@ -268,4 +250,6 @@ class Lineage:
         is_square = shapes[1] == (prediction.numel(),) * 2 and criterion is not None
         counts_agree = prediction.numel() == target.numel() or is_square
         if self.broadcast is None and counts_agree and prediction.numel() < result.numel():
-            self.broadcast = Broadcast(*shapes, tuple(result), calling_line(), criterion)
+            self.broadcast = Broadcast(
+                *shapes, tuple(result), calling_line(), criterion, is_reduced
+            )

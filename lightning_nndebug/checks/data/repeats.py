@@ -1,12 +1,11 @@
 """Hashes of the first batches and their rows."""
 
 from collections.abc import Callable
-from itertools import pairwise
+from contextlib import ExitStack
 from typing import Any
 from weakref import ref
 
 import torch
-import xxhash
 from torch import Tensor
 from torch.utils.data import (
     DataLoader,
@@ -16,69 +15,21 @@ from torch.utils.data import (
     SequentialSampler,
 )
 
-from lightning_nndebug.backends.batch import all_tensors, as_bytes, digest, fingerprint
-from lightning_nndebug.backends.values import computable, dense_values, is_sparse, whole_values
+from lightning_nndebug.backends.batch import all_tensors, digest, fingerprint
+from lightning_nndebug.backends.values import computable, dense_values
+from lightning_nndebug.checks.data.hashes import row_hashes, shared_length
+from lightning_nndebug.checks.data.received import Received
 from lightning_nndebug.checks.data.rules import Repeats, ValidationRows
 from lightning_nndebug.core.events import Batch, Evaluation, EvaluationBatch
 from lightning_nndebug.core.fit import Fit
-from lightning_nndebug.core.probe import Probe
+from lightning_nndebug.core.forward import ForwardPass
+from lightning_nndebug.core.probe import Interest, Probe
 from lightning_nndebug.core.sink import Sample
 
 _HASHED_BATCHES = 100
-_ROWS_PER_BATCH = 512
-_ELEMENTS_PER_ROW = 4096
 _VALIDATION_ROWS = 8192
-# Shorter rows, such as a pair of ids, coincide by chance.
-_SHORTEST_ROW = 4
+_TRACED_VALIDATION_BATCHES = 3
 _PLAIN_SAMPLERS = (SequentialSampler, RandomSampler, DistributedSampler)
-
-
-def _row_count(batch: Any) -> int | None:
-    lengths = {tensor.size(0) for tensor in all_tensors(batch) if tensor.ndim}
-    return lengths.pop() if len(lengths) == 1 else None
-
-
-def _sampled_bytes(rows: Tensor) -> list[bytes]:
-    rows = rows.reshape(len(rows), -1)
-    rows = rows[:, :: max(1, rows.shape[1] // _ELEMENTS_PER_ROW) | 1]
-    return [row.tobytes().rstrip(b"\0") for row in as_bytes(rows).reshape(len(rows), -1)]
-
-
-def _sparse_bytes(tensor: Tensor, count: int) -> list[bytes]:
-    listed = tensor.detach().cpu().to_sparse_coo().coalesce()
-    indices, values = listed.indices(), listed.values()
-    ends = torch.searchsorted(indices[0], torch.arange(count + 1)).tolist()
-    return [
-        as_bytes(indices[1:, start:end]).tobytes() + as_bytes(values[start:end]).tobytes()
-        for start, end in pairwise(ends)
-    ]
-
-
-def _row_bytes(tensor: Tensor, count: int) -> list[bytes] | None:
-    """What tells each of the first rows from any other. None if they cannot be read."""
-    if is_sparse(tensor):
-        return _sparse_bytes(tensor, count)
-    if tensor.is_nested:
-        samples = tensor.detach().unbind()[:count]
-        return [_sampled_bytes(sample[None])[0] if sample.numel() else b"" for sample in samples]
-    values = whole_values(tensor)
-    return None if values is None else _sampled_bytes(values[:count])
-
-
-def _row_hashes(batch: Any) -> list[int]:
-    """One hash per sample. Trailing zeros are left out, so that padding does not matter."""
-    count = _row_count(batch)
-    found = [tensor for tensor in all_tensors(batch) if tensor.ndim and tensor.numel()]
-    if not count or sum(tensor.numel() for tensor in found) < _SHORTEST_ROW * count:
-        return []
-    hashers = [xxhash.xxh3_64() for _ in range(min(count, _ROWS_PER_BATCH))]
-    for tensor in found:
-        rows = _row_bytes(tensor, len(hashers))
-        if rows is None:  # The rest may be labels, which say nothing of which sample it is.
-            return []
-        for hasher, row in zip(hashers, rows, strict=True):
-            hasher.update(row + b"|")
-    return [hasher.intdigest() for hasher in hashers]
 
 
 def _can_coincide(batch: Any) -> bool:
@@ -117,17 +68,24 @@ class RepeatProbe(Probe):
         self._previous: Callable[[], Tensor | None] = lambda: None
         self._can_coincide = True
         self._validation: ValidationRows | None = ValidationRows()  # None after the first one.
+        self._hashes: list[int] = []
+        self._sampled: tuple[list[int], int] = [], 0
+        self._in_training, self._in_validation = Received(), Received()
+        self._traced, self._exit = 0, ExitStack()
+        self._forward: ForwardPass | None = None
+        # An error is raised after the batch, since at once it would be raised in the user's step.
+        self._errors: dict[Probe, Exception] = {}
 
     def on_batch(self, batch: Batch) -> None:
         data, repeats = batch.data, self.facts[Repeats]
         key: tuple[int, ...] = ()
         if not self.run.epochs:
             self._can_coincide = self._can_coincide and _can_coincide(data)
-            hashes = _row_hashes(data)
+            hashes = self._hashes = row_hashes(data)
             self._rows.update(hashes)
             self._first_epoch_rows += len(hashes)
             # The same rows in another order are the same batch.
-            if len(set(hashes)) == _row_count(data) and len(hashes) > 1:
+            if len(set(hashes)) == shared_length(data) and len(hashes) > 1:
                 key = tuple(sorted(hashes))
         key = key or tuple(map(digest, all_tensors(data)))
         if key:
@@ -146,21 +104,61 @@ class RepeatProbe(Probe):
         is_one = len(self._epoch_batches) == 1 and is_held
         self.facts[Repeats].is_one_item = is_one and _is_unbatched(self.fit.loader())
 
+    def begin_sample(self, batch: Batch) -> None:
+        if self.in_opening:
+            is_hashed = not self.run.epochs and self.wants_every_batch
+            hashes = self._hashes if is_hashed else row_hashes(batch.data)
+            self._sampled = hashes, shared_length(batch.data) or 0
+
+    def interest(self) -> Interest | None:
+        is_wanted = self.in_opening and self._sampled[0] and self._validation is not None
+        return Interest(lineage=True) if is_wanted else None
+
+    def end_forward(self, forward: ForwardPass) -> None:
+        self._in_training.add(forward.lineage, *self._sampled)
+
     def end_epoch(self) -> None:
         self._epoch_batches.clear()
 
     def begin_evaluation_batch(self, batch: EvaluationBatch) -> None:
         rows = self._validation if batch.stage != "test" and self._rows else None
         if rows is not None and rows.validation_rows < _VALIDATION_ROWS:
-            hashes = _row_hashes(batch.data)
+            hashes = row_hashes(batch.data)
             rows.validation_rows += len(hashes)
             rows.shared_rows += sum(row in self._rows for row in hashes)
+            # The step may cut the split itself. A run without shared rows is never traced.
+            is_comparable = not self._in_training.rows.isdisjoint(hashes)
+            if is_comparable and self._traced < _TRACED_VALIDATION_BATCHES:
+                self._trace(batch, hashes)
+
+    def _trace(self, batch: EvaluationBatch, hashes: list[int]) -> None:
+        self.close()
+        self._traced += 1
+        self._sampled = hashes, shared_length(batch.data) or 0
+        interests = [(self, Interest(lineage=True))]
+        forward = ForwardPass(self.fit.names, batch.data, interests, self._errors.__setitem__)
+        self._forward = self._exit.enter_context(forward)
+
+    def end_evaluation_batch(self, batch: EvaluationBatch) -> None:
+        forward = self._forward
+        self.close()
+        if self._errors:
+            raise self._errors[self]
+        if forward is not None:
+            self._in_validation.add(forward.lineage, *self._sampled)
+
+    def close(self) -> None:
+        self._forward = None
+        self._exit.close()
 
     def end_evaluation(self, evaluation: Evaluation) -> None:
         rows = self._validation
         if rows is None or not rows.validation_rows:
             return
         self._validation = None
+        if self._traced:
+            rows.are_received = self._in_validation.repeats(self._in_training)
+        self._in_training, self._in_validation = Received(), Received()
         if self._can_coincide:
             rows.duplicate_share = 1 - len(self._rows) / self._first_epoch_rows
         size = self.run.plan.dataset_size

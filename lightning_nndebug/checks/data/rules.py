@@ -1,80 +1,65 @@
-"""Inputs, targets and batches."""
+"""Targets that are constant or given away, and batches that come again."""
 
-from dataclasses import dataclass, field
-from math import inf
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from math import isfinite, sqrt
 
 from lightning_nndebug.backends.capability import Capability
 from lightning_nndebug.checks.loss.learning import Learning
 from lightning_nndebug.checks.loss.rules import Objective, Targets
 from lightning_nndebug.checks.parameters.rules import Graph
+from lightning_nndebug.core.cadence import OPENING_STEPS
 from lightning_nndebug.core.facts import Fact
 from lightning_nndebug.core.rule import rule
 from lightning_nndebug.core.run import Run
-from lightning_nndebug.finding import Finding
-from lightning_nndebug.thresholds import Thresholds
+from lightning_nndebug.finding import Finding, Severity
 
-_FROM_BAD_SCALE = (
-    "activation-scale", "saturated-units", "dead-units", "exploding-gradient",
-    "vanishing-gradient", "lr-too-high", "gradient-spike", "no-gradient",
-)  # fmt: skip
+# The share of the target's variance that a copy may leave unexplained: a correlation of 0.9999.
+# That allows for half precision, and is closer than yesterday's value of a slow series comes.
+EXACT = 2e-4
+_COPYING_LOSS = 0.1  # Of the loss of guessing: the model has found the copy.
+# A class that comes once in 2,000 samples is missing from so many in under 1% of the runs.
+_SAMPLES_WITHOUT_A_RARE_CLASS = 10_000
+# Fewer equal targets may be chance, as may fewer than a weighted class needs to come ten times.
+_FEWEST_TARGETS, _EXPECTED_OF_A_WEIGHTED_CLASS = 32, 10
+# Real data sets hold a few duplicates, which move no score.
+_FEWEST_SHARED_ROWS, _LEAST_SHARED = 5, 0.1
+_MARGIN_OVER_CHANCE = 2  # Where training rows coincide, some validation rows must as well.
+# Sampling with replacement repeats a small batch now and then. Two workers repeat every other one.
+_FEWEST_REPEATS, _LEAST_REPEATED = 3, 0.25
 
 
 @dataclass
-class Input:
-    """The data that one first layer received.
+class Copy:
+    """Columns of a first layer's flattened input that repeat the target.
 
     Attributes:
-        largest_column: Root mean square of the feature for which it is largest.
-        spread: The furthest that any value lay from its feature's mean over the batch.
-        sample_norm: Typical length of one sample.
-        is_renormalised: Whether a new normalisation layer follows, and the columns are alike.
-    """
-
-    where: str
-    low: float = inf
-    high: float = -inf
-    rms: float = inf
-    largest_column: float = inf
-    spread: float = 0.0
-    sample_norm: float = 0.0
-    is_renormalised: bool = False
-
-    @property
-    def is_faint(self) -> bool:
-        """Whether the samples differ by next to nothing, in themselves or beside an offset."""
-        is_dwarfed = self.sample_norm < 0.5 or self.spread < 0.03 * self.rms
-        return self.spread < 0.01 or (self.spread < 0.1 and is_dwarfed)
-
-    @property
-    def evidence(self) -> dict[str, Any]:
-        """As coarse as the message, since the extremes are values of the data."""
-        return {k: float(f"{v:.3g}") if isinstance(v, float) else v for k, v in vars(self).items()}
-
-
-class Column(NamedTuple):
-    """One column of a first layer's flattened input, and its correlation with the target.
-
-    Attributes:
-        is_copy: Whether it equals the target in most rows.
+        position: That of the first of them.
+        steps: How many values the target has for each sample.
+        error: The share of the target's variance that they leave unexplained.
+        stands_out: Whether the other inputs are far from telling as much.
+        is_in_most_rows: Whether the column equals the target in most rows, though not in all.
+        reaches_the_loss: For several steps, whether the last one's copy moved the loss in a replay.
     """
 
     where: str
     position: int
-    correlation: float
+    steps: int
+    error: float
+    stands_out: bool
+    is_in_most_rows: bool
     in_sequence: bool
-    is_copy: bool = False
+    reaches_the_loss: bool | None = None
 
 
 @dataclass
-class Inputs(Fact):
-    """What the first layers received, and the column that comes closest to the target."""
+class Answers(Fact):
+    """Whether the target is among the data that the prediction was made from."""
 
-    missing = "no tensor of the batch was seen to enter a layer"
+    missing = "no target from the batch was seen in the loss"
     seen_in = "layers"
 
-    layers: dict[str, Input] = field(default_factory=dict)
-    leaking_column: Column | None = None
+    copy: Copy | None = None
+    cannot_replay: bool = False
 
 
 @dataclass
@@ -101,107 +86,46 @@ class ValidationRows(Fact):
         duplicate_share: Share of the first epoch's rows that may equal an earlier one by chance.
         coverage: Share of the training set that was hashed.
         shared_rows: Validation rows that are also training rows.
+        are_received: Whether the step hands the same on from them in both. None if that is unseen.
     """
 
     duplicate_share: float = 0.0
     coverage: float = 1.0
     validation_rows: int = 0
     shared_rows: int = 0
+    are_received: bool | None = True
 
 
 @rule(
-    "input-scale", "data", "heuristic", needs=(Inputs,), min_steps=3, explains=_FROM_BAD_SCALE,
-    plot="activation_std",
-)  # fmt: skip
-def input_scale(
-    run: Run, learning: Learning, targets: Targets, inputs: Inputs, graph: Graph, limits: Thresholds
-) -> Finding | None:
-    """The first layer receives values far from unit scale.
-
-    Evidence:
-        The tensor that meets the first weight, in each of the first batches: its root mean
-        square overall and per column, and how far samples differ from each other. Regression
-        targets count too, if they are in the hundreds and the model cannot reach them.
-
-    Fix:
-        Standardise each column, or divide pixels by 255 exactly once.
-
-    False alarms:
-        A pretrained model that was trained on this very scale. Inputs that go through a
-        normalisation layer first are not judged, nor is the overall scale if a new one follows the
-        first layer.
-    """
-    layers = [inputs.layers[name] for name in run.not_ignored(inputs.layers)]
-    most = limits.max_input_scale
-    for seen in layers:
-        is_large = seen.rms > most or seen.largest_column > 4 * most
-        if is_large and not seen.is_renormalised:
-            pixels = seen.low >= 0 and 200 < seen.high <= 255
-            return Finding(
-                where=seen.where or None,
-                message=f"The inputs range from {seen.low:.3g} to {seen.high:.3g}, with a root "
-                f"mean square of {seen.rms:.3g} ({seen.largest_column:.3g} in the largest "
-                "column). Initial weights assume about 1.",
-                fix="Divide the pixels by 255, then subtract the mean and divide by the std."
-                if pixels
-                else "Standardise each column with the training set's mean and std.",
-                evidence=seen.evidence,
-            )
-    # One faint input among several is a matter of weighting, not of preprocessing.
-    if layers and all(seen.is_faint for seen in layers) and not graph.embeds and run.age >= 9:
-        seen = layers[0]
-        return Finding(
-            where=seen.where or None,
-            message=f"The inputs hardly differ: they range from {seen.low:.3g} to {seen.high:.3g}, "
-            f"and no value is further than {seen.spread:.2g} from its mean over the batch.",
-            fix="Look for a second division by 255 (ToTensor already divides), then standardise."
-            if seen.spread
-            else "Every sample is the same. Check that the dataset uses its index.",
-            evidence=seen.evidence,
-        )
-    return _unreachable_targets(learning, targets.rms, limits)
-
-
-def _unreachable_targets(learning: Learning, scale: float, limits: Thresholds) -> Finding | None:
-    if learning.objective.classes or scale < 10 * limits.max_input_scale or learning.run.age < 99:
-        return None
-    loss = learning.stuck
-    if not (loss and loss.baseline) or loss.fall > 0.5:
-        return None
-    # One outlier among the targets does not raise the first loss.
-    if min(loss.start, loss.now) < 2 * loss.baseline:
-        return None
-    return Finding(
-        message=f"The targets have a root mean square of {scale:.3g}, which the outputs do not "
-        f"reach: {loss}.",
-        fix="Standardise the targets, and undo that on the predictions.",
-        evidence={"target_rms": scale, **loss.evidence},
-    )
-
-
-@rule(
-    "constant-target", "data", "fact", needs=(Targets,), min_steps=10,
+    "constant-target", "data", "fact", needs=(Targets,), min_steps=OPENING_STEPS,
     explains=("no-gradient", "dead-units", "saturated-units", "vanishing-gradient"),
     provisional=True,
 )  # fmt: skip
-def constant_target(objective: Objective, targets: Targets) -> Finding | None:
+def constant_target(run: Run, objective: Objective, targets: Targets) -> Finding | None:
     """Every target that reaches the loss is the same.
 
     Evidence:
-        The targets of at least ten batches, as the loss function received them.
+        The targets as the loss function received them. Since a rare class may yet come, it is
+        information until a whole epoch, the whole run or 10,000 samples have held no other.
 
     Fix:
         Check how labels are read and cast. If the data is sorted by class, shuffle it.
 
     False alarms:
-        A class so rare that the first batches hold none. The finding is withdrawn when one comes.
-        Class weights, and candidates that are scored with the right one first, are allowed for.
+        None known at error, which is for labels that are all ignored, where that makes the loss
+        NaN. The warning is withdrawn if a class rarer than one in 10,000 comes after all. Class
+        weights, and candidates that are scored with the right one first, are allowed for.
     """
-    if targets.batches < 10:
+    if targets.batches < OPENING_STEPS:
         return None
+    epoch, samples = run.plan.steps_per_epoch, targets.batches * (run.plan.batch_size or 1)
+    has_seen_all = run.finished or (run.epochs and epoch and targets.batches >= epoch)
+    is_earned = has_seen_all or samples >= _SAMPLES_WITHOUT_A_RARE_CLASS
+    severity: Severity = "warning" if is_earned else "info"
     if not targets.elements:
+        losses = [step.loss for track in run.tracks for step in track.recent]
         return Finding(
-            severity="error",
+            severity="error" if losses and not any(map(isfinite, losses)) else severity,
             message=f"Every target of the first {targets.batches} batches is the ignore index.",
             fix="Check the masking of the labels, and that truncation leaves some of the answer.",
             evidence={"batches": targets.batches},
@@ -213,63 +137,88 @@ def constant_target(objective: Objective, targets: Targets) -> Finding | None:
             fix="Pass shuffle=True to the training loader.",
             evidence={"value": targets.first_value},
         )
-    # A heavy class weight says that the class is known to be rare.
-    if targets.same_share < 1 or targets.elements < max(32, 10 * objective.emphasis):
+    fewest = max(_FEWEST_TARGETS, _EXPECTED_OF_A_WEIGHTED_CLASS * objective.emphasis)
+    if targets.same_share < 1 or targets.elements < fewest:
         return None
     return Finding(
-        message=f"All {targets.elements} targets seen so far are {targets.first_value:g}, so the "
-        "loss can fall without the model learning anything.",
+        severity=severity,
+        message=f"The first {targets.elements} targets seen are all {targets.first_value:g}, so "
+        "the loss can fall without the model learning anything.",
         fix="Check how the labels are read and cast: a mask divided by 255 and then cast to an "
         "integer is all zeros. If the data is sorted by class, pass shuffle=True.",
         evidence={"value": targets.first_value, "targets": targets.elements},
     )
 
 
+def _copied_target(learning: Learning, answers: Answers) -> Finding | None:
+    copy, loss = answers.copy, learning.progress
+    if copy is None:
+        return None
+    is_exact = copy.error < EXACT or copy.is_in_most_rows
+    if copy.steps > 1:
+        is_open = bool(copy.reaches_the_loss) or answers.cannot_replay
+        is_shown, is_used = is_open and is_exact and copy.stands_out, copy.reaches_the_loss
+        what = f"From column {copy.position} on, the input repeats all {copy.steps} target values"
+    else:
+        is_shown = is_exact or copy.stands_out
+        # Recalling an early value of a sequence is a task, and may be a hard one.
+        is_found = loss is not None and 0 <= loss.now < _COPYING_LOSS * (loss.guess or loss.start)
+        is_used = is_found or not copy.in_sequence
+        what = f"Input column {copy.position} repeats the target"
+    if not is_shown:
+        return None
+    correlation = sqrt(1 - copy.error)
+    return Finding(
+        severity="warning" if is_exact and copy.stands_out and is_used else "info",
+        where=copy.where or None,
+        message=f"{what} (correlation {correlation:.4f}), so the model can copy the answer.",
+        fix="Remove the target, and anything computed from it, from the features and covariates.",
+        evidence={"column": copy.position, "correlation": correlation},
+    )
+
+
+def _shared_rows(run: Run, repeats: Repeats, rows: ValidationRows | None) -> Finding | None:
+    if rows is None or rows.are_received is False or run.plan.repeats_on_purpose:
+        return None
+    share = min(1.0, rows.shared_rows / rows.validation_rows / rows.coverage)
+    by_chance = _MARGIN_OVER_CHANCE * rows.duplicate_share / rows.coverage
+    if rows.shared_rows < _FEWEST_SHARED_ROWS or share < _LEAST_SHARED + by_chance:
+        return None
+    unless = "" if rows.are_received else ", unless the step cuts the split itself"
+    return Finding(
+        severity="warning" if rows.are_received else "info",
+        message=f"{rows.shared_rows} of {rows.validation_rows} validation rows are also training "
+        f"rows, so the validation score is too good{unless}.",
+        fix="Split the data once, before any oversampling, and give each loader its own part.",
+        evidence={**vars(repeats), **vars(rows), "estimated_share": share},
+    )
+
+
 @rule(
-    "target-leak", "data", "heuristic", needs=(Targets,), harms=False,
-    searches=(Inputs, ValidationRows),
+    "target-leak", "data", "heuristic", needs=(Answers,), harms=False, searches=(ValidationRows,),
 )  # fmt: skip
 def target_leak(
-    run: Run, learning: Learning, inputs: Inputs, repeats: Repeats, rows: ValidationRows | None
+    run: Run, learning: Learning, answers: Answers, repeats: Repeats, rows: ValidationRows | None
 ) -> Finding | None:
     """The answer is among the inputs, or validation rows are training rows.
 
     Evidence:
-        An input column with a correlation to the target over 0.995, far above the rest, or equal
-        to it in most rows; or validation rows that hash like rows of the first hundred batches.
+        Inputs that equal what the loss holds the prediction against, up to a shift and a scale for
+        each column or row, while the other inputs are far from it. A target of several steps must
+        be there in full, and a replay must show that the last step's copy reaches the loss. A
+        correlation between 0.995 and 0.9999 is information. Or validation rows that hash like rows
+        of the first hundred batches, and of which the step makes the same inputs and targets.
 
     Fix:
         Drop the column. Split the data before sampling, oversampling or augmenting it.
 
     False alarms:
-        A feature that truly is that good. Copies that were augmented at random, and a label
-        among tokens, are missed.
+        A feature that truly is that good, and a task that is to recall one value. A model with
+        several tasks or a sampled latent, or whose target is most of its input, is not judged.
+        Copies that were augmented at random, and a label among tokens, are missed.
     """
-    leak, loss = inputs.leaking_column, learning.progress
-    is_used = bool(loss and loss.baseline and loss.now < 0.1 * loss.baseline)
-    is_repeat = leak and (leak.is_copy or leak.correlation > 0.995)
-    # Recalling an early value of a sequence is a task, and may be a hard one.
-    if leak and is_repeat and run.age >= 4 and (is_used or not leak.in_sequence):
-        where, column, correlation, *_ = leak
-        return Finding(
-            where=where or None,
-            message=f"Input column {column} repeats the target (correlation {correlation:.4f}), "
-            "so the model can copy the answer.",
-            fix="Remove the target, and anything computed from it, from the features.",
-            evidence={"column": column, "correlation": correlation},
-        )
-    if rows is None or run.plan.repeats_on_purpose:
-        return None
-    share = min(1.0, rows.shared_rows / rows.validation_rows / rows.coverage)
-    # Where training rows coincide among themselves, some validation rows must as well.
-    if rows.shared_rows < 5 or share < 0.1 + 2 * rows.duplicate_share / rows.coverage:
-        return None
-    return Finding(
-        message=f"{rows.shared_rows} of {rows.validation_rows} validation rows are also training "
-        "rows, so the validation score is too good.",
-        fix="Split the data once, before any oversampling, and give each loader its own part.",
-        evidence={**vars(repeats), **vars(rows), "estimated_share": share},
-    )
+    found = filter(None, [_copied_target(learning, answers), _shared_rows(run, repeats, rows)])
+    return max(found, key=lambda finding: finding.is_alarm, default=None)
 
 
 @rule(
@@ -293,7 +242,7 @@ def repeated_batch(run: Run, repeats: Repeats, graph: Graph) -> Finding | None:
     """
     if run.plan.repeats_on_purpose or repeats.is_one_item or not graph.uses_batch:
         return None
-    if repeats.repeated < max(3, repeats.batches / 4):
+    if repeats.repeated < max(_FEWEST_REPEATS, _LEAST_REPEATED * repeats.batches):
         return None
     return Finding(
         message=f"{repeats.repeated} of the first {repeats.batches} batches hold the very rows of "

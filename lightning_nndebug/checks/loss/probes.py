@@ -77,13 +77,14 @@ class ObjectiveProbe(Probe):
     def on_batch(self, batch: Batch) -> None:
         """Ten batches are a rough sample. Targets that come straight from the batch cost little."""
         self._batches += 1
-        self.wants_every_batch = self._batches < _POOLED_BATCHES
+        is_constant = self._targets.same_share == 1 and self.run.age < _WATCH_CONSTANT_STEPS
+        self.wants_every_batch = self._batches < _POOLED_BATCHES or is_constant
         if self._source is None or self.in_opening:
             return
         position, criterion = self._source
         leaf, shape = _leaf_values(all_tensors(batch.data), position), criterion.target.shape[1:]
         if leaf is not None and leaf.numel() and leaf.numel() % shape.numel() == 0:
-            criterion = replace(criterion, target=leaf.reshape(-1, *shape))
+            criterion = replace(criterion, target=leaf.reshape(-1, *shape).to(criterion.target))
             self._pool_targets(criterion)
             if self._targets.batches:
                 self._count_targets([criterion])
@@ -101,6 +102,7 @@ class ObjectiveProbe(Probe):
         objective, lineage = self._objective, forward.lineage
         objective.squashed = objective.squashed or lineage.squashed
         objective.broadcast = objective.broadcast or lineage.broadcast
+        self._targets.mismatch = self._targets.mismatch or lineage.ends.mismatch
         objective.emphasis = max([objective.emphasis, *(c.emphasis for c in lineage.criteria)])
         self.facts.touch(Objective)
         criterion = main_criterion(forward)
@@ -145,7 +147,7 @@ class ObjectiveProbe(Probe):
         self._source = None
         for position in criterion.target_leaves:
             leaf = _leaf_values(lineage.leaves, position)
-            if leaf is None or leaf.dtype != target.dtype:
+            if leaf is None or (leaf.is_floating_point() and not target.is_floating_point()):
                 continue
             # A hand-written loop moves its batch to the device itself.
             if leaf.flatten().to(target).equal(target.flatten()):

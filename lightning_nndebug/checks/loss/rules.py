@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from lightning_nndebug.checks.loss.sequential import BLOCKS
 from lightning_nndebug.core.facts import Fact
-from lightning_nndebug.core.operands import Broadcast, SquashedInput
+from lightning_nndebug.core.operands import Broadcast, SoftmaxMismatch, SquashedInput
 from lightning_nndebug.core.rule import rule
 from lightning_nndebug.finding import Finding
 
@@ -95,6 +95,7 @@ class Targets(Fact):
         first_value: The first target element.
         same_share: Share of the target elements that equal it.
         is_sorted: Whether another value took over after batches that held only one.
+        mismatch: A softmax in the loss that cannot produce them.
     """
 
     missing = "no target from the batch was seen in the loss"
@@ -106,6 +107,54 @@ class Targets(Fact):
     same_share: float = 0.0
     is_sorted: bool = False
     rms: float = 0.0
+    mismatch: SoftmaxMismatch | None = None
+
+
+@rule(
+    "softmax-mismatch", "loss", "fact", needs=(Objective,),
+    explains=(
+        "no-gradient", "vanishing-gradient", "saturated-units", "weights-frozen", "cannot-overfit",
+        "labels-unrelated", "input-scale", "target-scale",
+    ),
+)  # fmt: skip
+def softmax_mismatch(targets: Targets) -> Finding | None:
+    """A softmax cannot produce the targets: it has one unit, or they have several labels a row.
+
+    Evidence:
+        The output of a softmax that the loss holds against data, with only reshaping in between,
+        or the softmax inside ``cross_entropy``. One that feeds another layer is not judged.
+
+    Fix:
+        Give ``binary_cross_entropy_with_logits`` the raw outputs.
+
+    False alarms:
+        None known at error, which is for one unit. Several labels get a warning, since a ranking
+        loss may have several right answers. Divide each row by its sum to show the intent.
+    """
+    seen = targets.mismatch
+    if seen is None:
+        return None
+    softmax = "The softmax in cross_entropy" if seen.is_in_cross_entropy else "A softmax"
+    replace = (
+        "In place of cross_entropy," if seen.is_in_cross_entropy else "Remove the softmax, and"
+    )
+    fix = f"{replace} give the raw outputs to binary_cross_entropy_with_logits"
+    if seen.labels is None:
+        return Finding(
+            severity="error",
+            where=seen.where,
+            message=f"{softmax} runs over one unit, so the loss ({seen.line}) gets 1 whatever the "
+            "input, and no gradient comes back.",
+            fix=f"{fix}, or to a regression loss.",
+            evidence=vars(seen).copy(),
+        )
+    return Finding(
+        where=seen.where,
+        message=f"{softmax} makes values that add up to 1, and the loss ({seen.line}) holds them "
+        f"against targets with up to {seen.labels} labels along that axis.",
+        fix=f"{fix}. If each sample has one label, check the axis of the softmax.",
+        evidence=vars(seen).copy(),
+    )
 
 
 @rule(
@@ -164,15 +213,15 @@ def loss_broadcast(objective: Objective) -> Finding | None:
         Give both the same shape, with ``squeeze(-1)`` or ``unsqueeze(-1)``.
 
     False alarms:
-        None known in a torch loss function, where it is an error. Hand-written arithmetic gets a
-        warning, since it may form all pairs on purpose from shapes (N, 1) and (N,). Write (N, 1)
-        and (1, N) to show the intent.
+        None known at error, which is for a torch loss function that reduces all pairs to one
+        number. Hand-written arithmetic and ``reduction="none"`` get a warning, since they may form
+        all pairs on purpose from shapes (N, 1) and (N,). Write (N, 1) and (1, N) to show that.
     """
     seen = objective.broadcast
     if seen is None:
         return None
     return Finding(
-        severity="warning" if seen.criterion is None else "error",
+        severity="error" if seen.is_reduced else "warning",
         message=f"A prediction of shape {seen.prediction} meets data of shape {seen.target} "
         f"({seen.line}) and broadcasts to {seen.result}. Every sample is compared with every "
         "other, so the best answer is the batch mean.",

@@ -12,7 +12,8 @@ from torch.utils.data import DataLoader
 
 import lightning_nndebug as nnd
 from lightning_nndebug.checks.activations.rules import Activations
-from lightning_nndebug.checks.data.rules import Inputs, Repeats, ValidationRows
+from lightning_nndebug.checks.data.rules import Repeats, ValidationRows
+from lightning_nndebug.checks.data.scale import Inputs
 from lightning_nndebug.checks.loss.rules import Baseline
 from lightning_nndebug.checks.non_finite.rules import NonFinite
 from lightning_nndebug.checks.parameters.rules import Weights
