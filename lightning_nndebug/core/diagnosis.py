@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from lightning_nndebug.backends.capability import Capability
 from lightning_nndebug.core.facts import Facts
-from lightning_nndebug.core.rule import Rule
+from lightning_nndebug.core.rule import RUNGS, Rule
 from lightning_nndebug.core.run import Run
 from lightning_nndebug.finding import SEVERITIES, Finding, Findings
 from lightning_nndebug.thresholds import Thresholds
@@ -14,17 +14,31 @@ Order = Mapping[str, Rule]
 """Rules by their ids, causes before their effects."""
 
 
-def fold(found: Iterable[Finding], order: Order) -> Findings:
-    """One finding per cause, root cause first."""
+def _explains(cause: Finding, other: Finding, order: Order) -> bool:
+    rule, other_rule = order[cause.rule], order[other.rule]
+    if not cause.is_alarm or (other_rule.stands_alone and other_rule.stands_alone(other)):
+        return False
+    if other.rule in rule.explains:
+        return True
+    # A guess does not take a proof with it just because both are there: it must lie upstream.
+    is_weaker = rule.basis == "heuristic" and other_rule.basis != "heuristic"
+    is_upstream = RUNGS.index(rule.rung) < RUNGS.index(other_rule.rung)
+    return other.derived and rule.harms and (is_upstream or not is_weaker)
 
-    def explains(cause: Finding, other: Finding) -> bool:
-        rule, stands_alone = order[cause.rule], order[other.rule].stands_alone
-        is_symptom = other.rule in rule.explains or (other.derived and rule.harms)
-        return cause.is_alarm and is_symptom and not (stands_alone and stands_alone(other))
+
+def fold(found: Iterable[Finding], order: Order) -> Findings:
+    """One finding per cause: errors, warnings, information, and in each the root cause first.
+
+    A finding folds only under one that ranks before it, so never under a milder one.
+    """
+    ids = [*order]
+
+    def rank(finding: Finding) -> tuple[int, bool, int]:
+        return -SEVERITIES.index(finding.severity), finding.derived, ids.index(finding.rule)
 
     causes: list[Finding] = []
-    for finding in sorted(found, key=lambda f: (not f.is_alarm, f.derived, [*order].index(f.rule))):
-        position = next((i for i, cause in enumerate(causes) if explains(cause, finding)), None)
+    for finding in sorted(found, key=rank):
+        position = next((i for i, c in enumerate(causes) if _explains(c, finding, order)), None)
         if position is None:
             causes.append(finding)
         else:

@@ -96,10 +96,11 @@ class Reporter(Listeners[Sink]):
         self._announce(news)
 
     def _announce(self, news: Sequence[Finding]) -> None:
-        fresh = {(finding.rule, finding.where) for finding in news}
+        order = self.diagnosis.order
+        fresh = {order[finding.rule].key(finding) for finding in news}
         for cause in self.diagnosis.findings if fresh else ():
             for finding in (cause, *cause.symptoms):
-                if (finding.rule, finding.where) in fresh:
+                if order[finding.rule].key(finding) in fresh:
                     self.each(Sink.finding, finding, finding is cause)
 
     def conclude(self, error: BaseException | None) -> Summary:

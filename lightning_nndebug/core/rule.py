@@ -9,7 +9,7 @@ from typing import Any, Concatenate, Literal, ParamSpec, get_args, get_type_hint
 from lightning_nndebug.backends.capability import Capability
 from lightning_nndebug.core.facts import Fact, Facts
 from lightning_nndebug.core.run import Run
-from lightning_nndebug.finding import Finding
+from lightning_nndebug.finding import Finding, Severity
 from lightning_nndebug.thresholds import Thresholds
 
 P = ParamSpec("P")
@@ -54,7 +54,7 @@ class Rule:
             finding or, as a generator, yields one for each place.
         rung: Its step on the debugging ladder.
         basis: Whether it reads a fact off the run, tries something out, or goes by limits that
-            were chosen.
+            were chosen. A heuristic's findings are warnings at most.
         needs: The facts without which it cannot be checked.
         searches: Further facts in which it looks for the fault, so that it has not passed while one
             of them is incomplete.
@@ -68,6 +68,7 @@ class Rule:
         disproved: What it takes for that, besides the rule no longer firing. It is given facts
             and the ``Finding``.
         escalates: Whether a warning may later become an error.
+        identify: What tells the findings of a generator apart, if not their place.
         plot: What the report shows beside its finding, if not the usual for its rung.
     """
 
@@ -86,6 +87,7 @@ class Rule:
     provisional: bool = False
     disproved: Callable[..., bool] | None = None
     escalates: bool = False
+    identify: Callable[[Finding], str] | None = None
     plot: str | None = None
 
     @cached_property
@@ -110,12 +112,17 @@ class Rule:
 
     def key(self, finding: Finding) -> tuple[str, str | None]:
         """Equal for a finding and a later one that replaces it."""
+        if self.identify:
+            return self.id, self.identify(finding)
         return self.id, finding.where if self.is_per_place else None
 
     def judge(self, facts: Facts, limits: Thresholds) -> list[Finding]:
         found = _call(self.function, facts, limits)
         findings = found if self.is_per_place else filter(None, [found])
-        return [replace(finding, rule=self.id) for finding in findings]
+        return [replace(f, rule=self.id, severity=self._capped(f.severity)) for f in findings]
+
+    def _capped(self, severity: Severity) -> Severity:
+        return "warning" if severity == "error" and self.basis == "heuristic" else severity
 
     def may_withdraw(self, facts: Facts, finding: Finding) -> bool:
         return self.provisional and (not self.disproved or _call(self.disproved, facts, finding))

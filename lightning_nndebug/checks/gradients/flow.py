@@ -1,6 +1,7 @@
 """Whether gradients reach the parameters, are used by an optimizer, and are cleared."""
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from math import isnan
 
@@ -10,13 +11,17 @@ from lightning_nndebug.checks.parameters.rules import Graph, InitialWeights, Wei
 from lightning_nndebug.core.facts import Fact
 from lightning_nndebug.core.rule import rule
 from lightning_nndebug.core.run import EMPTY, Run, last
-from lightning_nndebug.finding import Finding
+from lightning_nndebug.finding import Finding, Severity
 from lightning_nndebug.names import counted, owner, place, some
 
 _STEPS_FOR_A_CUT = 2
 _STEPS_FOR_ZERO = 8
 # An expert or a task head may wait this long for its first sample.
 _SAMPLES_FOR_UNUSED = 21
+# A pooler or a spare head of a stock model holds less of the weights.
+_LARGE_SHARE = 0.25
+# A loop may leave out the first clearing or two, as when it accumulates from an odd start.
+_STEPS_PILED_UP = 3
 
 
 @dataclass
@@ -73,11 +78,11 @@ def no_gradient(
         layer with ``requires_grad_(False)`` if that is the intent.
 
     False alarms:
-        A stop-gradient on purpose, on a module that is in train mode and in the optimizer, or a
-        term whose weight starts at zero; the finding is withdrawn if gradients arrive later. So it
-        is an error only if backward never runs. Small unused layers, such as BERT's pooler, are
-        information. Idle experts, target networks and layers behind a zero initialisation are
-        recognised.
+        None known at error, which is for a backward that never runs. A stop-gradient on purpose,
+        on a module that is in train mode and in the optimizer, is warned of; the finding is
+        withdrawn if gradients arrive later. Unused layers are information, unless they are large,
+        run, and stay without effect to the end of the fit. Idle experts, target networks, checks
+        of a value and layers behind a zero initialisation are recognised.
     """
     parameters = wiring.parameters
     absent = {
@@ -98,12 +103,12 @@ def no_gradient(
         if seen.is_none and seen.steps >= _STEPS_FOR_A_CUT and (reason := _cut(graph, name))
     }
     # A teacher or a target network begins as a copy, and a fixed feature extractor is in eval mode.
-    matrices = {name for name in reasons if parameters[name].is_matrix}
-    is_copy = bool(matrices) and matrices <= initial.copies
+    is_copy = _are_copies(wiring, initial, reasons)
     on_purpose = {name for name in reasons if is_copy or parameters[name].in_eval}
     cut = [name for name in reasons if name not in on_purpose]
     if cut:
         return Finding(
+            severity="info" if _have_twins(wiring, flow, cut) else "warning",
             where=place(cut),
             message=f"No gradient reaches {counted(len(cut), 'trainable tensor')} ({some(cut)}): "
             f"{reasons[cut[0]]}.",
@@ -122,7 +127,25 @@ def no_gradient(
     idle = [name for name, seen in absent.items() if seen.steps >= _SAMPLES_FOR_UNUSED]
     idle = [name for name in idle if name not in on_purpose]
     has_matrix = any(parameters[name].is_matrix for name in idle)
-    return _unused(wiring, graph, gradients, idle) if has_matrix else None
+    return _unused(run, wiring, graph, gradients, idle) if has_matrix else None
+
+
+def _are_copies(wiring: Wiring, initial: InitialWeights, names: Iterable[str]) -> bool:
+    matrices = {name for name in names if wiring.parameters[name].is_matrix}
+    return bool(matrices) and matrices <= initial.copies
+
+
+def _have_twins(wiring: Wiring, flow: GradientFlow, names: list[str]) -> bool:
+    """Whether a network of the same build is trained beside them, as beside a target network."""
+
+    def roles(name: str) -> set[tuple[object, ...]]:
+        # The name without one part. A number is a place in a stack, and the last two are a layer.
+        parts, size = name.split("."), wiring.parameters[name].size
+        networks = (i for i, part in enumerate(parts[:-2]) if not part.isdigit())
+        return {(*parts[:i], None, *parts[i + 1 :], size) for i in networks}
+
+    trained = {role for name in flow.received & wiring.parameters.keys() for role in roles(name)}
+    return all(roles(name) & trained for name in names)
 
 
 def _no_backward(run: Run) -> Finding:
@@ -169,17 +192,21 @@ def _zero(names: list[str]) -> Finding:
     )
 
 
-def _unused(wiring: Wiring, graph: Graph, gradients: Gradients, names: list[str]) -> Finding:
+def _unused(
+    run: Run, wiring: Wiring, graph: Graph, gradients: Gradients, names: list[str]
+) -> Finding:
     parameters = wiring.parameters
     total = sum(p.size for p in parameters.values() if p.trainable and p.in_optimizer)
     share = sum(parameters[name].size for name in names) / total
-    # A layer that ran and was thrown away is a slip; one that never ran may await its task.
-    ran = any(owner(name) in graph.order for name in names)
-    is_large = share > (0.25 if ran or not graph.order else 0.5)
-    if is_large and not all(gradients.absent[name].is_none for name in names):
-        return _zero(names)
+    # A layer that ran and was thrown away is a slip, but its term of the loss may yet be switched
+    # on. One that never ran is a spare part.
+    ran = sum(parameters[name].size for name in names if owner(name) in graph.order) / total
+    is_zero = not all(gradients.absent[name].is_none for name in names)
+    severity: Severity = "warning" if run.finished and ran > _LARGE_SHARE else "info"
+    if share > _LARGE_SHARE and is_zero:
+        return replace(_zero(names), severity=severity)
     return Finding(
-        severity="warning" if is_large else "info",
+        severity=severity,
         where=place(names),
         message=f"{counted(len(names), 'trainable tensor')} ({some(names)}), {share:.0%} of the "
         "weights, had no effect on the loss in any sampled step.",
@@ -196,7 +223,9 @@ def _is_updated_by_hand(wiring: Wiring) -> bool:
     "not-in-optimizer", "optimizer", "fact", needs=(Wiring, GradientFlow), min_steps=2,
     explains=("weights-frozen",), provisional=True, disproved=_is_updated_by_hand,
 )  # fmt: skip
-def not_in_optimizer(run: Run, wiring: Wiring, flow: GradientFlow) -> Finding | None:
+def not_in_optimizer(
+    run: Run, wiring: Wiring, flow: GradientFlow, initial: InitialWeights
+) -> Finding | None:
     """Trainable parameters receive gradients but belong to no optimizer.
 
     Evidence:
@@ -207,10 +236,11 @@ def not_in_optimizer(run: Run, wiring: Wiring, flow: GradientFlow) -> Finding | 
         runs, in ``__init__`` or ``setup``.
 
     False alarms:
-        Parameters that you update by hand, until they are seen to change, and layers that you
-        freeze by leaving them out. So it is an error only if the optimizer holds tensors that have
-        been replaced. A module in eval mode that is left out whole, such as a perceptual loss, is
-        information only.
+        None known at error, which is for an optimizer that holds tensors which have been replaced.
+        Layers that you freeze by leaving them out are warned of, and so are parameters that you
+        update by hand, until they are seen to change. A module in eval mode, such as a perceptual
+        loss, a copy of the trained network, and normalisation layers alone, as fine-tuning leaves
+        them, are information.
     """
     names = run.not_ignored(name for name in wiring.left_out if name in flow.received)
     # In 16 bits, a gain may stay as it is while all around it moves.
@@ -220,6 +250,9 @@ def not_in_optimizer(run: Run, wiring: Wiring, flow: GradientFlow) -> Finding | 
     # Eval mode shows intent only where the rest of the model is not in it too.
     trained_in_eval = any(p.in_optimizer and p.in_eval for p in wiring.parameters.values())
     forgotten = [name for name in names if trained_in_eval or not wiring.parameters[name].in_eval]
+    only_norms = all(wiring.parameters[name].normalises for name in forgotten)
+    if not wiring.stale and (only_norms or _are_copies(wiring, initial, forgotten)):
+        forgotten = []
     names = forgotten or names
     replaced = (
         f" The optimizer holds {counted(wiring.stale, 'tensor')} that the model no longer has, so "
@@ -255,7 +288,7 @@ def gradients_not_zeroed(run: Run, flow: GradientFlow) -> Finding | None:
         None known. Accumulating over several batches before one step is not reported.
     """
     piled_up = flow.piled_up
-    names = run.not_ignored(name for name, count in piled_up.items() if count >= 3)
+    names = run.not_ignored(name for name, count in piled_up.items() if count >= _STEPS_PILED_UP)
     if not names:
         return None
     is_partial = len(piled_up) < len(flow.received)

@@ -103,11 +103,14 @@ class GradientFlowProbe(Probe):
         # The parameters that had a gradient at their last step, and whether backward has since
         # found it cleared. None until it arrives.
         self._cleared: dict[str, bool | None] = {}
+        # The old gradients that backward found. One that is then replaced has not been added to.
+        self._old: dict[str, Tensor | None] = {}
         self._flow = self.facts[GradientFlow]
 
     def begin_sample(self, batch: Batch) -> None:
         self.close()
         if not self.in_opening:
+            self._old.clear()
             return
         received = self._flow.received
         # One hook is enough to see that backward ran, once a parameter is known to be reached.
@@ -127,6 +130,7 @@ class GradientFlowProbe(Probe):
                 self._flow.received.add(name)
             if not self._cleared.get(name, True):
                 self._cleared[name] = _is_clear(parameter.grad)
+                self._old[name] = None if self._cleared[name] else parameter.grad
 
     def before_update(self, update: Update) -> None:
         if not self.in_opening:
@@ -137,7 +141,8 @@ class GradientFlowProbe(Probe):
             self._read_shards(norms)
         piled_up = self._flow.piled_up
         for name, norm in norms.items():
-            if self._cleared.pop(name, None) is False:
+            old = self._old.pop(name, None)
+            if self._cleared.pop(name, None) is False and old is self.fit.parameters[name].grad:
                 piled_up[name] += 1
             if norm and update.step.outcome == APPLIED:
                 self._cleared[name] = None

@@ -13,6 +13,10 @@ from lightning_nndebug.thresholds import Thresholds
 
 # Under 1, scaling pushes gradients towards underflow: overflow is no longer what it cures.
 COLLAPSED_SCALE = 1.0
+# A share of skipped steps is taken of this many at least, or one early skip would be too many.
+STEPS_FOR_A_SHARE = 100
+# A norm this many times the first, in the last few steps, is a run that has blown up.
+_BLOWN_UP, _LAST_FEW = 100, 3
 _GENERAL_FIX = (
     "Check the batch for NaN, and the step for a log, sqrt or division at zero. If the loss rose "
     "first, lower the learning rate."
@@ -104,6 +108,7 @@ def non_finite(run: Run, nans: NonFinite, limits: Thresholds) -> Finding | None:
     )
     failures = sum(step.outcome == NON_FINITE for step in track.recent)
     skipped = failures + sum(step.outcome == SPIKE for step in track.recent)
+    tolerated = limits.max_skipped_fraction * max(len(track.recent), STEPS_FOR_A_SHARE)
     in_a_row = failures_in_a_row(track)
     spoiled = bad.evidence.get("buffers_spoiled")
     is_in_doubt = bad.evidence.keys() & {"weights_unchecked", "weights_moved"}
@@ -115,7 +120,7 @@ def non_finite(run: Run, nans: NonFinite, limits: Thresholds) -> Finding | None:
     elif in_a_row >= limits.max_consecutive_skips:
         kept = "; the weights are those from before" if is_intact else ""
         outcome = f"{in_a_row} steps in a row were skipped{kept}."
-    elif 2 * failures > skipped > limits.max_skipped_fraction * max(len(track.recent), 100):
+    elif failures > skipped - failures and skipped > tolerated:
         outcome = f"{skipped} of the last {len(track.recent)} steps were skipped."
     else:
         severity = "error" if spoiled else "warning"
@@ -179,4 +184,6 @@ def _follows_divergence(track: Track, bad: BadStep) -> bool:
     before = [step for step in track.recent if step.step < bad.step and isfinite(step.norm)]
     if not before or not track.first or bad.evidence.get("stage") == "input":
         return False
-    return max(step.norm for step in before[-3:]) > 100 * max(track.first[0].norm, 1.0)
+    return max(step.norm for step in before[-_LAST_FEW:]) > _BLOWN_UP * max(
+        track.first[0].norm, 1.0
+    )

@@ -6,6 +6,13 @@ from lightning_nndebug.core.facts import Fact
 from lightning_nndebug.core.rule import rule
 from lightning_nndebug.finding import Finding
 
+# More than dividing by a few accumulated batches takes off the norm.
+_CLEAR_CUT = 10
+# A limit that was multiplied by the scale on purpose leaves more than one part in so many of it.
+_FAR_UNDER_THE_SCALE = 20
+# Dividing keeps the norm's variation from step to step. Clipping leaves under one part in so many.
+_EVENED_OUT = 4
+
 
 @dataclass
 class ScalerUse(Fact):
@@ -78,9 +85,8 @@ def clipped_before_unscaling(seen: Unscaling) -> Finding | None:
         count of batches or tokens, are recognised.
     """
     limit, scale = seen.scaled_norm_after, seen.scale
-    is_cut = seen.norm_before * scale > 10 * limit and limit < scale / 20
-    # Dividing keeps the norm's variation from step to step. Clipping removes it.
-    if not is_cut or seen.spread_after > seen.spread_before / 4:
+    is_cut = seen.norm_before * scale > _CLEAR_CUT * limit and limit < scale / _FAR_UNDER_THE_SCALE
+    if not is_cut or seen.spread_after > seen.spread_before / _EVENED_OUT:
         return None
     return Finding(
         severity="error",

@@ -1,13 +1,15 @@
 """How the opening batches run through the model, and where they leave autograd."""
 
 from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_nndebug.backends.autograd import upstream
-from lightning_nndebug.backends.batch import first_float
+from lightning_nndebug.backends.batch import fingerprint, first_float
 from lightning_nndebug.backends.private import own_parameters
 from lightning_nndebug.backends.source import calling_line
 from lightning_nndebug.checks.parameters.rules import Graph
@@ -42,6 +44,12 @@ def known_parameters(fit: Fit) -> set[int]:
     return {id(p) for group in (*fit.optimized, fit.model.parameters()) for p in group}
 
 
+def _own_leaves(module: nn.Module) -> list[Tensor]:
+    """Its trainable weights, but for those that pass their gradient on to others."""
+    own = own_parameters(module).values()
+    return [p for p in own if p is not None and p.requires_grad and p.is_leaf]
+
+
 class GraphProbe(Probe):
     """Records the order of the modules, and why a gradient might not reach one of them."""
 
@@ -51,7 +59,10 @@ class GraphProbe(Probe):
         super().__init__(fit)
         self._with_autograd: set[str] = set()
         self._calls: Counter[str] = Counter()
-        self._outsiders: list[tuple[str, nn.Module]] = []
+        # By module, its caller and what its trainable weights were at its first call.
+        self._outsiders: dict[nn.Module, tuple[str, list[str]]] = {}
+        # The results of comparisons, each with the cuts that it would be if it became a number.
+        self._verdicts = WeakIdKeyDictionary()
         self._cuts: list[tuple[Any, str]] = []
         self._producers: dict[Any, str] = {}
 
@@ -63,10 +74,9 @@ class GraphProbe(Probe):
     def on_module(self, forward: ForwardPass, name: str, module: nn.Module, output: Any) -> None:
         graph, value = self.facts[Graph], first_float(output)
         if id(module) not in forward.names.of_module:
-            own = own_parameters(module).values()
-            trainable = any(p is not None and p.requires_grad for p in own)
-            if trainable and value is not None and value.requires_grad and module.training:
-                self._outsiders.append((forward.where or "", module))
+            is_used = value is not None and value.requires_grad and module.training
+            if is_used and module not in self._outsiders and (own := _own_leaves(module)):
+                self._outsiders[module] = forward.where or "", self._fingerprints(own)
             return
         graph.order.setdefault(name, len(graph.order))
         self._calls[name] += has_matrix(module)
@@ -83,6 +93,8 @@ class GraphProbe(Probe):
     ) -> None:
         if name in DROPOUT_FUNCTIONS and dropout_is_active(name, args, kwargs) is False:
             self.facts[Graph].idle_dropout.add(forward.where or "")
+        if self._verdicts:
+            self._follow_verdicts(operands(args, kwargs), operands([result], {}))
         # With autograd on, a later operand only loses its gradient if it lends no values.
         given = operands(args[:1], {}) if torch.is_grad_enabled() else operands(args, kwargs)
         source = next((tensor for tensor in given if tensor.grad_fn is not None), None)
@@ -97,7 +109,20 @@ class GraphProbe(Probe):
             action = f".{name}" if name == "data" else f"{name.strip('_')}()"
             if not torch.is_grad_enabled():
                 action = "torch.no_grad()"
-            self._cuts.append((source.grad_fn, f"{action} at {calling_line()}"))
+            cut = source.grad_fn, f"{action} at {calling_line()}"
+            if results and results[0].dtype is torch.bool:
+                self._verdicts[results[0]] = {cut: None}
+            else:
+                self._cuts.append(cut)
+
+    def _follow_verdicts(self, given: Iterable[Tensor], results: Iterable[Tensor]) -> None:
+        """A comparison that only decides a branch or an assertion takes no values out."""
+        cuts = {cut: None for tensor in given for cut in self._verdicts.get(tensor, ())}
+        for result in results if cuts else ():
+            if result.dtype is torch.bool:
+                self._verdicts[result] = cuts
+            else:
+                self._cuts += cuts
 
     def end_forward(self, forward: ForwardPass) -> None:
         graph = self.facts[Graph]
@@ -135,9 +160,20 @@ class GraphProbe(Probe):
     def _note_foreign(self, graph: Graph) -> None:
         # A layer that this very pass built and attached is the model's by now.
         known = known_parameters(self.fit) if self._outsiders else set()
-        for where, module in self._outsiders:
-            if known.isdisjoint(map(id, module.parameters())):
+        for module, (where, first) in self._outsiders.items():
+            own = _own_leaves(module)
+            # An inner loop trains its layers by itself, or adapts a copy of the model's.
+            is_fixed = known.isdisjoint(map(id, own)) and self._fingerprints(own) == first
+            if own and is_fixed and not self._is_copy(own[0], first[0]):
                 graph.foreign.setdefault(where, type(module).__name__)
 
+    def _fingerprints(self, weights: Iterable[Tensor]) -> list[str]:
+        return [fingerprint(self.fit.backend.local(weight)) for weight in weights]
+
+    def _is_copy(self, weight: Tensor, first: str) -> bool:
+        alike = (p for p in self.fit.parameters.values() if self.fit.shape(p) == weight.shape)
+        return first in self._fingerprints(alike)
+
     def close(self) -> None:
-        self._cuts, self._outsiders, self._producers, self._calls = [], [], {}, Counter()
+        self._cuts, self._outsiders, self._producers, self._calls = [], {}, {}, Counter()
+        self._verdicts.clear()

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from lightning_nndebug.backends.batch import digest, fingerprint, thin
+from lightning_nndebug.backends.private import BatchNorm
 from lightning_nndebug.backends.values import computable, is_dense, is_zero, weight_values
 from lightning_nndebug.checks.parameters.graph import GraphProbe as GraphProbe
 from lightning_nndebug.checks.parameters.graph import known_parameters
@@ -24,11 +25,12 @@ from lightning_nndebug.names import owner
 
 _MOST_ITEMS = 1000
 _LAST_LOOK = 100
-_SCANNED_STEPS = (1, 4)
+_SCANNED_STEPS = (0, 1, 4)
 _RECHECK_STEP = 5
 _MOST_ELEMENTS = 2**22
 # The rows of these layers are units. In a hand-written layer, either axis may be.
 _HAS_UNITS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.RNNBase, nn.MultiheadAttention)
+_NORMS = (BatchNorm, nn.LayerNorm, nn.GroupNorm)
 _TABLES = (nn.Embedding, nn.EmbeddingBag)  # Their units are the columns.
 
 
@@ -56,6 +58,8 @@ class WiringProbe(Probe):
         self._signature: tuple[Any, ...] = (None,)
         self._wiring = self.facts[Wiring]
         self._left_out: dict[str, str | None] = {}
+        self._hidden: dict[str, str] = {}
+        self._fed: set[int] = set()
 
     def begin_sample(self, batch: Batch) -> None:
         self._look()
@@ -89,14 +93,27 @@ class WiringProbe(Probe):
         return None if is_lazy(parameter) else fingerprint(self.fit.backend.local(parameter))
 
     def before_update(self, update: Update) -> None:
+        if self._wiring.stale and self.in_opening:
+            # A loss function's own weights, or master copies, are outside the model and in use.
+            self._fed.update(id(p) for p in self._outside() if p.grad is not None)
+            self._count_stale()
         if self.run.age in _SCANNED_STEPS:
             known = known_parameters(self.fit) | self.fit.names.of_parameter.keys()
-            self._wiring.unregistered = sorted(
-                name
-                for name, value in user_attributes(self.fit.modules)
-                if any(id(p) not in known and p.grad is not None for p in _learnable(value))
-            )
+            earlier, self._hidden = self._hidden, {}
+            for name, value in user_attributes(self.fit.modules):
+                fed = (p for p in _learnable(value) if id(p) not in known and p.grad is not None)
+                if (tensor := next(fed, None)) is not None:
+                    self._hidden[name] = fingerprint(self.fit.backend.local(tensor))
+            # What changes from step to step is trained by the user's own code, or is an input.
+            self._wiring.unregistered = sorted(n for n, _ in self._hidden.items() & earlier.items())
             self.facts.touch(Wiring)
+
+    def _outside(self) -> list[nn.Parameter]:
+        inside = self.fit.names.of_parameter
+        return [p for group in self.fit.optimized for p in group if id(p) not in inside]
+
+    def _count_stale(self) -> None:
+        self._wiring.stale = len(set(map(id, self._outside())) - self._fed)
 
     def _describe(self) -> None:
         fit, wiring = self.fit, self._wiring
@@ -112,6 +129,7 @@ class WiringProbe(Probe):
                 trainable=parameter.requires_grad,
                 optimizer=optimized.get(id(parameter)),
                 in_eval=owner(name) in in_eval,
+                normalises=isinstance(fit.modules.get(owner(name)), _NORMS),
             )
         self._left_out = {
             name: self._left_out.get(name) or self._fingerprint(name)
@@ -119,7 +137,7 @@ class WiringProbe(Probe):
             if parameter.trainable and not parameter.in_optimizer
         }
         wiring.left_out = list(self._left_out)
-        wiring.stale = len(optimized.keys() - fit.names.of_parameter.keys())
+        self._count_stale()
         wiring.eval_roots = [name for name in in_eval if not name or owner(name) not in in_eval]
         wiring.idle_layers = [name for name, m in in_eval.items() if acts_in_training_only(m)]
         self.facts.touch(Wiring)

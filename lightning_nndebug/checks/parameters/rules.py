@@ -16,6 +16,11 @@ INITIALISATION_ADVICE = (
     "Initialise with Xavier for tanh and sigmoid and with Kaiming for the ReLU family, and scale "
     "residual branches by 1/sqrt(depth)"
 )
+_KEPT_RATIOS = 40
+# Weight decay in a sound run takes far less off a matrix, and never off most of them.
+_COLLAPSED_SHARE, _MOST = 0.1, 0.5
+# A matrix that starts near zero grows a hundredfold and is still small, so it takes both.
+_GROWTH, _HUGE_SCALE = 100, 10
 
 
 @dataclass
@@ -28,6 +33,7 @@ class Parameter:
     trainable: bool
     optimizer: int | None
     in_eval: bool
+    normalises: bool = False
 
     @property
     def in_optimizer(self) -> bool:
@@ -39,10 +45,12 @@ class Wiring(Fact):
     """The model's structure, by the user's own names.
 
     Attributes:
-        stale: How many tensors the optimizers hold that the model no longer has.
+        stale: How many tensors the optimizers hold that neither the model has nor a gradient
+            reaches.
         left_out: The trainable tensors in no optimizer.
         updated_by_hand: Those of them that change all the same.
-        unregistered: Attributes that receive a gradient and are unknown to ``parameters()``.
+        unregistered: Attributes that receive a gradient, are unknown to ``parameters()`` and do
+            not change.
         idle_layers: Dropout and normalisation layers that eval mode has switched off.
         eval_roots: The outermost modules that are in eval mode.
     """
@@ -68,7 +76,8 @@ class Graph(Fact):
         order: Modules by the order of their first call.
         cuts: For a parameter upstream of an operation that leaves autograd, where that happens.
         without_autograd: Modules that only ever ran with autograd off.
-        foreign: By caller, the type of a trainable module that is not part of the model.
+        foreign: By caller, the type of a trainable module that is neither part of the model, nor
+            made from it, nor trained within the step.
         idle_dropout: Modules that called a dropout function with ``training=False``.
         hidden: Layers whose output goes on into another weight matrix.
         recurrent: Recurrent layers, and layers with weights that one pass calls again and again.
@@ -124,6 +133,7 @@ class Weights(Fact):
         changed: Whether any element has changed since then. Exact.
         stopped: Whether it has a gradient and is bit-identical to the last sampled step. Exact.
         updates_seen: Updates with a gradient and a learning rate over zero that were sampled.
+        rate_is_zero: Whether its group has a learning rate of zero.
         undone: Sampled updates in a row after which it was put back to its earlier value.
         largest_change: The most that a sampled element has moved in one sampled step.
     """
@@ -144,6 +154,7 @@ class Weights(Fact):
     changed: np.ndarray
     stopped: np.ndarray
     updates_seen: np.ndarray
+    rate_is_zero: np.ndarray
     undone: np.ndarray
     largest_change: float
 
@@ -152,7 +163,7 @@ class Weights(Fact):
 class UpdateRatios(Fact):
     """Per sampled step, the typical update relative to the first weights."""
 
-    by_step: deque[tuple[int, float]] = field(default_factory=lambda: deque(maxlen=40))
+    by_step: deque[tuple[int, float]] = field(default_factory=lambda: deque(maxlen=_KEPT_RATIOS))
 
 
 @rule(
@@ -170,7 +181,8 @@ def unregistered_parameter(run: Run, wiring: Wiring, graph: Graph) -> Finding | 
         ``__init__``.
 
     False alarms:
-        A fixed network that is hidden in a list on purpose but was not frozen.
+        A fixed network that is hidden in a list on purpose but was not frozen. Weights that your
+        own code updates, and copies of the model in an inner loop, are recognised.
     """
     hidden = run.not_ignored(wiring.unregistered)
     if hidden:
@@ -182,7 +194,7 @@ def unregistered_parameter(run: Run, wiring: Wiring, graph: Graph) -> Finding | 
             "last thing that you do to a tensor.",
             evidence={"attributes": hidden},
         )
-    for where in run.not_ignored(graph.foreign) if run.age >= 2 else ():
+    for where in run.not_ignored(graph.foreign):
         kind = graph.foreign[where]
         return Finding(
             where=where or None,
@@ -196,8 +208,8 @@ def unregistered_parameter(run: Run, wiring: Wiring, graph: Graph) -> Finding | 
 def collapsed_matrices(learning: Learning, weights: Weights) -> np.ndarray | None:
     """Which matrices are down to a tenth, if most are and the loss is not falling."""
     known = weights.is_matrix & (weights.first_scale > 0)
-    shrunk = known & (weights.scale < weights.first_scale / 10)
-    return shrunk if learning.stuck and shrunk.sum() >= max(known.sum() / 2, 1) else None
+    shrunk = known & (weights.scale < _COLLAPSED_SHARE * weights.first_scale)
+    return shrunk if shrunk.sum() >= max(_MOST * known.sum(), 1) and learning.stuck else None
 
 
 @rule(
@@ -208,8 +220,8 @@ def weight_scale(run: Run, learning: Learning, weights: Weights) -> Finding | No
     """A weight matrix has exploded, or has collapsed towards zero.
 
     Evidence:
-        Its root mean square is a hundred times its first value and over 10; or most matrices
-        are down to a tenth and the loss is not falling.
+        Its root mean square is a hundred times its first value and over 10, which is information
+        unless the loss is stuck; or most matrices are down to a tenth and the loss is stuck.
 
     Fix:
         For growth, lower the learning rate or add weight decay. For collapse, lower the weight
@@ -219,7 +231,8 @@ def weight_scale(run: Run, learning: Learning, weights: Weights) -> Finding | No
         A penalty that is meant to empty whole layers.
     """
     shrunk = collapsed_matrices(learning, weights)
-    grown = (weights.scale > np.maximum(100 * weights.first_scale, 10)) & (weights.first_scale > 0)
+    limit = np.maximum(_GROWTH * weights.first_scale, _HUGE_SCALE)
+    grown = (weights.scale > limit) & (weights.first_scale > 0)
     collapsed = shrunk is not None
     positions = np.flatnonzero(weights.is_matrix & grown if shrunk is None else shrunk)
     names = run.not_ignored(weights.names[position] for position in positions)
@@ -228,6 +241,7 @@ def weight_scale(run: Run, learning: Learning, weights: Weights) -> Finding | No
     position = weights.names.index(names[0])
     before, now = float(weights.first_scale[position]), float(weights.scale[position])
     return Finding(
+        severity="warning" if learning.stuck else "info",
         where=place(names),
         message=f"The weights of {some(names)} have {'collapsed' if collapsed else 'exploded'}: "
         f"the first one's root mean square went from {before:.2g} to {now:.2g}.",

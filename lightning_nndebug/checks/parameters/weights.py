@@ -61,6 +61,7 @@ class _Group:
         self.first_digests = [digest(whole) for whole in self._wholes]
         self._digests = dict(enumerate(self.first_digests))
         self.changed, self.stopped, self.driven = np.zeros((3, len(names)), bool)
+        self.rate_is_zero = np.zeros(len(names), bool)
         self.updates_seen, self.undone = np.zeros((2, len(names)), int)
         self.update = self.travel = self.moved_share = self.update_share = np.zeros(len(names))
         self.mobile_share = np.ones(len(names))
@@ -179,10 +180,13 @@ class WeightProbe(Probe):
         if new := [name for name in new if self._is_readable(name)]:
             groups.append(_Group(self.fit, new, self._tolerance))
         applies = step.outcome == APPLIED and step.rate != 0
-        if waiting := self._held_at_zero(index):
+        at_zero, waiting = self._at_zero(index)
+        if waiting:
             norms = {name: norm for name, norm in norms.items() if name not in waiting}
         for group in groups:
             group.driven = np.array([applies and bool(norms.get(name)) for name in group.names])
+            if at_zero or group.rate_is_zero.any():
+                group.rate_is_zero = np.array([name in at_zero for name in group.names])
 
     def _is_readable(self, name: str) -> bool:
         weight = self.fit.parameters[name]
@@ -191,11 +195,14 @@ class WeightProbe(Probe):
         self.facts.unmeasured[Weights] = "the weights' class does not show their values"
         return False
 
-    def _held_at_zero(self, index: int) -> set[str | None]:
-        """The tensors whose learning rate a scheduler has yet to raise from zero."""
+    def _at_zero(self, index: int) -> tuple[set[str | None], set[str | None]]:
+        """The tensors with a learning rate of zero, and those that a scheduler has yet to raise."""
         groups, names = self.fit.optimizers[index].param_groups, self.fit.names.of_parameter
-        waiting = [group for group in groups if group.get("initial_lr") and not group["lr"]]
-        return {names.get(id(p)) for group in waiting for p in group["params"]}
+        idle = [group for group in groups if group.get("lr") is not None and not group["lr"]]
+        return (
+            {names.get(id(p)) for group in idle for p in group["params"]},
+            {names.get(id(p)) for g in idle if g.get("initial_lr") for p in g["params"]},
+        )
 
     def after_update(self, update: Update) -> None:
         for group in self._groups[update.optimizer]:
@@ -245,7 +252,10 @@ class WeightProbe(Probe):
 
 
 _MOVEMENT = ("update", "travel", "moved_share", "mobile_share", "update_share", "changed", "undone")
-_COLUMNS = ("is_matrix", "size", "scale", "first_scale", "stopped", "updates_seen", *_MOVEMENT)
+_COLUMNS = (
+    "is_matrix", "size", "scale", "first_scale", "stopped", "updates_seen", "rate_is_zero",
+    *_MOVEMENT,
+)  # fmt: skip
 
 
 def merge_shards(shards: list[Weights]) -> Weights:

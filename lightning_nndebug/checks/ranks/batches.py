@@ -9,6 +9,8 @@ from lightning_nndebug.core.rule import rule
 from lightning_nndebug.finding import Finding
 from lightning_nndebug.names import counted, some
 
+_LISTED_RANKS = 8  # Those of one machine.
+
 
 @dataclass
 class BatchHashes(Fact):
@@ -50,7 +52,7 @@ class RankBatches(Fact):
 
 
 def rank_list(ranks: Sequence[int]) -> str:
-    return f"rank{'s' * (len(ranks) > 1)} {some([str(rank) for rank in ranks], 8)}"
+    return f"rank{'s' * (len(ranks) > 1)} {some([str(rank) for rank in ranks], _LISTED_RANKS)}"
 
 
 @rule("rank-data", "data", "fact", needs=(BatchHashes,), explains=("rank-noise",), harms=False)
@@ -65,8 +67,8 @@ def rank_data(graph: Graph, hashes: BatchHashes) -> Finding | None:
         Use a ``DistributedSampler``. An ``IterableDataset`` must take its own share by rank.
 
     False alarms:
-        A step that cuts its own share out of a batch that all ranks get. So only different batches
-        on tensor parallel ranks are an error.
+        None known at error, which is for tensor parallel ranks. A step that cuts its own share out
+        of a batch that all ranks get is warned of.
     """
     # A batch that the step never looks at only counts the steps.
     if graph.was_seen and not graph.uses_batch:
