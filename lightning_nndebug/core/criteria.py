@@ -1,6 +1,7 @@
 """Loss functions whose operands are understood, and the loss of guessing under each."""
 
 from dataclasses import dataclass
+from math import log
 from typing import Any
 
 import torch
@@ -176,3 +177,10 @@ def guessing_loss(criterion: Criterion, rows: Tensor, on_new_data: bool = False)
         return (torch.special.entr(share) + torch.special.entr(1 - share)).mean().item()
     centre = rows.mean(0) if name == "mse_loss" else rows.median(0).values
     return float(getattr(F, name)(centre.expand_as(rows), rows))
+
+
+def loss_at_zero(criterion: Criterion, rows: Tensor) -> float:
+    """The mean loss of a model whose logits or outputs are all zero."""
+    if criterion.classes:
+        return log(criterion.classes)
+    return float(getattr(F, criterion.name)(torch.zeros_like(rows), rows))

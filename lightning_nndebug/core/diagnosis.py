@@ -18,6 +18,8 @@ def _explains(cause: Finding, other: Finding, order: Order) -> bool:
     rule, other_rule = order[cause.rule], order[other.rule]
     if not cause.is_alarm or (other_rule.stands_alone and other_rule.stands_alone(other)):
         return False
+    if SEVERITIES.index(cause.severity) < SEVERITIES.index(other.severity):
+        return False
     if other.rule in rule.explains:
         return True
     # A guess does not take a proof with it just because both are there: it must lie upstream.
@@ -29,12 +31,14 @@ def _explains(cause: Finding, other: Finding, order: Order) -> bool:
 def fold(found: Iterable[Finding], order: Order) -> Findings:
     """One finding per cause: errors, warnings, information, and in each the root cause first.
 
-    A finding folds only under one that ranks before it, so never under a milder one.
+    Nothing folds under a milder finding. An error that is only how another fault ended, as an
+    overflow is after a divergence, ranks among the warnings and so after its cause.
     """
     ids = [*order]
 
     def rank(finding: Finding) -> tuple[int, bool, int]:
-        return -SEVERITIES.index(finding.severity), finding.derived, ids.index(finding.rule)
+        severity = "warning" if finding.is_alarm and finding.derived else finding.severity
+        return -SEVERITIES.index(severity), finding.derived, ids.index(finding.rule)
 
     causes: list[Finding] = []
     for finding in sorted(found, key=rank):

@@ -13,7 +13,6 @@ from lightning_nndebug.backends.source import calling_line
 from lightning_nndebug.backends.values import computable, dense_values, is_dense, whole_values
 from lightning_nndebug.core.operands import SoftmaxMismatch
 from lightning_nndebug.core.origin import (
-    CHANNELS_FIRST,
     JOINING,
     MULTIPLYING,
     REARRANGING,
@@ -23,12 +22,8 @@ from lightning_nndebug.core.origin import (
     Origin,
     Route,
 )
+from lightning_nndebug.recording.layers import WEIGHING
 
-WEIGHING = {
-    *CHANNELS_FIRST,
-    "linear", "matmul", "__matmul__", "mm", "addmm", "einsum", "multi_head_attention_forward",
-    *(cell + end for cell in ("lstm", "gru", "rnn_tanh", "rnn_relu") for end in ("", "_cell")),
-}  # fmt: skip
 _NORMALISING = {"batch_norm", "layer_norm", "group_norm", "instance_norm", "rms_norm"}
 _REGRESSING = {"mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "gaussian_nll_loss"}
 _OTHER_LOSSES = {

@@ -18,7 +18,6 @@ from lightning_nndebug.core.criteria import (
     read_criterion,
     read_gather,
 )
-from lightning_nndebug.core.ends import WEIGHING as WEIGHING
 from lightning_nndebug.core.ends import Ends, of_data
 from lightning_nndebug.core.operands import Broadcast, SquashedInput
 from lightning_nndebug.core.origin import (

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-CHANNELS_FIRST = {f"conv{kind}{n}d" for kind in ("", "_transpose") for n in (1, 2, 3)}
+from lightning_nndebug.recording.layers import CONVOLUTIONS
+
 REARRANGING = {
     "view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze",
     "transpose", "permute", "movedim", "t", "T", "mT", "contiguous", "clone", "__getitem__",
@@ -37,7 +38,7 @@ class Entry:
 
     @property
     def channels_first(self) -> bool:
-        return self.layer in CHANNELS_FIRST
+        return self.layer in CONVOLUTIONS
 
 
 @dataclass(eq=False)

@@ -123,6 +123,7 @@ class Plan:
     Attributes:
         steps: Optimizer steps that the run will take, unless it may stop early or is unbounded.
         most_steps: The same if nothing stops it early.
+        epochs: The most that it will take, if the user has said.
         last_batch_size: The samples in an epoch's last batch, if that is a short one.
         clip_norm: The norm to which gradients are clipped, if the loop does that.
         clips_otherwise: Whether gradients may be clipped in some other way.
@@ -131,6 +132,7 @@ class Plan:
 
     steps: int | None = None
     most_steps: int | None = None
+    epochs: int | None = None
     steps_per_epoch: int | None = None
     batch_size: int | None = None
     last_batch_size: int | None = None

@@ -8,10 +8,10 @@ from torch import nn
 from lightning_nndebug.recording.tape import Call, Custom, Recording, Slot
 
 CONVOLUTIONS = {f"conv{kind}{n}d" for kind in ("", "_transpose") for n in (1, 2, 3)}
+SQUASHING_CELLS = {cell + end for cell in ("lstm", "gru", "rnn_tanh") for end in ("", "_cell")}
 WEIGHING = {
-    *CONVOLUTIONS,
+    *CONVOLUTIONS, *SQUASHING_CELLS, "rnn_relu", "rnn_relu_cell",
     "linear", "matmul", "__matmul__", "mm", "addmm", "einsum", "multi_head_attention_forward",
-    *(cell + end for cell in ("lstm", "gru", "rnn_tanh", "rnn_relu") for end in ("", "_cell")),
 }  # fmt: skip
 _LAYERS = {*WEIGHING, "embedding"}
 _LEAVES_THE_GRAPH = {"detach", "detach_", "data"}

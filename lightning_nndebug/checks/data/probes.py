@@ -9,10 +9,10 @@ from lightning_nndebug.backends.batch import leading_rows, thin
 from lightning_nndebug.checks.data.leaks import LeakProbe as LeakProbe
 from lightning_nndebug.checks.data.repeats import RepeatProbe as RepeatProbe
 from lightning_nndebug.checks.data.scale import Input, Inputs, TargetSizes
-from lightning_nndebug.core.ends import WEIGHING
 from lightning_nndebug.core.forward import ForwardPass
 from lightning_nndebug.core.origin import Comparison, Entry
 from lightning_nndebug.core.probe import Interest, Probe
+from lightning_nndebug.recording.layers import SQUASHING_CELLS, WEIGHING
 
 _MOST_ELEMENTS = 2**21
 _MOST_LAYERS = 8
@@ -23,7 +23,7 @@ _COLUMNS_ALIKE = 25
 
 
 def _pooled(calls: list[Entry]) -> Tensor:
-    """The samples of all calls, on the host: the end of a forward pass is when a device is fullest."""
+    """The samples of all calls, on the host: a device is fullest after the forward pass."""
     calls = calls[:: -(-len(calls) // _MOST_CALLS)]
     parts = [leading_rows(entry.values, _MOST_ELEMENTS // len(calls)) for entry in calls]
     return torch.cat([part.cpu().float() for part in parts])
@@ -63,6 +63,7 @@ class ScaleProbe(Probe):
         is_renormalised = has_new_norm and bool(squares.max() < _COLUMNS_ALIKE * squares.median())
         layers = self.facts[Inputs].layers
         seen = layers.setdefault(where, Input(where, is_renormalised=is_renormalised))
+        seen.has_gates = first.layer in SQUASHING_CELLS
         # The smallest, so that one outlier is not taken for the scale of the data.
         seen.rms = min(seen.rms, squares.mean().sqrt().item())
         seen.largest_column = min(seen.largest_column, squares.max().sqrt().item())

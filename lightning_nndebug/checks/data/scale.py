@@ -5,7 +5,7 @@ from math import inf
 from statistics import median
 from typing import Any
 
-from lightning_nndebug.checks.loss.learning import Learning
+from lightning_nndebug.checks.loss.learning import Learning, Progress
 from lightning_nndebug.checks.parameters.rules import Graph
 from lightning_nndebug.core.cadence import OPENING_STEPS
 from lightning_nndebug.core.facts import Fact
@@ -38,6 +38,7 @@ class Input:
         spread: The furthest that any value lay from its feature's mean over the batch.
         sample_norm: Typical length of one sample.
         is_renormalised: Whether a new normalisation layer follows, and the columns are alike.
+        has_gates: Whether the layer is a recurrent one, which squashes what it computes.
     """
 
     where: str
@@ -48,6 +49,7 @@ class Input:
     spread: float = 0.0
     sample_norm: float = 0.0
     is_renormalised: bool = False
+    has_gates: bool = False
 
     def exceeds(self, most: float) -> bool:
         is_large = self.rms > most or self.largest_column > _ROOM_FOR_ONE_COLUMN * most
@@ -126,8 +128,8 @@ def input_scale(
     Evidence:
         The data that meets a layer's weights in each of the first batches, alone or joined to
         embeddings, and over all calls of that layer: its root mean square overall and per column,
-        and how far samples differ from each other. It is a warning if the loss starts far above
-        guessing or the run does not learn, and otherwise information.
+        and how far samples differ from each other. It is a warning if the loss starts far too high,
+        the run is stuck, or the values saturate a recurrent layer's gates. Otherwise information.
 
     Fix:
         Standardise each column, or divide pixels by 255 exactly once.
@@ -147,8 +149,19 @@ def input_scale(
     else:
         return None
     severity, message = learning.earned(message)
+    # Other layers pass a scale on, and may learn all the same.
+    if large and seen.has_gates and seen.rms > limits.max_input_scale:
+        severity, message = "warning", f"{message} Such values hold this layer's gates at a bound."
     where = seen.where or None
     return Finding(severity=severity, where=where, message=message, fix=fix, evidence=seen.evidence)
+
+
+def _falls_short(loss: Progress) -> bool:
+    """A start far above guessing proves no harm: any model starts there with such targets."""
+    if loss.is_stuck and loss.now > _FAR_FROM_GUESSING * (loss.guess or inf):
+        return True
+    stays = loss.stays_over(loss.start / _FAR_FROM_GUESSING, loss.track.count // 2)
+    return stays and loss.had_its_chance and (loss.is_stuck or not loss.guess)
 
 
 @rule(
@@ -160,8 +173,8 @@ def target_scale(learning: Learning, sizes: TargetSizes, limits: Thresholds) -> 
 
     Evidence:
         The targets as the loss receives them, and the predictions before any update. A model that
-        rescales its own outputs is not reported. It is a warning if the run does not learn and the
-        outputs have not reached the targets, and otherwise information.
+        rescales its own outputs is not reported. It is a warning if most of the run has passed and
+        the outputs have not reached the targets, and otherwise information.
 
     Fix:
         Standardise the targets, and undo that on the predictions.
@@ -180,12 +193,8 @@ def target_scale(learning: Learning, sizes: TargetSizes, limits: Thresholds) -> 
         f"The targets have a root mean square of {size:.3g}, and the model's first outputs one of "
         f"{outputs:.3g}."
     )
-    loss = learning.stuck
-    # A start far above guessing proves no harm: that is where any model starts with such targets.
-    is_harmed = loss is not None and (
-        loss.now * _FAR_FROM_GUESSING > loss.start
-        or loss.now > _FAR_FROM_GUESSING * (loss.guess or inf)
-    )
+    loss = learning.progress
+    is_harmed = loss is not None and _falls_short(loss)
     return Finding(
         severity="warning" if is_harmed else "info",
         message=f"{message} Meanwhile {loss}." if is_harmed else message,

@@ -251,7 +251,8 @@ def not_in_optimizer(
     trained_in_eval = any(p.in_optimizer and p.in_eval for p in wiring.parameters.values())
     forgotten = [name for name in names if trained_in_eval or not wiring.parameters[name].in_eval]
     only_norms = all(wiring.parameters[name].normalises for name in forgotten)
-    if not wiring.stale and (only_norms or _are_copies(wiring, initial, forgotten)):
+    trains = any(p.in_optimizer and name in flow.received for name, p in wiring.parameters.items())
+    if trains and not wiring.stale and (only_norms or _are_copies(wiring, initial, forgotten)):
         forgotten = []
     names = forgotten or names
     replaced = (

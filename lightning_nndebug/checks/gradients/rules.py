@@ -161,7 +161,7 @@ def vanishing_gradient(
             fix=f"{INITIALISATION_ADVICE}. In a deep stack, replace sigmoids by ReLU or GELU and "
             "add residual connections or normalisation. Check the loss for a tiny factor.",
             evidence={"norms": dict(list(norms.items())[:40]), "ratio": _early_over_late(norms)},
-            derived=not born,
+            derived=not born or matrices.fading(loss) > limits.max_depth_ratio,
         )
     return _through_time(loss, matrices.graph.recurrent, forgotten.length)
 

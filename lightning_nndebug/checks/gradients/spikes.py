@@ -224,7 +224,9 @@ def _spikes(run: Run, track: Track, limits: Thresholds) -> Iterator[_Spike]:
         else:
             usual = max(aftermath)
             is_over = step.norm > _FIRST_STEP_RATIO * usual and run.plan.steps_per_epoch != 1
-            # An outlier shows in the loss too; a sharp initialisation does not.
+            # An outlier shows in the loss too; a sharp initialisation does not. Among several
+            # players, a loss falls when another gives way.
+            is_over &= len(run.tracks) == 1
             is_over &= any(step.loss > _NORM_FALLS * abs(s.loss) for s in after[:_AFTERMATH])
         if is_over and 0 < ratio * usual < step.norm:
             yield _Spike(step, usual, before, after)

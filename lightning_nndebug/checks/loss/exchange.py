@@ -46,7 +46,7 @@ class _OtherRows:
         leading = given.shape[:-1][:2]
         axis = leading.index(self._rows) if self._rows in leading else 0
         is_one_sample = given.ndim == 1 and given.is_floating_point()
-        if is_one_sample or given.size(axis) == 1:
+        if is_one_sample or given.size(axis) < 2:
             return
         # One random cycle: no row keeps its place, and no regular pairing of views survives.
         cycle = torch.tensor(self._random.sample(range(given.size(axis)), given.size(axis)))
@@ -88,7 +88,7 @@ class ExchangeProbe(Probe):
         loss = self._learning.progress
         if loss is None or loss.uses_its_input or not loss.has_fixed_targets:
             return False
-        is_early = self.run.age < patience(self.run) - BLOCKS * DEFAULT_SPACING
+        is_early = self.run.age < patience(self.run, is_over=True) - BLOCKS * DEFAULT_SPACING
         if is_early and loss.now < loss.risen(RISE):
             return False
         # With masks or sequences for targets, learning their average beats the best constant.

@@ -22,15 +22,19 @@ from lightning_nndebug.finding import Severity
 LEAST_GAIN = 0.05
 # So much needs no test: to believe it wrongly only keeps us silent.
 PLAIN_GAIN = 0.2
-# Half as much again as the loss of guessing, which no sound initialisation gives.
+# Half as much again as the loss of outputs at zero, which no sound initialisation gives.
 _GAIN_OF_A_BAD_START = -0.5
 # One outlier must not widen the bounds. Raising a gain to this can only hide harm.
 _LOWEST_GAIN = -2.0
-# An opening plateau is an excuse for half of the planned run, within these steps.
+# An opening plateau is an excuse for a share of the planned run, within these steps. A run that
+# leaves it after the larger share learns little. One that is stopped after the smaller has had
+# its chance.
 _PATIENCE = 30, 1000
+_SHARE_WHILE_RUNNING, _SHARE_ONCE_OVER = 0.8, 0.5
 _EPOCHS_OF_AN_OPEN_RUN = 10
 _OPENING_OF_A_LONG_RUN = 0.1
 _FAR_AHEAD = 0.5
+_REPLAYS_THAT_AGREE = 4  # Chance seldom lets so many in a row gain.
 RISE = 2.0  # The factor by which a loss that has clearly gone up is over its start.
 # The steps whose median is the start, and the most whose mean is the present level.
 _STARTING_STEPS, _LATEST_STEPS = 5, 25
@@ -38,20 +42,23 @@ _STARTING_STEPS, _LATEST_STEPS = 5, 25
 
 def planned_steps(run: Run) -> int:
     """The most that the run will take, or a guess where it has no end."""
-    epoch = run.plan.steps_per_epoch or _PATIENCE[1]
-    return run.plan.most_steps or run.plan.steps or _EPOCHS_OF_AN_OPEN_RUN * epoch
+    plan = run.plan
+    # A loader without a length shows it when its first epoch ends.
+    epoch = plan.steps_per_epoch or (run.age // run.epochs if run.epochs else _PATIENCE[1])
+    return plan.most_steps or plan.steps or (plan.epochs or _EPOCHS_OF_AN_OPEN_RUN) * epoch
 
 
-def patience(run: Run) -> int:
-    """The steps before which a run that has not learned proves nothing, even if it is stopped."""
+def patience(run: Run, is_over: bool) -> int:
+    """The steps before which a run that has not learned proves nothing."""
     least, most = _PATIENCE
-    return min(max(least, planned_steps(run) // 2), most)
+    share = _SHARE_ONCE_OVER if is_over else _SHARE_WHILE_RUNNING
+    return min(max(least, int(share * planned_steps(run))), most)
 
 
 def is_past_doubt(run: Run, track: Track) -> bool:
     """For a verdict that rests on the curve alone, which the run may disprove up to its end."""
     if run.finished:
-        return track.count >= patience(run)
+        return track.count >= patience(run, is_over=True)
     return track.count >= max(_PATIENCE[1], _OPENING_OF_A_LONG_RUN * planned_steps(run))
 
 
@@ -63,6 +70,7 @@ class Progress:
         start: Its level before training had any effect.
         now: Its level over the latest steps.
         baseline: The loss of the best constant prediction, if known.
+        at_zero: That of outputs at zero, which is where a sound model starts.
     """
 
     run: Run
@@ -72,6 +80,7 @@ class Progress:
     baseline: float | None
     exchanges: Exchanges
     has_fixed_targets: bool
+    at_zero: float = 0.0
 
     @property
     def fall(self) -> float:
@@ -109,7 +118,9 @@ class Progress:
         latest = self.exchanges.latest
         if not latest or self.now > latest[-1].guess:  # What was seen then has been lost.
             return self.by_replay.low > 0
-        return latest[-1].gain > PLAIN_GAIN or self.by_replay.low > 0
+        gains = [exchange.gain for exchange in latest][-_REPLAYS_THAT_AGREE:]
+        agree = len(gains) == _REPLAYS_THAT_AGREE and min(gains) > LEAST_GAIN
+        return gains[-1] > PLAIN_GAIN or agree or self.by_replay.low > 0
 
     @property
     def is_learning(self) -> bool:
@@ -120,9 +131,13 @@ class Progress:
             return self.by_curve.low > 0 or self.by_curve.mean > PLAIN_GAIN
         return self.uses_its_input if self.exchanges.latest else self.by_curve.low > 0
 
+    @property
+    def had_its_chance(self) -> bool:
+        return self.track.count >= patience(self.run, self.run.finished)
+
     def will_gain_under(self, gain: float) -> bool:
         """Whether the run has had its chance, gains less, and will at its pace end with less."""
-        if self.track.count < patience(self.run) or not self.has_fixed_targets:
+        if not (self.had_its_chance and self.has_fixed_targets):
             return False
         # Neighbours in an unshuffled series are alike, and the model may be good at all of them.
         is_far_ahead = self.baseline and self.by_curve.mean > _FAR_AHEAD
@@ -147,9 +162,11 @@ class Progress:
 
     @property
     def began_badly(self) -> bool:
-        """Whether the first steps were far worse than guessing."""
-        opening = bounds(self._gains(self.track.first[:BLOCKS]))
-        return bool(self.baseline) and opening.high < _GAIN_OF_A_BAD_START
+        """Whether the first steps, from the very first, were far worse than a neutral output."""
+        if not self.baseline:
+            return False
+        gains = self._gains(self.track.first[:BLOCKS], max(self.baseline, self.at_zero))
+        return bounds(gains).high < _GAIN_OF_A_BAD_START and gains[0] < _GAIN_OF_A_BAD_START
 
     def risen(self, factor: float) -> float:
         """The level that many times as high as the start, or as guessing if that is worse."""
@@ -202,7 +219,8 @@ class Learning(NamedTuple):
         if not isfinite(now):
             return None
         is_fixed = not (objective.has_moving_targets or self.exchanges.has_moving_targets)
-        return Progress(self.run, track, start, now, baseline, self.exchanges, is_fixed)
+        at_zero = self.baseline.at_zero
+        return Progress(self.run, track, start, now, baseline, self.exchanges, is_fixed, at_zero)
 
     @property
     def stuck(self) -> Progress | None:
@@ -214,7 +232,7 @@ class Learning(NamedTuple):
         """For a heuristic on how a model starts: a warning that names the harm, or information."""
         loss = self.progress
         # What blew up after a sound start is not the start's doing.
-        if loss and (loss.began_badly or (loss.is_stuck and loss.now < loss.risen(RISE))):
+        if loss and (loss.began_badly or loss.is_stuck) and loss.now < loss.risen(RISE):
             return "warning", f"{message} Meanwhile {loss}."
         return "info", message
 

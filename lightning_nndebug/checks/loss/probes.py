@@ -12,7 +12,12 @@ from lightning_nndebug.backends.batch import all_tensors, row_count, thin
 from lightning_nndebug.backends.values import is_dense, whole_values
 from lightning_nndebug.checks.loss.exchange import ExchangeProbe as ExchangeProbe
 from lightning_nndebug.checks.loss.rules import Baseline, Objective, Targets
-from lightning_nndebug.core.criteria import Criterion, first_predictions, guessing_loss
+from lightning_nndebug.core.criteria import (
+    Criterion,
+    first_predictions,
+    guessing_loss,
+    loss_at_zero,
+)
 from lightning_nndebug.core.events import Batch
 from lightning_nndebug.core.fit import Fit
 from lightning_nndebug.core.forward import ForwardPass
@@ -173,12 +178,13 @@ class ObjectiveProbe(Probe):
         objective.terms = max(objective.terms, criterion.terms)
 
     def _estimate_baseline(self, criterion: Criterion) -> None:
-        mean = guessing_loss(criterion, torch.cat(self._pool), on_new_data=True)
-        objective = self._objective
+        objective, rows = self._objective, torch.cat(self._pool)
+        mean = guessing_loss(criterion, rows, on_new_data=True)
         if objective.ranks_candidates:
             mean = log(objective.classes or 1)
         self.facts[Baseline].loss = mean and mean * objective.terms
         if mean is not None:
+            self.facts[Baseline].at_zero = loss_at_zero(criterion, rows) * objective.terms
             self.facts.touch(Baseline)
 
     def _assume_uniform_guess(self, forward: ForwardPass) -> None:

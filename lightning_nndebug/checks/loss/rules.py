@@ -49,12 +49,13 @@ class Objective(Fact):
 
 @dataclass
 class Baseline(Fact):
-    """The loss of the best constant prediction for the targets seen."""
+    """The loss of the best constant prediction for the targets seen, and of outputs at zero."""
 
     missing = "the loss of guessing is not known for this loss"
     seen_in = "loss"
 
     loss: float | None = None
+    at_zero: float = 0.0
 
 
 class Exchange(NamedTuple):

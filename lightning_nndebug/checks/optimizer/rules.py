@@ -38,8 +38,10 @@ _LEAST_CHANGE, _MOST_CHANGE = 10.0, 1000.0  # Of a learning rate that is advised
 # Per step, the fall of one batch's loss that shows a learning rate to be high enough.
 _BRISK = 0.005
 _LEAST_TUNING = 0.01  # The share by which a whole fine-tune should lower one batch's loss.
-# A run that learns from scratch moves its matrices by at least this share of their size.
+# A run that learns from scratch moves its matrices by the first share of their size. Under the
+# second, the learning rate is what held it back.
 _ENOUGH_TRAVEL = 0.25
+_TOO_LITTLE_TRAVEL = 0.1
 _UPPER_QUARTILE = 0.75
 _LONGEST_FORECAST = 10.0  # Times the steps so far.
 _NEARLY_ALL = 0.9
@@ -151,12 +153,12 @@ def lr_too_high(
 
 
 def _cannot_tune(run: Run, loss: Progress, trial: Overfit) -> bool:
-    """Whether the whole run would not lower a pretrained model's loss on even one batch by 1%."""
+    """Whether the whole run would not lower the loss of even one batch by 1%."""
     if trial.verdict != "pass" or trial.own_fall is None or run.resumed:
         return False
-
-    # No fall at all comes from steps that overshoot.
-    return loss.began_trained and 0 < trial.own_fall * planned_steps(run) < _LEAST_TUNING
+    # A run that learned from scratch has outrun that pace. No fall comes from steps that overshoot.
+    has_learned = loss.is_learning and not loss.began_trained
+    return not has_learned and 0 < trial.own_fall * planned_steps(run) < _LEAST_TUNING
 
 
 @rule(
@@ -169,10 +171,11 @@ def lr_too_low(
     """The updates are too small for the run to get anywhere.
 
     Evidence:
-        The run is proved to gain under a fifth, the learning rate is no longer rising, and at this
-        pace no weight matrix would move by a good part of its size in the planned run. If the
-        pre-flight ran, it must have been as slow on one batch. A pretrained model beats guessing
-        anyway, so there the whole run must be too short to lower that batch's loss by 1%.
+        The run is stuck, the learning rate is no longer rising, and at this pace no weight matrix
+        would move by a tenth of its size in the planned run. If the pre-flight ran, it must have
+        been as slow on one batch. A pretrained model beats guessing anyway, so there the whole run
+        must be too short to lower that batch's loss by 1%. A run that gains under a fifth gets
+        information.
 
     Fix:
         Multiply the learning rate by ten or more. Rates do not carry over between optimizers.
@@ -185,11 +188,13 @@ def lr_too_low(
     if loss is None or not is_past_doubt(run, loss.track):
         return None
     rates = [step.rate for step in loss.track.typical]
-    trial = _preflight_at(overfit, max(rates))
+    peak = max(*rates, *(point.rate for point in (*loss.track.first, *loss.track.curve)))
+    trial = _preflight_at(overfit, peak)
     pace = trial.own_fall if trial else None
     if rates[-1] > rates[-2] or (pace is not None and pace > _BRISK):
         return None
-    if not (loss.will_gain_under(PLAIN_GAIN) or (trial and _cannot_tune(run, loss, trial))):
+    is_harmed = loss.is_stuck or (trial is not None and _cannot_tune(run, loss, trial))
+    if not (is_harmed or loss.will_gain_under(PLAIN_GAIN)):
         return None
     comparable = weights.is_matrix & (weights.first_scale > 0) & (weights.updates_seen > 0)
     if not comparable.any():
@@ -198,15 +203,16 @@ def lr_too_low(
     travel = float(np.quantile(travels, _UPPER_QUARTILE))
     by_the_end = travel * min(max(planned_steps(run) / loss.track.count, 1.0), _LONGEST_FORECAST)
     # Where guessing is not known, a run that has converged looks the same.
-    if by_the_end > _ENOUGH_TRAVEL or (loss.guess is None and (pace is None or run.resumed)):
+    if by_the_end > _TOO_LITTLE_TRAVEL or (loss.guess is None and (pace is None or run.resumed)):
         return None
-    higher = rates[-1] * _advised(_ENOUGH_TRAVEL / by_the_end if travel else inf)
+    higher = peak * _advised(_ENOUGH_TRAVEL / by_the_end if travel else inf)
     return Finding(
-        message=f"After {loss.track.count} steps of {loss.track.kind} at a learning rate of "
-        f"{rates[-1]:.3g}, the weights have moved by {travel:.2%} of their size, and {loss}.",
+        severity="warning" if is_harmed else "info",
+        message=f"After {loss.track.count} steps of {loss.track.kind} at a learning rate of up to "
+        f"{peak:.3g}, the weights have moved by {travel:.2%} of their size, and {loss}.",
         fix=f"Try a learning rate of {higher:.1g}. "
         "nnd.sweep_learning_rate(model, loader) suggests one.",
-        evidence={"rate": rates[-1], "travel": travel, **loss.evidence},
+        evidence={"rate": peak, "travel": travel, **loss.evidence},
         derived=True,
     )
 

@@ -21,6 +21,7 @@ from lightning_nndebug.names import common_prefix, counted, owner, place, some
 from lightning_nndebug.thresholds import Thresholds
 
 _GOOD_PART = 1 / 8  # Of the layers. A large pretrained model may have a single saturated one.
+_LARGE_PART = 1 / 3  # With so many of its layers shut, a fresh model has lost its depth.
 _CALLS_OF_A_LOOP = 5
 # A fresh layer with this share of units that are never off is one whose biases outweigh its input.
 _OPEN_BY_BIAS = 0.2
@@ -97,7 +98,8 @@ def saturated_units(
     Evidence:
         The share of outputs within 1% of a bound. It must be high from the first batch in a good
         part of the model, or be high while the run is stuck. It is a warning if the run began far
-        worse than guessing, or is stuck.
+        worse than guessing or is stuck, or if three quarters of the outputs are saturated from the
+        start in a third of a fresh model's layers.
 
     Fix:
         Use Xavier initialisation, standardise the inputs, divide attention scores by the root of
@@ -131,8 +133,10 @@ def saturated_units(
         f"{sites[0].share:.0%} of the {sites[0].kind} outputs at {names[0]} sit at a bound, where "
         f"almost no gradient passes ({counted(len(names), 'such layer')})."
     )
+    pinned = {s.where for s in hidden if s.share > _nearly_all(most) and s.kind != "softmax"}
+    is_blocked = bool(pinned) and len(pinned) >= _LARGE_PART * len(layers)
     return Finding(
-        severity=severity,
+        severity="warning" if is_blocked else severity,
         where=common_prefix(names) or names[0],
         message=message,
         fix="Divide the scores by the square root of their dimension."
@@ -144,9 +148,14 @@ def saturated_units(
     )
 
 
+def _nearly_all(limit: float) -> float:
+    """Halfway from the limit to all."""
+    return (1 + limit) / 2
+
+
 def severe_dead_fraction(limits: Thresholds) -> float:
-    """Halfway from the limit to all. Beyond it, dead units are an alarm however they came about."""
-    return (1 + limits.max_dead_fraction) / 2
+    """Beyond it, dead units count however they came about."""
+    return _nearly_all(limits.max_dead_fraction)
 
 
 def dead_rectifiers(run: Run, rectifiers: Rectifiers, limits: Thresholds) -> list[Rectifier]:

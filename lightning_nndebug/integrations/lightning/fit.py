@@ -82,8 +82,9 @@ class TrainerFit(Fit):
         ends = [trainer.max_steps] if trainer.max_steps > 0 else []
         if self.several_passes:  # There, max_steps counts the steps of every optimizer.
             ends = [end // len(self.optimizers) for end in ends if self.optimizers]
-        if per_epoch and trainer.max_epochs not in (None, -1, _DEFAULT_MAX_EPOCHS):
-            ends.append(trainer.max_epochs * per_epoch)
+        epochs = None if trainer.max_epochs in (-1, _DEFAULT_MAX_EPOCHS) else trainer.max_epochs
+        if per_epoch and epochs:
+            ends.append(epochs * per_epoch)
         may_stop = any(is_named(each, "EarlyStopping", "Timer") for each in trainer.callbacks)
         batch_size = getattr(loader, "batch_size", None)
         clips = bool(trainer.gradient_clip_val)
@@ -92,6 +93,7 @@ class TrainerFit(Fit):
         return Plan(
             steps=min(ends) if ends and not may_stop else None,
             most_steps=min(ends, default=None),
+            epochs=epochs,
             steps_per_epoch=per_epoch,
             batch_size=batch_size,
             last_batch_size=_last_batch_size(loader, batches),
