@@ -34,6 +34,11 @@ class Outcome:
         return [finding for finding in self.findings if finding.is_alarm]
 
     @property
+    def ever_alarmed(self) -> bool:
+        """A warning that was withdrawn has cried wolf all the same."""
+        return any(f.is_alarm or f.message.startswith("Withdrawn") for f in self.findings)
+
+    @property
     def cause(self) -> Finding | None:
         """The first finding of the expected rule."""
         return next((alarm for alarm in self.alarms if alarm.rule == self.case.fault), None)
@@ -57,7 +62,7 @@ class Outcome:
         if self.crash:
             return "CRASH"
         if self.case.fault is None:
-            return "ALARM" if self.alarms else "ok"
+            return "ALARM" if self.ever_alarmed else "ok"
         if self.mended:
             return "STILL" if self.cause else "ok"
         if self.named_first:
@@ -131,7 +136,7 @@ def totals(outcomes: Sequence[Outcome]) -> dict[str, str]:
         noisy = share(faulty, lambda o: len(o.alarms) > MAX_WARNINGS)
         rows[f"runs with over {MAX_WARNINGS} warnings"] = noisy
     if healthy:
-        rows["healthy runs alarmed"] = share(healthy, lambda o: o.alarms)
+        rows["healthy runs alarmed"] = share(healthy, lambda o: o.ever_alarmed)
     if mended:
         rows["mended runs where the rule still fires"] = share(mended, lambda o: o.cause)
     rows["runs that crashed"] = share(outcomes, lambda o: o.crash)

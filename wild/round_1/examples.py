@@ -36,9 +36,14 @@ def autoencoder(**options):
     trainer(4).fit(script("autoencoder").LitAutoEncoder(**options), *mnist(3200))
 
 
-def backbone_classifier():
+def backbone_classifier(is_mended=True):
+    """As published, a ReLU on the logits silences three of the ten classes."""
     L.seed_everything(1234)
-    trainer(4).fit(script("backbone_image_classifier").LitClassifier(), *mnist(4800))
+    model = script("backbone_image_classifier").LitClassifier()
+    if is_mended:
+        layers = nn.Flatten(), model.backbone.l1, nn.ReLU(), model.backbone.l2
+        model.backbone = nn.Sequential(*layers)
+    trainer(4).fit(model, *mnist(4800))
 
 
 def gan(scale=1):
@@ -163,6 +168,7 @@ HEALTHY = {
 PLANTED = {
     "autoencoder_lr": (("lr-too-high",), partial(autoencoder, learning_rate=1.0)),
     "gan_unscaled": (("input-scale",), partial(gan, scale=255)),
+    "backbone_as_published": (("dead-units",), partial(backbone_classifier, is_mended=False)),
     "transformer_as_published": (("target-leak", "future-leak"), transformer),
     "ppo_as_published": (("loss-broadcast",), partial(ppo, is_mended=False)),
 }

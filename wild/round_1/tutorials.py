@@ -245,7 +245,10 @@ HEALTHY = {
 PLANTED = {
     "hello_world_shuffled": (("labels-unrelated",), partial(hello_world, is_shuffled=True)),
     "resnet_lr": (("lr-too-high",), partial(convnet, "ResNet", ("SGD", SGD[1] | {"lr": 30.0}))),
-    "reverse_stuck_in_warmup": (("lr-schedule",), partial(reverse_sequences, is_scheduled=False)),
+    "reverse_stuck_in_warmup": (
+        ("lr-schedule", "weights-frozen"),
+        partial(reverse_sequences, is_scheduled=False),
+    ),
     "conv_autoencoder_unscaled": (
         ("input-scale", "target-scale"),
         partial(conv_autoencoder, lambda images: 255 * images),

@@ -74,8 +74,9 @@ def masked(rows):
 
 
 def bert_masked_words():
-    rows = corpus(2000)
-    fit(hf.BertForMaskedLM(hf.BertConfig(**TOKENS, **SIZES)), rows, masked, lr=5e-4)
+    """A shorter run never leaves the loss of guessing."""
+    rows = corpus(8000, length=12)
+    fit(hf.BertForMaskedLM(hf.BertConfig(**TOKENS, **SIZES)), rows, masked, lr=2e-3)
 
 
 def bert_fine_tuning(lr=5e-5):

@@ -68,7 +68,7 @@ ADAMW = {"opt": "adamw", "lr": 1e-3, "weight_decay": 0.05}
 RMSPROP = {"opt": "rmsproptf", "lr": 0.016, "eps": 1e-3, "momentum": 0.9, "weight_decay": 1e-5}
 VIT = {"img_size": 16, "patch_size": 4, "depth": 2, "embed_dim": 96, "drop_path_rate": 0.1}
 CONVNEXT = {"depths": (1, 1, 2, 1), "dims": (24, 48, 96, 192), "drop_path_rate": 0.1}
-EFFICIENTNET = {"channel_multiplier": 0.35, "depth_multiplier": 0.5, "drop_rate": 0.2}
+EFFICIENTNET = {"drop_rate": 0.2}
 
 resnet = partial(fit, "resnet18", SGD, 16, 120, {"channels": (16, 32, 64, 128)})
 vit = partial(fit, "vit_tiny_patch16_224", ADAMW, 16, 240, VIT, clip=1.0)
@@ -80,7 +80,7 @@ HEALTHY = {
     "convnext_mixup": partial(
         fit, "convnext_atto", ADAMW, 32, 200, CONVNEXT, mixes=True, averages=True
     ),
-    "efficientnet": partial(fit, "efficientnet_b0", RMSPROP, 32, 160, EFFICIENTNET),
+    "efficientnet": partial(fit, "test_efficientnet", RMSPROP, 32, 160, EFFICIENTNET),
     "mobilenet": partial(mobilenet, {"opt": "lamb", "lr": 5e-3, "weight_decay": 0.02}),
 }
 PLANTED = {

@@ -20,6 +20,7 @@ _STEPS_FOR_ZERO = 8
 _SAMPLES_FOR_UNUSED = 21
 # A pooler or a spare head of a stock model holds less of the weights.
 _LARGE_SHARE = 0.25
+_MOST = 0.5  # A library's model may run a large branch that only some of its options use.
 # A loop may leave out the first clearing or two, as when it accumulates from an odd start.
 _STEPS_PILED_UP = 3
 
@@ -80,9 +81,9 @@ def no_gradient(
     False alarms:
         None known at error, which is for a backward that never runs. A stop-gradient on purpose,
         on a module that is in train mode and in the optimizer, is warned of; the finding is
-        withdrawn if gradients arrive later. Unused layers are information, unless they are large,
-        run, and stay without effect to the end of the fit. Idle experts, target networks, checks
-        of a value and layers behind a zero initialisation are recognised.
+        withdrawn if gradients arrive later. Unused layers are information, unless they are most of
+        the model, run, and have no effect to the end of the fit. Idle experts, target networks,
+        checks of a value and layers behind a zero initialisation are recognised.
     """
     parameters = wiring.parameters
     absent = {
@@ -202,7 +203,7 @@ def _unused(
     # on. One that never ran is a spare part.
     ran = sum(parameters[name].size for name in names if owner(name) in graph.order) / total
     is_zero = not all(gradients.absent[name].is_none for name in names)
-    severity: Severity = "warning" if run.finished and ran > _LARGE_SHARE else "info"
+    severity: Severity = "warning" if run.finished and ran > _MOST else "info"
     if share > _LARGE_SHARE and is_zero:
         return replace(_zero(names), severity=severity)
     return Finding(

@@ -34,7 +34,9 @@ _SHARE_WHILE_RUNNING, _SHARE_ONCE_OVER = 0.8, 0.5
 _EPOCHS_OF_AN_OPEN_RUN = 10
 _OPENING_OF_A_LONG_RUN = 0.1
 _FAR_AHEAD = 0.5
-_REPLAYS_THAT_AGREE = 4  # Chance seldom lets so many in a row gain.
+_STILL_FALLING = LEAST_GAIN / 2  # In a quarter of the run.
+# So many replays in a row that gain so much. Chance seldom does that.
+_EVIDENT = (1, PLAIN_GAIN), (4, LEAST_GAIN), (6, 0.0)
 RISE = 2.0  # The factor by which a loss that has clearly gone up is over its start.
 # The steps whose median is the start, and the most whose mean is the present level.
 _STARTING_STEPS, _LATEST_STEPS = 5, 25
@@ -118,9 +120,8 @@ class Progress:
         latest = self.exchanges.latest
         if not latest or self.now > latest[-1].guess:  # What was seen then has been lost.
             return self.by_replay.low > 0
-        gains = [exchange.gain for exchange in latest][-_REPLAYS_THAT_AGREE:]
-        agree = len(gains) == _REPLAYS_THAT_AGREE and min(gains) > LEAST_GAIN
-        return gains[-1] > PLAIN_GAIN or agree or self.by_replay.low > 0
+        gains = [exchange.gain for exchange in latest]
+        return any(len(gains) >= count and min(gains[-count:]) > gain for count, gain in _EVIDENT)
 
     @property
     def is_learning(self) -> bool:
@@ -147,13 +148,20 @@ class Progress:
             if not self.baseline and self.exchanges.latest and proof.high >= gain:
                 return False
             proof = self.by_curve
+        elif not self.baseline and self._pace.mean > _STILL_FALLING:
+            return False  # It is still learning the average, which comes before the rest.
         return proof.high < gain and proof.mean + self._yet_to_gain() < gain
 
-    def _yet_to_gain(self) -> float:
-        """At the least pace that the latter half of the run has shown."""
+    @cached_property
+    def _pace(self) -> Bounds:
+        """The gain from the third quarter of the run so far to the fourth."""
         gains, half = self._latter_half, len(self._latter_half) // 2
-        pace = bounds([b - a for a, b in zip(gains[:half], gains[half:], strict=False)]).low
-        return max(pace, 0.0) * max(planned_steps(self.run) - self.track.count, 0) / max(half, 1)
+        return bounds([b - a for a, b in zip(gains[:half], gains[half:], strict=False)])
+
+    def _yet_to_gain(self) -> float:
+        """At the least pace that the run has shown of late."""
+        steps_left = max(planned_steps(self.run) - self.track.count, 0)
+        return max(self._pace.low, 0.0) * steps_left / max(len(self._latter_half) // 2, 1)
 
     @property
     def is_stuck(self) -> bool:

@@ -15,8 +15,8 @@ from lightning_nndebug.thresholds import Thresholds
 COLLAPSED_SCALE = 1.0
 # A share of skipped steps is taken of this many at least, or one early skip would be too many.
 STEPS_FOR_A_SHARE = 100
-# A norm this many times the first, in the last few steps, is a run that has blown up.
-_BLOWN_UP, _LAST_FEW = 100, 3
+# A norm or a loss this many times the first, in the last few steps, is a run that has blown up.
+_BLOWN_UP, _RISEN, _LAST_FEW = 100, 5, 3
 _GENERAL_FIX = (
     "Check the batch for NaN, and the step for a log, sqrt or division at zero. If the loss rose "
     "first, lower the learning rate."
@@ -184,6 +184,8 @@ def _follows_divergence(track: Track, bad: BadStep) -> bool:
     before = [step for step in track.recent if step.step < bad.step and isfinite(step.norm)]
     if not before or not track.first or bad.evidence.get("stage") == "input":
         return False
-    return max(step.norm for step in before[-_LAST_FEW:]) > _BLOWN_UP * max(
-        track.first[0].norm, 1.0
+    first = track.first[0]
+    return any(
+        step.norm > _BLOWN_UP * max(first.norm, 1.0) or step.loss > _RISEN * abs(first.loss) > 0
+        for step in before[-_LAST_FEW:]
     )

@@ -84,10 +84,12 @@ def _preflight_at(overfit: Overfit | None, rate: float) -> Overfit | None:
     )
 
 
-def _harm(loss: Progress, nans: NonFinite) -> str | None:
+def _harm(loss: Progress, nans: NonFinite, ratio: float) -> str | None:
     """What the large updates did, if they did anything."""
-    if (nans.ruined or nans.first_bad_step) and loss.now > loss.risen(_BLOWN_UP):
-        return f"the loss rose from {loss.start:.3g} to {loss.now:.3g} and then overflowed"
+    bad = nans.ruined or nans.first_bad_step
+    is_at_once = bad and bad.step < OPENING_STEPS and bad.evidence.get("stage") != "input"
+    if bad and (loss.now > loss.risen(_BLOWN_UP) or (is_at_once and ratio > 1)):
+        return f"the loss went from {loss.start:.3g} to {loss.now:.3g} and then overflowed"
     if not (loss.is_stuck or loss.stays_over(loss.risen(RISE), BLOCKS)):
         return None
     peak = max(step.loss for step in (*loss.track.first, *loss.track.typical))
@@ -111,9 +113,8 @@ def lr_too_high(
 
     Evidence:
         One update changes the typical weight matrix by a large share of its initial size, and the
-        loss blows up or the run is stuck. Or the run is stuck while
-        the early layers lose their gradient, or while the pre-flight could memorise its batch only
-        at a lower learning rate.
+        loss blows up or the run is stuck. Or the run is stuck while the early layers lose their
+        gradient, or while the pre-flight could memorise its batch only at a lower learning rate.
 
     Fix:
         Divide the learning rate by ten or more, and add a warm-up.
@@ -126,16 +127,13 @@ def lr_too_high(
         return None
     ratio = _largest_update(learning.run, weights, ratios, loss)
     rate = max(step.rate for step in (*loss.track.first, *loss.track.typical))
-    harm = _harm(loss, nans) if ratio > limits.max_update_ratio else None
+    harm = _harm(loss, nans, ratio) if ratio > limits.max_update_ratio else None
     trial = _preflight_at(overfit, rate)
-    if (
-        harm is None
-        and (loss.is_stuck or nans.first_bad_step)
-        and trial
-        and trial.needed_lower_rate
-    ):
+    # Such a rate makes the loss too noisy to prove much, but the pre-flight is an experiment.
+    has_failed = loss.had_its_chance and not loss.is_learning and loss.by_curve.mean < 0
+    has_failed = has_failed or loss.is_stuck or nans.first_bad_step is not None
+    if harm is None and has_failed and trial and trial.needed_lower_rate:
         harm = f"{loss}, and the pre-flight could train only at a lower learning rate"
-
     may_collapse = loss.is_stuck and ratio > _FRAGILE * limits.max_update_ratio
     if harm is None and may_collapse and matrices.fading(loss) > limits.max_depth_ratio:
         harm = f"the gradient no longer reaches the early layers: {loss}"

@@ -165,9 +165,9 @@ class InitialWeightsProbe(Probe):
         """Not so for what a subclass adds, such as the variance of each weight."""
         return self._is(name, _HAS_UNITS) and bool(re.search(r"weight(_[ih]h\w*)?$", name))
 
-    def _matrix(self, name: str) -> Tensor | None:
+    def _matrix(self, tensor: Tensor) -> Tensor | None:
         """None for a vector, and where rows do not lie side by side, as in a sparse weight."""
-        weight = self.fit.backend.local(self.fit.parameters[name])
+        weight = self.fit.backend.local(tensor)
         values = weight_values(weight) if is_dense(weight) and weight.ndim > 1 else None
         return (
             torch.view_as_complex(values) if values is not None and weight.is_complex() else values
@@ -189,7 +189,7 @@ class InitialWeightsProbe(Probe):
             initial.uniform, alike = {}, defaultdict(list)
             for name, parameter in self.fit.parameters.items():
                 is_trained = parameter.requires_grad and not is_lazy(parameter)
-                matrix = self._matrix(name) if is_trained else None
+                matrix = self._matrix(parameter) if is_trained else None
                 if matrix is None or not matrix.numel():
                     continue
                 if self._units_are_equal(name, matrix):
@@ -204,5 +204,20 @@ class InitialWeightsProbe(Probe):
             for name, uniform in initial.uniform.items():
                 settled = uniform.persists is not None or name not in self.fit.parameters
                 if not settled and sum(step.rate != 0 for step in track.first) >= _RECHECK_STEP:
-                    uniform.persists = self._units_are_equal(name, self._matrix(name))
+                    matrix = self._matrix(self.fit.parameters[name])
+                    uniform.persists = self._units_are_equal(name, matrix)
                     self.facts.touch(InitialWeights)
+
+    def before_update(self, update: Update) -> None:
+        """Adam's first steps have one size, so rows may stay equal whatever their gradients."""
+        for name, uniform in self.facts[InitialWeights].uniform.items():
+            gradient = getattr(self.fit.parameters.get(name), "grad", None)
+            matrix = (
+                None if gradient is None or uniform.persists is not None else self._matrix(gradient)
+            )
+            if (
+                matrix is not None
+                and matrix.isfinite().all()
+                and not self._units_are_equal(name, matrix)
+            ):
+                uniform.persists = False

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from lightning_nndebug.backends.capability import Capability
 from lightning_nndebug.checks.activations.rules import DOWNSTREAM, Activations
 from lightning_nndebug.checks.gradients.rules import Gradients, Matrices, exploding_gradient
-from lightning_nndebug.checks.loss.learning import Learning
+from lightning_nndebug.checks.loss.learning import Learning, patience
 from lightning_nndebug.checks.loss.rules import Objective
 from lightning_nndebug.checks.parameters.rules import (
     INITIALISATION_ADVICE,
@@ -190,7 +190,7 @@ def dead_units(
     Evidence:
         The share of features or channels that were zero for the last 256 sampled inputs. Zeros
         alone prove nothing: a healthy ReLU outputs about half. It is a warning if the run is
-        stuck, if a whole layer was dead from the start, or if one of the model's outputs is dead.
+        stuck, if a whole layer was dead from the start, or if an output of the model stays dead.
 
     Fix:
         Use Kaiming initialisation with zero biases, lower the learning rate, or use LeakyReLU or
@@ -200,7 +200,7 @@ def dead_units(
         A run that is stuck for another reason, in a model with a very sparse code.
     """
     dead = dead_rectifiers(run, rectifiers, limits)
-    outputs = _dead_outputs(learning.objective, rectifiers)
+    outputs = _dead_outputs(run, learning.objective, rectifiers)
     if not dead:
         return outputs
     worst = max(dead, key=lambda rectifier: rectifier.dead_share)
@@ -213,7 +213,7 @@ def dead_units(
     )
     # A layer that is wider than its task sheds units as it learns, but none is meant to be all off.
     is_blocked = born and worst.dead_share == 1 and worst.units >= _TOO_WIDE_FOR_CHANCE
-    if outputs is not None and not is_blocked:
+    if outputs is not None and not is_blocked and (outputs.is_alarm or severity == "info"):
         return outputs
     return Finding(
         severity="warning" if is_blocked else severity,
@@ -228,14 +228,17 @@ def dead_units(
     )
 
 
-def _dead_outputs(objective: Objective, rectifiers: Rectifiers) -> Finding | None:
+def _dead_outputs(run: Run, objective: Objective, rectifiers: Rectifiers) -> Finding | None:
     """No unit is spare where each one is a class, or where there is no other."""
     scores = next(reversed(rectifiers.sites.values()), None)
     if not (scores and scores.dead_share and objective.is_rectified):
         return None
     if not (objective.classes or scores.dead_share == 1):
         return None
+    # While other outputs learn, the layers before may yet bring this one back.
+    is_lasting = scores.dead_share == 1 or run.age >= patience(run, run.finished)
     return Finding(
+        severity="warning" if is_lasting else "info",
         where=scores.where,
         message=f"A ReLU comes between the last layer and {objective.criterion}, and holds "
         f"{round(scores.dead_share * scores.units)} of the {scores.units} outputs at zero for "
@@ -270,12 +273,18 @@ def symmetric_init(
     """
     matrices, order, hidden = wiring.matrices, graph.order, graph.hidden
     last = max(order.keys() & map(owner, matrices), key=order.__getitem__, default=None)
+
+    def is_held_by_symmetry(name: str) -> bool:
+        """Zeros give each other a gradient of zero. Any other idle table is merely unused."""
+        is_layer = initial.uniform[name].rows_are_units or matrices.keys() <= initial.uniform.keys()
+        return is_layer and not gradients.absent[name].is_none
+
     alike = [
         name
         for name, seen in initial.uniform.items()
         if name in matrices and matrices[name].in_optimizer
         if not seen.rows_are_units or (owner(name) in order and owner(name) != last)
-        if not (name in gradients.absent and gradients.absent[name].is_none)
+        if name not in gradients.absent or is_held_by_symmetry(name)
         if seen.persists or (seen.is_nonzero and seen.rows_are_units and owner(name) in hidden)
     ]
     alike = sorted(run.not_ignored(alike), key=lambda name: order.get(owner(name), 0))
