@@ -44,6 +44,7 @@ _NORM_FALLS, _LOSS_FALLS = 3, 30
 _FIRST_STEP_RATIO = 100
 # A setback has lasted if it is still there in the latter half of so many steps.
 _LASTING_STEPS = 50
+_SETBACK = 1 / 3  # Of what the run had gained. A rare but valid batch costs less.
 # The steps that Adam's mean of squared gradients remembers, at the usual beta of 0.999.
 _ADAM_MEMORY = 1000
 # To shrink every update by this factor for so long is to take the learning rate away.
@@ -114,9 +115,9 @@ def gradient_spike(
     Evidence:
         The unclipped norm against the 90th percentile of the full windows around it. The norm
         must come down again: a lasting change of level is no spike. It is a warning if it did
-        lasting harm: fifty steps on, the loss is still above where it was, or the gradient was so
-        large that it shrinks Adam's updates to a third for as long as Adam remembers it. So are
-        frequent skips by the guard. Any other spike is information.
+        lasting harm: fifty steps on, a third of what the run had gained is still lost, or the
+        gradient was so large that it shrinks Adam's updates to a third for as long as Adam
+        remembers it. So are frequent skips by the guard. Any other spike is information.
 
     Fix:
         Look in that step's batch for outliers and missing-value codes. ``GradSpikeGuard`` skips
@@ -154,6 +155,7 @@ def _harm(run: Run, track: Track, spike: _Spike) -> str | None:
     if spike.before and (len(spike.after) >= _LASTING_STEPS or run.finished):
         sign = -1 if track.maximizes else 1
         level = _upper(sign * step.loss for step in spike.before[-_FULL_BASELINE:])
+        level += _SETBACK * max(sign * track.first[0].loss - level, 0.0)
         later = spike.after[int(_MOST * len(spike.after)) :]
         if bounds([float(sign * step.loss > level) for step in later]).low > _MOST:
             was = median(step.loss for step in spike.before[-_FULL_BASELINE:])
