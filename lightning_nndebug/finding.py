@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Literal
 Severity = Literal["info", "warning", "error"]
 Verdict = Literal["pass", "fail", "inconclusive"]
 SEVERITIES: tuple[Severity, ...] = ("info", "warning", "error")
+MOST_LISTED = 20  # Of the names and numbers in one finding's evidence.
 _COLOURS = {"info": "#1f6feb", "warning": "#d97706", "error": "#dc2626"}
 
 

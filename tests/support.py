@@ -93,6 +93,12 @@ def rules(trainer):
     return [finding.rule for finding in alarms(trainer)]
 
 
+def told(trainer, rule):
+    """The findings of one rule, also as information or as another's symptom."""
+    found = (each for cause in nnd.findings(trainer) for each in (cause, *cause.symptoms))
+    return [finding for finding in found if finding.rule == rule]
+
+
 def training_state(trainer):
     """Weights, buffers and optimizer state."""
     optimizers = [optimizer.state_dict()["state"] for optimizer in trainer.optimizers]

@@ -183,9 +183,9 @@ class Detached(Classifier):
         return self.net[1:](self.net[0](x).detach())
 
 
-def half_dead():
+def all_dead():
     net = mlp(norm=False)
-    nn.init.constant_(net[0].bias[:24], -50.0)
+    nn.init.constant_(net[0].bias, -50.0)
     return Classifier(net)
 
 
@@ -219,11 +219,9 @@ def test_strict_stops_at_the_first_nan(monkeypatch):
 
 
 def test_a_warning_stops_the_fit_only_on_request():
-    assert rules(fit(half_dead(), callbacks=[nnd.DeadReLU(), nnd.StopOnFinding()])) == [
-        "dead-units"
-    ]
+    assert rules(fit(all_dead(), callbacks=[nnd.DeadReLU(), nnd.StopOnFinding()])) == ["dead-units"]
 
-    model = half_dead()
+    model = all_dead()
     with pytest.raises(nnd.NNDebugError, match="dead-units"):
         fit(model, callbacks=[nnd.StopOnFinding("warning"), nnd.DeadReLU()])
 

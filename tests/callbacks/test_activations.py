@@ -6,7 +6,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import lightning_nndebug as nnd
-from tests.support import Classifier, alarms, blobs, events, fit, loader, rules, scalars
+from tests.support import Classifier, alarms, blobs, events, fit, loader, rules, scalars, told
 
 
 class Net(nn.Module):
@@ -186,8 +186,8 @@ def test_dead_units_are_counted_on_the_right_axis(build):
     torch.manual_seed(0)
     trainer = fit(Classifier(build()), None, [nnd.DeadReLU()], logger=TensorBoardLogger("logs"))
 
-    (finding,) = alarms(trainer)
-    assert (finding.rule, finding.where) == ("dead-units", "net.a")
+    (finding,) = told(trainer, "dead-units")
+    assert finding.where == "net.a"
     assert "15 of 20" in finding.message
     assert scalars("logs")["nndebug/dead_units_max"][-1][1] == 0.75
 
@@ -213,7 +213,7 @@ def test_units_that_die_late_are_found():
     data = loader(*blobs(1024), batch_size=128)
     trainer = fit(Poisoned(), data, [nnd.DeadReLU()], max_steps=260)
 
-    (finding,) = alarms(trainer)
+    (finding,) = told(trainer, "dead-units")
     assert (finding.where, finding.step > 110) == ("net.2", True)
 
 

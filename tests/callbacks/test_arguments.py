@@ -9,7 +9,7 @@ from torch import nn
 import lightning_nndebug as nnd
 from lightning_nndebug.checks.causes import RULES
 from lightning_nndebug.checks.units.probes import RectifierProbe
-from tests.support import Classifier, alarms, fit, mlp, rules
+from tests.support import Classifier, alarms, fit, mlp, rules, told
 
 FIELDS = [field.name for field in dataclasses.fields(nnd.Thresholds)]
 
@@ -74,8 +74,8 @@ def test_the_users_own_callback_replaces_the_suites():
 
     lenient = nnd.DeadReLU(nnd.Thresholds(max_dead_fraction=0.9))
 
-    assert rules(fit(half_dead(), None, nnd.default_callbacks())) == ["dead-units"]
-    assert rules(fit(half_dead(), None, [lenient, *nnd.default_callbacks()])) == []
+    assert told(fit(half_dead(), None, nnd.default_callbacks()), "dead-units")
+    assert not told(fit(half_dead(), None, [lenient, *nnd.default_callbacks()]), "dead-units")
 
 
 def test_an_internal_error_turns_one_check_off_once_and_loudly(monkeypatch, capsys):

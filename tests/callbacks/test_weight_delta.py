@@ -1,5 +1,6 @@
 import copy
 
+import lightning as L
 import pytest
 import torch
 from lightning.pytorch.loggers import TensorBoardLogger
@@ -67,9 +68,16 @@ def test_a_group_with_a_rate_of_zero_is_named():
             ]
             return torch.optim.Adam(groups)
 
-    (finding,) = alarms(fit(Groups(), None, [nnd.WeightDeltaCheck()]))
+    class Listen(L.Callback):
+        def on_train_batch_start(self, trainer, *args):
+            if trainer.global_step == 10:
+                self.early = nnd.findings(trainer)
 
-    assert (finding.rule, finding.where, finding.step < 10) == ("weights-frozen", "net.0", True)
+    listen = Listen()
+    (finding,) = alarms(fit(Groups(), None, [nnd.WeightDeltaCheck(), listen]))
+
+    assert [(each.severity, each.where) for each in listen.early] == [("info", "net.0")]
+    assert (finding.rule, finding.where) == ("weights-frozen", "net.0")
 
 
 def test_an_optimizer_step_hook_that_never_steps_is_named():

@@ -61,9 +61,9 @@ def test_waiting_for_a_slow_loader_is_reported(monkeypatch):
         skipped[0] += 60
         return torch.utils.data.default_collate(samples)
 
-    assert rules(
-        fit(Classifier(), loader(collate_fn=slow_collate), [nnd.DataCheck()], max_epochs=4)
-    ) == ["data-wait"]
+    trainer = fit(Classifier(), loader(collate_fn=slow_collate), [nnd.DataCheck()], max_epochs=4)
+
+    assert [(f.severity, f.rule) for f in nnd.findings(trainer)] == [("info", "data-wait")]
 
 
 def test_weight_decay_that_empties_the_model_is_named():

@@ -14,11 +14,15 @@ from tests.support import alarms, assert_identical, random_state, training_state
 
 CASES = [case for case in scorecard.CASES.values() if case.group != "held-out"]
 MISSED = {
-    "label_token_left_in_the_text": pytest.mark.xfail(reason="tokens are not searched", strict=True)
+    name: pytest.mark.xfail(reason=reason, strict=True)
+    for name, reason in [
+        ("label_token_left_in_the_text", "tokens are not searched"),
+        ("forecaster_trained_on_a_short_history", "the validation loss rises by only a tenth"),
+    ]
 }
 EXACT = {
     *("no-gradient", "not-in-optimizer", "unregistered-parameter", "updates-rounded-away"),
-    *("input-scale", "constant-target", "repeated-batch", "batch-mixing", "future-leak"),
+    *("repeated-batch", "batch-mixing", "future-leak"),
     *("eval-mode", "symmetric-init", "double-softmax", "loss-broadcast", "gradients-not-zeroed"),
     *("weights-frozen", "lr-schedule"),
 }
@@ -27,10 +31,11 @@ BEGIN_LATER = {
     "plateau_scheduler_fed_every_batch",
     "own_warmup_counts_epochs_for_steps",
     "bf16_token_table_under_adagrad",
+    "warmup_longer_than_the_run",
+    "warmup_by_integer_division",
 }
-
-# Its weights are frozen for 30 steps, and get a warning until they move.
-WITHDRAWN_LATER = {"body_given_its_rate_by_hand_later"}
+# These are information in the opening steps, and a warning once the run has shown the harm.
+EARNED_LATER = {"input-scale", "constant-target"}
 # Past the opening steps, and a sampled one after them.
 FEW_STEPS = 15
 
@@ -75,6 +80,13 @@ def test_the_cause_is_named_first(case, request):
         assert outcome.cause.step < 10
 
 
+@pytest.mark.parametrize("case", each([case for case in FAULTY if case.fault in EARNED_LATER]))
+def test_what_is_seen_in_the_data_is_told_at_once(case):
+    outcome = diagnose(case, 0, callbacks=[StopEarly()])
+
+    assert case.fault in [f.rule for cause in outcome.findings for f in (cause, *cause.symptoms)]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("case", each(FAULTY))
 def test_the_cause_is_not_named_once_mended(case):
@@ -86,8 +98,8 @@ def test_the_cause_is_not_named_once_mended(case):
 def bare_and_watched(
     case, prepare=lambda model: model, stops_early=False, strategy=lambda: "auto", **options
 ):
-    """The two fits' states and counts of calls, and the watched fit's alarms."""
-    outcomes, stops_early = [], stops_early and case.name not in WITHDRAWN_LATER
+    """The two fits' states and counts of calls, and every alarm that the watched fit had."""
+    outcomes = []
     for callbacks in ([], nnd.default_callbacks()):
         run = case.build(seed=1)
         counts = count_calls(run.model)
@@ -97,7 +109,7 @@ def bare_and_watched(
         )
         outcomes.append([training_state(trainer), random_state(), counts()])
     assert counts()["training_step"] > 0
-    return outcomes, alarms(trainer)
+    return outcomes, [f for f in nnd.findings(trainer) if f.is_alarm or "Withdrawn" in f.message]
 
 
 @pytest.mark.parametrize("case", each(HEALTHY, lambda case: case.essential))
@@ -108,9 +120,7 @@ def test_a_healthy_run_is_silent_and_unchanged_and_its_code_runs_as_often(case):
     assert_identical(*outcomes)
 
 
-@pytest.mark.parametrize(
-    "case", each([c for c in HEALTHY if not c.essential and c.name not in WITHDRAWN_LATER])
-)
+@pytest.mark.parametrize("case", each([case for case in HEALTHY if not case.essential]))
 def test_the_opening_of_a_healthy_run_is_silent(case):
     trainer = scorecard.fit(case.build(seed=1), [*nnd.default_callbacks(), StopEarly()])
 

@@ -100,14 +100,15 @@ def likelihood(output, y):
 
 @pytest.mark.parametrize("loss", [masked, pinball, likelihood])
 def test_unrelated_targets_show_under_a_loss_that_is_written_by_hand(loss):
-    x, _ = blobs(8192)
+    def found(shift):
+        x, _ = blobs(8192, seed=shift)
+        data = loader(x, x[:, 0].roll(shift), batch_size=64)
+        return rules(fit(Regression(loss), data, [nnd.LossCheck()], max_steps=120))
 
-    found = [
-        rules(fit(Regression(loss), loader(x, y, batch_size=64), [nnd.LossCheck()], max_steps=120))
-        for y in (x[:, 0], x[:, 0].roll(1))
-    ]
+    related, *unrelated = map(found, range(5))
 
-    assert found == [[], ["labels-unrelated"]]
+    assert related == []
+    assert unrelated.count(["labels-unrelated"]) >= 3  # Replays may agree by chance.
 
 
 def test_one_replay_gives_the_loss_of_exchanged_outputs_and_changes_nothing():
@@ -213,3 +214,14 @@ def test_validation_on_another_scale_is_not_told_to_add_data(scale, advice):
 
     (finding,) = nnd.findings(trainer)
     assert (finding.rule, advice in finding.fix) == ("overfitting", True)
+
+
+def test_a_loader_without_a_length_shows_the_plan_with_its_first_epoch():
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            x, y = blobs(4096, seed=int(torch.randint(1000, ())))
+            return zip(x.split(64), y.roll(1).split(64), strict=True)
+
+    data = DataLoader(Stream(), batch_size=None)
+
+    assert rules(fit(Classifier(), data, [nnd.LossCheck()], max_epochs=3)) == ["labels-unrelated"]

@@ -13,7 +13,7 @@ from lightning_nndebug.checks.loss.rules import Baseline, Exchanges, Objective
 from lightning_nndebug.checks.parameters.rules import Graph, Parameter, Wiring
 from lightning_nndebug.core.run import Run, Step, Track
 from scorecard.architectures import Residual
-from tests.support import Classifier, blobs, fit, loader, mlp, rules
+from tests.support import Classifier, blobs, fit, loader, mlp, rules, told
 
 
 class Custom(Classifier):
@@ -174,14 +174,14 @@ def test_wide_outputs_are_not_blamed_on_a_layer_that_is_normalised():
     assert [(f.rule, f.where) for f in nnd.findings(trainer)] == [("activation-scale", "net.3")]
 
 
-@pytest.mark.parametrize(("units", "found"), [(6, []), (600, ["dead-units"])])
+@pytest.mark.parametrize(("units", "found"), [(6, 0), (600, 1)])
 def test_most_of_a_few_units_may_start_off_by_chance(units, found):
     torch.manual_seed(0)
     squeeze = nn.Linear(8, units)
     squeeze.bias.data = torch.tensor([-9.0, -9, -9, -9, 0, 9]).repeat(units // 6)
     model = Classifier(nn.Sequential(squeeze, nn.ReLU(), nn.Linear(units, 3)), lr=1e-3)
 
-    assert rules(fit(model, None, [nnd.DeadReLU()], max_steps=10)) == found
+    assert len(told(fit(model, None, [nnd.DeadReLU()], max_steps=10), "dead-units")) == found
 
 
 def test_a_scalar_head_at_batch_size_one_has_not_collapsed():

@@ -15,9 +15,11 @@ from lightning_nndebug.checks.optimizer.schedule import Schedule, Schedules
 from lightning_nndebug.core.diagnosis import fold
 from lightning_nndebug.core.facts import Facts
 from lightning_nndebug.core.run import CURVE_POINTS, Plan, Run, Step, Track
+from lightning_nndebug.finding import SEVERITIES
 
 
 def facts_of(losses, norm=1.0, baseline=None, adaptive=True, **fields):
+    fields.setdefault("plan", Plan(steps=len(losses)))
     run = Run(tracks=[Track("SGD", adaptive)], age=len(losses), **fields)
     for step, loss in enumerate(losses):
         run.tracks[0].add(Step(step, loss, norm, 0.1))
@@ -59,7 +61,9 @@ def test_the_course_of_the_loss(rule_id, losses, fires):
     ],
 )
 def test_clipping_is_an_alarm_only_where_it_starves_the_run(norm, adaptive, final_loss, severity):
-    facts = facts_of([2.3] * 10 + [final_loss] * 90, norm, 2.3, adaptive, plan=Plan(clip_norm=1.0))
+    facts = facts_of(
+        [2.3] * 10 + [final_loss] * 90, norm, 2.3, adaptive, plan=Plan(100, clip_norm=1.0)
+    )
 
     assert getattr(judge("constant-clipping", facts), "severity", None) == severity
 
@@ -82,7 +86,7 @@ def test_waiting_for_data(timings, fires):
 
 @pytest.mark.parametrize(("planned", "fires"), [(300, True), (100_000, False)])
 def test_a_long_run_may_start_slowly(planned, fires):
-    facts = facts_of(noisy([2.3] * 200, 0.02), baseline=2.3, plan=Plan(steps=planned))
+    facts = facts_of(noisy([2.3] * 200, 0.02), baseline=2.3, plan=Plan(planned), finished=True)
 
     assert (judge("labels-unrelated", facts) is not None) == fires
 
@@ -133,4 +137,6 @@ def test_folding_loses_nothing_and_ignores_the_order_of_discovery(found, order):
     kept = [finding.rule for cause in causes for finding in (cause, *cause.symptoms)]
     assert sorted(kept) == sorted(finding.rule for finding in found)
     assert all(cause.is_alarm for cause in causes if cause.symptoms)
+    gravity = SEVERITIES.index
+    assert all(gravity(c.severity) >= gravity(s.severity) for c in causes for s in c.symptoms)
     assert fold(order.sample(found, len(found)), RULES) == causes

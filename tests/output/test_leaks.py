@@ -14,7 +14,7 @@ import lightning_nndebug as nnd
 from lightning_nndebug.cli import main
 from lightning_nndebug.errors import describe, why_not
 from lightning_nndebug.output.redaction import redacted_text
-from tests.support import Classifier, blobs, events, fit, loader, make_trainer, mlp, rules
+from tests.support import Classifier, blobs, events, fit, loader, make_trainer, mlp, told
 
 ACCOUNT = 7654321.0
 
@@ -55,7 +55,7 @@ def test_a_fit_with_findings_writes_no_value_of_the_data_and_no_hyperparameter()
         log_every_n_steps=1,
     )
 
-    assert {"input-scale", "non-finite"} <= set(rules(trainer))
+    assert told(trainer, "input-scale") and told(trainer, "non-finite")
     spellings = b"7654321", struct.pack("<f", ACCOUNT), struct.pack("<d", ACCOUNT)
     assert files_with(*spellings, x[65].numpy().tobytes(), b"a-private-token") == []
     tags = events("logs").keys()

@@ -151,7 +151,7 @@ def with_inserted(position, layer):
 
 def dead_relu():
     net = mlp(norm=False)
-    nn.init.constant_(net[0].bias[:28], -50)
+    nn.init.constant_(net[0].bias, -50)
     return net
 
 

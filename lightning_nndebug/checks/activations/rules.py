@@ -13,7 +13,7 @@ from lightning_nndebug.core.cadence import OPENING_STEPS
 from lightning_nndebug.core.facts import Fact
 from lightning_nndebug.core.rule import rule
 from lightning_nndebug.core.run import Run
-from lightning_nndebug.finding import Finding
+from lightning_nndebug.finding import MOST_LISTED, Finding
 from lightning_nndebug.names import common_prefix, layer_of, some
 from lightning_nndebug.thresholds import Thresholds
 
@@ -132,7 +132,7 @@ def activation_scale(
         where=layer_of(flat[0]),
         message=message,
         fix=f"Check what feeds this layer. {INITIALISATION_ADVICE}.",
-        evidence={"std": {site: now[site] for site in flat[:20]}},
+        evidence={"std": {site: now[site] for site in flat[:MOST_LISTED]}},
         # A layer that began as a constant on purpose has been kept from learning.
         derived=not 0 < first.get(flat[0], 0.0) < limits.min_activation_std,
     )

@@ -1,8 +1,9 @@
 """Looks for the target among the data that the prediction was made from."""
 
 from bisect import bisect_right
+from collections.abc import Iterable
 from itertools import accumulate
-from math import isclose
+from math import fsum, isclose
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -147,14 +148,16 @@ class _Shift:
         return value
 
 
+def _total(losses: Iterable[Tensor]) -> float:
+    return fsum(loss.detach().cpu().double().sum().item() for loss in losses)
+
+
 def _reaches_the_loss(recording: Recording, place: _Place, column: int) -> bool:
     """A causal model may be handed the whole series, and have its last output cut off."""
     statistics, shift = FixedStatistics(), _Shift(place, column)
     with replaying(recording) as replay:
-        before, after = (
-            sum(loss.detach().double().sum().item() for loss in replay.run(edits=edits).losses)
-            for edits in ([statistics], [statistics, shift])
-        )
+        before = _total(replay.run(edits=[statistics]).losses)
+        after = _total(replay.run(edits=[statistics, shift]).losses)
     if shift.seen <= place.repeat:
         raise Unavailable("the replay did not make that call")
     return not isclose(before, after, rel_tol=_ROUNDING)
@@ -242,7 +245,7 @@ class LeakProbe(Probe):
             match.stands_out,
             match.is_in_most_rows,
             in_sequence=len(place.shape) > 1 and place.shape.numel() > 1,
-            reaches_the_loss=known and known.reaches_the_loss,
+            reaches_the_loss=known.reaches_the_loss if known else None,
         )
         if steps > 1 and match.stands_out and answers.copy.reaches_the_loss is None:
             self._to_replay = self._places[last], match.columns[-1] - starts[last]

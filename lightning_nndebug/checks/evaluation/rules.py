@@ -12,7 +12,7 @@ from lightning_nndebug.checks.parameters.rules import Graph, Wiring
 from lightning_nndebug.core.facts import Fact
 from lightning_nndebug.core.rule import rule
 from lightning_nndebug.core.run import Run, last
-from lightning_nndebug.finding import Finding, Severity
+from lightning_nndebug.finding import MOST_LISTED, Finding, Severity
 from lightning_nndebug.names import common_prefix, counted, is_within, some
 
 _MOST_VALIDATIONS = 500
@@ -95,7 +95,7 @@ def eval_mode(
                 f"{counted(len(layers), 'dropout or BatchNorm layer')}: {some(layers)}.",
                 fix="Call .train() after from_pretrained or after your own evaluation. "
                 "Trainer.fit keeps the mode that it finds.",
-                evidence={"layers": layers[:20], "trained_elements": trained},
+                evidence={"layers": layers[:MOST_LISTED], "trained_elements": trained},
             )
     return None
 
@@ -150,7 +150,7 @@ def validation_not_finite(
         message=" ".join(sentences),
         fix="Look for NaN in the validation data, for a batch in which every target is ignored, "
         "and at what differs in eval mode, such as BatchNorm's running statistics.",
-        evidence={"losses": names[:20]},
+        evidence={"losses": names[:MOST_LISTED]},
     )
 
 

@@ -11,7 +11,7 @@ from lightning_nndebug.checks.parameters.rules import Graph, InitialWeights, Wei
 from lightning_nndebug.core.facts import Fact
 from lightning_nndebug.core.rule import rule
 from lightning_nndebug.core.run import EMPTY, Run, last
-from lightning_nndebug.finding import Finding, Severity
+from lightning_nndebug.finding import MOST_LISTED, Finding, Severity
 from lightning_nndebug.names import counted, owner, place, some
 
 _STEPS_FOR_A_CUT = 2
@@ -118,7 +118,11 @@ def no_gradient(
             if owner(cut[0]) in graph.without_autograd
             else "Keep this step in differentiable torch operations. If the layers are meant to "
             "stay fixed, call requires_grad_(False).",
-            evidence={"gradient": "none", "parameters": cut[:20], "cause": reasons[cut[0]]},
+            evidence={
+                "gradient": "none",
+                "parameters": cut[:MOST_LISTED],
+                "cause": reasons[cut[0]],
+            },
         )
     zero = [n for n, seen in absent.items() if not seen.is_none and seen.steps >= _STEPS_FOR_ZERO]
     if _blocks_the_input(wiring, graph, zero):
@@ -189,7 +193,7 @@ def _zero(names: list[str]) -> Finding:
         "zero on every step.",
         fix="Look after these layers for an operation with no slope, such as round, sign, a clamp "
         "or a softmax over one element, or for a factor of zero.",
-        evidence={"gradient": "zero", "parameters": names[:20]},
+        evidence={"gradient": "zero", "parameters": names[:MOST_LISTED]},
     )
 
 
@@ -212,7 +216,7 @@ def _unused(
         message=f"{counted(len(names), 'trainable tensor')} ({some(names)}), {share:.0%} of the "
         "weights, had no effect on the loss in any sampled step.",
         fix="Use their output in the loss, or remove or freeze them.",
-        evidence={"gradient": "unused", "parameters": names[:20], "share": share},
+        evidence={"gradient": "unused", "parameters": names[:MOST_LISTED], "share": share},
     )
 
 
@@ -268,7 +272,7 @@ def not_in_optimizer(
         fix="Replace layers in __init__ or setup, before configure_optimizers runs."
         if wiring.stale
         else "Give them to the optimizer, or call requires_grad_(False) if they should stay fixed.",
-        evidence={"parameters": names[:20], "stale": wiring.stale},
+        evidence={"parameters": names[:MOST_LISTED], "stale": wiring.stale},
     )
 
 
@@ -301,5 +305,5 @@ def gradients_not_zeroed(run: Run, flow: GradientFlow) -> Finding | None:
         message=f"The gradients{which} were not cleared between {piled_up[names[0]]} pairs of "
         "steps, so they add up without end.",
         fix="Call zero_grad() on each optimizer, before each backward or after each step.",
-        evidence={"parameters": names[:20], "steps": piled_up[names[0]]},
+        evidence={"parameters": names[:MOST_LISTED], "steps": piled_up[names[0]]},
     )

@@ -12,7 +12,7 @@ from lightning_nndebug.checks.parameters.rules import INITIALISATION_ADVICE, Gra
 from lightning_nndebug.core.facts import Fact
 from lightning_nndebug.core.rule import rule
 from lightning_nndebug.core.run import Run
-from lightning_nndebug.finding import Finding
+from lightning_nndebug.finding import MOST_LISTED, Finding
 from lightning_nndebug.names import common_prefix, owner, place, some
 from lightning_nndebug.thresholds import Thresholds
 
@@ -160,7 +160,10 @@ def vanishing_gradient(
             f"{loss}.",
             fix=f"{INITIALISATION_ADVICE}. In a deep stack, replace sigmoids by ReLU or GELU and "
             "add residual connections or normalisation. Check the loss for a tiny factor.",
-            evidence={"norms": dict(list(norms.items())[:40]), "ratio": _early_over_late(norms)},
+            evidence={
+                "norms": dict(list(norms.items())[:MOST_LISTED]),
+                "ratio": _early_over_late(norms),
+            },
             derived=not born or matrices.fading(loss) > limits.max_depth_ratio,
         )
     return _through_time(loss, matrices.graph.recurrent, forgotten.length)
@@ -236,7 +239,11 @@ def exploding_gradient(
             message=message,
             fix="Initialise recurrent weights orthogonally with a gain of 1. "
             f"{INITIALISATION_ADVICE}. Set gradient_clip_val=1.0.",
-            evidence={"norms": {name: norms[name] for name in names[:40] if isfinite(norms[name])}},
+            evidence={
+                "norms": {
+                    name: norms[name] for name in names[:MOST_LISTED] if isfinite(norms[name])
+                }
+            },
             derived=not born,
         )
     return None

@@ -148,7 +148,7 @@ class Progress:
             if not self.baseline and self.exchanges.latest and proof.high >= gain:
                 return False
             proof = self.by_curve
-        elif not self.baseline and self._pace.mean > _STILL_FALLING:
+        elif not self.baseline and self._seems_to_fall:
             return False  # It is still learning the average, which comes before the rest.
         return proof.high < gain and proof.mean + self._yet_to_gain() < gain
 
@@ -157,6 +157,11 @@ class Progress:
         """The gain from the third quarter of the run so far to the fourth."""
         gains, half = self._latter_half, len(self._latter_half) // 2
         return bounds([b - a for a, b in zip(gains[:half], gains[half:], strict=False)])
+
+    @property
+    def _seems_to_fall(self) -> bool:
+        """Half of the usual margin will do, since to believe it wrongly only keeps us silent."""
+        return self._pace.mean > _STILL_FALLING and self._pace.mean + self._pace.low > 0
 
     def _yet_to_gain(self) -> float:
         """At the least pace that the run has shown of late."""

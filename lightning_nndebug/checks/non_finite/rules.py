@@ -7,7 +7,7 @@ from typing import Any
 from lightning_nndebug.core.facts import Fact
 from lightning_nndebug.core.rule import rule
 from lightning_nndebug.core.run import APPLIED, EMPTY, NON_FINITE, OVERFLOW, SPIKE, Run, Track
-from lightning_nndebug.finding import Finding, Severity
+from lightning_nndebug.finding import MOST_LISTED, Finding, Severity
 from lightning_nndebug.names import owner, some
 from lightning_nndebug.thresholds import Thresholds
 
@@ -146,7 +146,7 @@ def non_finite(run: Run, nans: NonFinite, limits: Thresholds) -> Finding | None:
         fix=bad.fix or (_LOSS_FIX if bad.evidence.get("outcome") == APPLIED else _GENERAL_FIX),
         evidence={
             "at_step": bad.step,
-            "tensors": bad.tensors[:20],
+            "tensors": bad.tensors[:MOST_LISTED],
             "ranks": bad.ranks,
             "skipped": track.outcomes[NON_FINITE],
             "capture": bad.capture,

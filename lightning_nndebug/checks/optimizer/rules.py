@@ -186,7 +186,7 @@ def lr_too_low(
     if loss is None or not is_past_doubt(run, loss.track):
         return None
     rates = [step.rate for step in loss.track.typical]
-    peak = max(*rates, *(point.rate for point in (*loss.track.first, *loss.track.curve)))
+    peak = max(*rates, *(s.rate for s in loss.track.first), *(p.rate for p in loss.track.curve))
     trial = _preflight_at(overfit, peak)
     pace = trial.own_fall if trial else None
     if rates[-1] > rates[-2] or (pace is not None and pace > _BRISK):

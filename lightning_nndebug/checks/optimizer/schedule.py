@@ -228,7 +228,8 @@ def _used(run: Run, schedule: Schedule) -> Course | None:
     foreseen = len(schedule.forecast) * (schedule.steps_per_call or 0)
     if run.resumed or not track.first or run.age <= foreseen:
         return None
-    steps = {each.step: each.rate for each in (*track.first, *track.curve, *track.recent)}
+    steps = {point.step: point.rate for point in track.curve}
+    steps.update((each.step, each.rate) for each in (*track.first, *track.recent))
     rates = dict(sorted(steps.items()))
     is_per_epoch = schedule.interval != "step" and len(set(rates.values())) <= run.epochs + 1
     return Course(run.plan, rates, max(rates) + 1, schedule.base_rate, is_per_epoch)

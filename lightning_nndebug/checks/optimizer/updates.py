@@ -12,7 +12,7 @@ from lightning_nndebug.checks.optimizer.schedule import STEPS_AT_ZERO, Schedules
 from lightning_nndebug.checks.parameters.rules import Weights, Wiring
 from lightning_nndebug.core.rule import rule
 from lightning_nndebug.core.run import SPIKE, Run, last
-from lightning_nndebug.finding import Finding, Severity
+from lightning_nndebug.finding import MOST_LISTED, Finding, Severity
 from lightning_nndebug.names import counted, place, some
 from lightning_nndebug.thresholds import Thresholds
 
@@ -24,6 +24,7 @@ _MARGIN = 4  # The update is only estimated, so it must be well over the least t
 _WAIT_IN_ALL, _WAIT_PAST_AN_EPOCH, _LONGEST_WAIT = 20, 64, 512
 # A rate, and a rate times a norm, that are lost in float32 beside weights of ordinary size.
 _TINY_RATE, _TINY_STEP = 1e-7, 1e-6
+_CHEAP_EPOCH = 100  # To idle through a longer one is a fault, whatever the rate is afterwards.
 _CONVERGED_SHARE = 0.01  # Of the first gradient norm.
 _MOST = 0.5
 # In float32 nearly every element moves. These are the shares that mean rounding holds them back:
@@ -91,7 +92,8 @@ def _without_a_rate(run: Run, learning: Learning, weights: Weights) -> Finding:
     # A warm-up by hand that counts epochs keeps the rate at zero for the first.
     is_lasting = run.age > (run.plan.steps_per_epoch or inf) or run.epochs > 1 or is_last_epoch(run)
     was_lowered = any(track.given_rate for track in run.tracks)
-    doubt: Severity = "info" if was_lowered and not learning.stuck else "warning"
+    is_short = (run.plan.steps_per_epoch or inf) <= _CHEAP_EPOCH
+    doubt: Severity = "info" if was_lowered and is_short and not learning.stuck else "warning"
     return Finding(
         severity="error" if is_lasting else doubt,
         message=f"The learning rate was 0 in the first {run.age} steps, so 0 of "
@@ -147,7 +149,7 @@ def _cleared_early(
         message=f"Backward fills the gradients of {counted(len(names), 'tensor')}, but they are "
         "gone by the time of the optimizer's step.",
         fix="Call zero_grad() before backward or after step(), not between them.",
-        evidence={"parameters": names[:20]},
+        evidence={"parameters": names[:MOST_LISTED]},
     )
 
 
@@ -190,7 +192,7 @@ def _unmoved(
             "and before the next step something puts the old values back.",
             fix="Look for a load_state_dict, copy_ or reset that runs during training, such as an "
             "average or a target network that is copied the wrong way.",
-            evidence={"parameters": undone[:20]},
+            evidence={"parameters": undone[:MOST_LISTED]},
         )
     judged = weights.updates_seen >= _UPDATES_FOR_A_VERDICT
     # A single tensor that stops late has converged or has only rounding noise for a gradient.
@@ -223,7 +225,7 @@ def _unmoved(
         f"{what}.",
         fix="Check the learning rate of their parameter group, and any code that clears the "
         "gradients, drops the step or loads weights during training.",
-        evidence={"parameters": names[:20], "changed": int(weights.changed.sum())},
+        evidence={"parameters": names[:MOST_LISTED], "changed": int(weights.changed.sum())},
     )
 
 
@@ -276,5 +278,5 @@ def updates_rounded_away(
         message=f"In {counted(len(names), '16-bit tensor')} ({some(names)}) {moved} moved despite "
         "a gradient: the updates are under half the spacing of the weights.",
         fix='Use precision="bf16-mixed", which keeps the weights in float32.',
-        evidence={"parameters": names[:20], "moved_share": share},
+        evidence={"parameters": names[:MOST_LISTED], "moved_share": share},
     )

@@ -60,7 +60,7 @@ class GraphProbe(Probe):
         self._with_autograd: set[str] = set()
         self._calls: Counter[str] = Counter()
         # By module, its caller and what its trainable weights were at its first call.
-        self._outsiders: dict[nn.Module, tuple[str, list[str]]] = {}
+        self._outsiders: dict[nn.Module, tuple[str, list[str | None]]] = {}
         # The results of comparisons, each with the cuts that it would be if it became a number.
         self._verdicts = WeakIdKeyDictionary()
         self._cuts: list[tuple[Any, str]] = []
@@ -167,10 +167,10 @@ class GraphProbe(Probe):
             if own and is_fixed and not self._is_copy(own[0], first[0]):
                 graph.foreign.setdefault(where, type(module).__name__)
 
-    def _fingerprints(self, weights: Iterable[Tensor]) -> list[str]:
+    def _fingerprints(self, weights: Iterable[Tensor]) -> list[str | None]:
         return [fingerprint(self.fit.backend.local(weight)) for weight in weights]
 
-    def _is_copy(self, weight: Tensor, first: str) -> bool:
+    def _is_copy(self, weight: Tensor, first: str | None) -> bool:
         alike = (p for p in self.fit.parameters.values() if self.fit.shape(p) == weight.shape)
         return first in self._fingerprints(alike)
 

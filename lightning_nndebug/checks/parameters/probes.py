@@ -58,7 +58,7 @@ class WiringProbe(Probe):
         self._signature: tuple[Any, ...] = (None,)
         self._wiring = self.facts[Wiring]
         self._left_out: dict[str, str | None] = {}
-        self._hidden: dict[str, str] = {}
+        self._hidden: dict[str, str | None] = {}
         self._fed: set[int] = set()
 
     def begin_sample(self, batch: Batch) -> None:

@@ -9,7 +9,7 @@ from lightning_nndebug.checks.loss.learning import Learning
 from lightning_nndebug.core.facts import Fact
 from lightning_nndebug.core.rule import rule
 from lightning_nndebug.core.run import Run
-from lightning_nndebug.finding import Finding
+from lightning_nndebug.finding import MOST_LISTED, Finding
 from lightning_nndebug.names import place, some
 
 INITIALISATION_ADVICE = (
@@ -248,6 +248,6 @@ def weight_scale(run: Run, learning: Learning, weights: Weights) -> Finding | No
         fix="Lower the weight decay or the penalty."
         if collapsed
         else "Lower the learning rate, add weight decay, and check that the loss has a minimum.",
-        evidence={"parameters": names[:20], "first_scale": before, "scale": now},
+        evidence={"parameters": names[:MOST_LISTED], "first_scale": before, "scale": now},
         derived=not collapsed,
     )

@@ -8,7 +8,7 @@ from lightning_nndebug.checks.gradients.flow import no_gradient, not_in_optimize
 from lightning_nndebug.checks.gradients.rules import Gradients
 from lightning_nndebug.checks.loss.rules import double_softmax, loss_broadcast
 from lightning_nndebug.checks.parameters.rules import unregistered_parameter
-from lightning_nndebug.checks.units.rules import symmetric_init
+from lightning_nndebug.checks.units.rules import dead_units, symmetric_init
 from lightning_nndebug.core.cadence import OPENING_STEPS
 from lightning_nndebug.core.check import Check
 from lightning_nndebug.core.events import Batch
@@ -23,7 +23,7 @@ UNTRAINED_PART = no_gradient, not_in_optimizer, unregistered_parameter
 
 
 class _ExactFaults(Check):
-    rules = (*UNTRAINED_PART, double_softmax, loss_broadcast, symmetric_init)
+    rules = (*UNTRAINED_PART, double_softmax, loss_broadcast, symmetric_init, dead_units)
 
 
 class Rehearsal:

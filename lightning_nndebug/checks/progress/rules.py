@@ -82,7 +82,7 @@ def loss_diverges(run: Run, learning: Learning, gradients: Gradients) -> Finding
     best = min(point.loss for point in loss.track.curve)
     level = loss.risen(_RISE_OVER_GUESSING if loss.baseline else _RISE_OVER_THE_START)
     if loss.baseline and _SAME_SCALE * best < loss.baseline:
-        level = (1 - LEAST_GAIN) * loss.baseline
+        level = (1 - PLAIN_GAIN) * loss.baseline
     if not loss.stays_over(level, _LASTING_STEPS) or loss.uses_its_input:
         return None
     if _has_new_objective(gradients):
@@ -139,7 +139,8 @@ def _failure(learning: Learning, loss: Progress, guess: float, held_out: list[fl
     # Heavy augmentation may hold the training loss at guessing while the model learns.
     is_better_held_out = best < (1 - PLAIN_GAIN) * min(guess, loss.now)
     # So may a frozen head. On samples that are new, a gain is no memory.
-    learns = is_better_held_out or (loss.baseline and loss.uses_its_input and not loss.run.epochs)
+    is_new = loss.run.age <= (loss.run.plan.steps_per_epoch or 0) or not loss.run.epochs
+    learns = is_better_held_out or (loss.baseline and loss.uses_its_input and is_new)
     if loss.is_stuck and not learns and loss.now < guess + abs(guess) / _SAME_SCALE:
         is_level = not loss.baseline or loss.now > (1 - PLAIN_GAIN) * loss.baseline
         return "is no better than guessing" if is_level else "has only learned the average target"

@@ -13,7 +13,7 @@ from lightning_nndebug.checks.ranks.batches import (
 )
 from lightning_nndebug.core.facts import Fact
 from lightning_nndebug.core.rule import rule
-from lightning_nndebug.finding import Finding
+from lightning_nndebug.finding import MOST_LISTED, Finding
 from lightning_nndebug.names import counted, place, some
 
 _SAME_SEED = "Build it from the same seed on every rank, or broadcast it from rank 0."
@@ -103,7 +103,7 @@ def _evidence(difference: Difference, kind: str) -> dict[str, object]:
     return {
         "differs": kind,
         "at_step": difference.step,
-        "tensors": difference.names[:20],
+        "tensors": difference.names[:MOST_LISTED],
         "ranks": difference.ranks,
         "reference_rank": difference.reference,
     }
@@ -164,7 +164,7 @@ def rank_divergence(replicas: Replicas) -> Finding | None:
         where=place(difference.names),
         message=message,
         fix=fix,
-        evidence={**_evidence(difference, kind), "outside_sharding": left_out[:20]},
+        evidence={**_evidence(difference, kind), "outside_sharding": left_out[:MOST_LISTED]},
     )
 
 
@@ -258,7 +258,11 @@ def rank_loss(replicas: Replicas, found: FixedBatch) -> Finding | None:
         message=f"At step {found.step}, one batch in eval mode gave a loss of "
         f"{found.losses[0]:.5g} on rank 0 and {found.losses[odd]:.5g} on rank {odd}. {cause}",
         fix=fix,
-        evidence={"losses": found.losses[:64], "cause": found.cause, "tensors": found.names[:20]},
+        evidence={
+            "losses": found.losses[:64],
+            "cause": found.cause,
+            "tensors": found.names[:MOST_LISTED],
+        },
     )
 
 

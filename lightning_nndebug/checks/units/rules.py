@@ -16,7 +16,7 @@ from lightning_nndebug.checks.parameters.rules import (
 from lightning_nndebug.core.facts import Fact
 from lightning_nndebug.core.rule import rule
 from lightning_nndebug.core.run import Run
-from lightning_nndebug.finding import Finding
+from lightning_nndebug.finding import MOST_LISTED, Finding
 from lightning_nndebug.names import common_prefix, counted, owner, place, some
 from lightning_nndebug.thresholds import Thresholds
 
@@ -143,7 +143,7 @@ def saturated_units(
         if sites[0].kind == "softmax"
         else "Use Xavier initialisation before tanh and sigmoid, standardise the inputs, and keep "
         "the targets within the range of a bounded output.",
-        evidence={"saturated": {s.where: s.share for s in sites[:20]}},
+        evidence={"saturated": {s.where: s.share for s in sites[:MOST_LISTED]}},
         derived=bool(is_chaotic) or not any(site in born for site in sites),
     )
 
@@ -202,7 +202,7 @@ def dead_units(
     dead = dead_rectifiers(run, rectifiers, limits)
     outputs = _dead_outputs(run, learning.objective, rectifiers)
     if not dead:
-        return outputs
+        return None if run.is_rehearsal else outputs
     worst = max(dead, key=lambda rectifier: rectifier.dead_share)
     first = next(r for r in dead if r.dead_share > worst.dead_share - _NEARLY_AS_DEAD)
     born = first.first_silent_share >= first.dead_share - _DIED_SINCE and not run.resumed
@@ -213,6 +213,8 @@ def dead_units(
     )
     # A layer that is wider than its task sheds units as it learns, but none is meant to be all off.
     is_blocked = born and worst.dead_share == 1 and worst.units >= _TOO_WIDE_FOR_CHANCE
+    if run.is_rehearsal and not is_blocked:  # One batch is too little for anything less.
+        return None
     if outputs is not None and not is_blocked and (outputs.is_alarm or severity == "info"):
         return outputs
     return Finding(
@@ -223,7 +225,7 @@ def dead_units(
         "regression output."
         if born
         else "Lower the learning rate or add a warm-up, or use LeakyReLU or GELU.",
-        evidence={"dead_share": {r.where: r.dead_share for r in dead[:20]}},
+        evidence={"dead_share": {r.where: r.dead_share for r in dead[:MOST_LISTED]}},
         derived=not born,
     )
 
@@ -297,5 +299,5 @@ def symmetric_init(
         message=f"Every unit starts with the same weights ({value:.3g}, ...) in {some(alike)}. "
         "Equal units get equal gradients, so each such layer acts as a single unit.",
         fix=f"{INITIALISATION_ADVICE}.",
-        evidence={"parameters": alike[:20], "value": value},
+        evidence={"parameters": alike[:MOST_LISTED], "value": value},
     )

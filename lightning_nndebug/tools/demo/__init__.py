@@ -40,7 +40,7 @@ def run_demo() -> None:
         "healthy": (digits.DigitClassifier, "Nothing is wrong."),
         "detached_layer": (digits.DetachedEncoder, "The encoder's output is detached."),
         "forgotten_layer": (digits.ForgottenLayer, "One layer is left out of the optimizer."),
-        "dead_relus": (digits.NegativeBiases, "Most biases of one layer start far below zero."),
+        "dead_relus": (digits.NegativeBiases, "The biases of one layer start far below zero."),
         "nan_batch": (digits.DigitClassifier, "One pixel of one training image is NaN."),
     }
     console, rows = get_console(), []

@@ -65,4 +65,4 @@ class ForgottenLayer(DigitClassifier):
 class NegativeBiases(DigitClassifier):
     def __init__(self) -> None:
         super().__init__()
-        nn.init.normal_(self.get_parameter("hidden.0.bias"), mean=-2.0, std=2.0)
+        nn.init.normal_(self.get_parameter("hidden.0.bias"), mean=-5.0, std=1.0)

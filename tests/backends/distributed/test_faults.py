@@ -29,7 +29,7 @@ class HeadForgotten(Net):
 class Dead(Net):
     def __init__(self):
         super().__init__()
-        self.middle.bias.data[:13] = -50
+        self.middle.bias.data[:] = -50
 
 
 class Unstable(Net):

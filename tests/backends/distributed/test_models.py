@@ -110,7 +110,7 @@ def test_gradients_that_are_partial_sums_are_added_before_their_norm(on_both_ran
 class Compiled(Net):
     def __init__(self):
         super().__init__()
-        self.middle.bias.data[:13] = -50
+        self.middle.bias.data[:] = -50
         self.first = torch.compile(self.first, backend="aot_eager", fullgraph=True)
 
 
