@@ -12,7 +12,7 @@ import lightning_nndebug as nnd
 from lightning_nndebug.checks.causes import RULES
 from tests.support import ROOT, Classifier, loader
 
-PAGES = [ROOT / "README.md", ROOT / "scorecard/README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("[sw]*/README.md")), *sorted(ROOT.glob("docs/*.md"))]
 
 
 def blocks(page, language="python"):

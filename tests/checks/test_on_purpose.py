@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from lightning.pytorch.callbacks import BaseFinetuning
 from torch import nn
+from torch.utils.data import DataLoader
 
 import lightning_nndebug as nnd
 from tests.support import Classifier, blobs, fit, loader, mlp, rules
@@ -118,3 +119,35 @@ def test_a_queue_of_negatives_may_raise_the_loss_as_it_fills():
     model.register_buffer("queue", F.normalize(torch.randn(128, 24), dim=1))
 
     assert ever_alarmed(model, loader(*blobs(1024)), max_steps=150) == []
+
+
+@pytest.mark.parametrize(("picks", "found"), [(True, []), (False, ["eval-mode"])])
+def test_dropout_that_was_picked_out_for_validation_is_monte_carlo(picks, found):
+    class Sampled(Classifier):
+        def validation_step(self, batch, batch_idx):
+            (self.net[3] if picks else self.net).train()
+            self(batch[0].repeat(4, 1))
+
+    assert rules(fit(Sampled(mlp(norm=False)), None, [nnd.ModelCheck()], loader())) == found
+
+
+@pytest.mark.parametrize(("gain", "found"), [(1, []), (10, ["activation-scale"])])
+def test_a_trained_model_may_start_sure_and_wrong(gain, found):
+    x, y = blobs(1024)
+    model = Classifier(mlp(norm=False))
+    fit(model, loader(x, y), max_epochs=1)
+    model.net[-1].weight.data *= gain
+
+    trainer = fit(model, loader(x, (y + 1) % 3), [nnd.ActivationStats()], max_epochs=2)
+
+    assert rules(trainer) == found
+
+
+def test_ready_made_batches_of_two_columns_do_not_break_the_preflight():
+    class Points(Classifier):
+        def training_step(self, batch, batch_idx):
+            return (self(batch) - batch.sum(1, keepdim=True)).square().mean()
+
+    data = DataLoader([torch.randn(50, 2)], batch_size=None)
+
+    assert ever_alarmed(Points(nn.Linear(2, 1)), data, max_epochs=12) == []

@@ -104,8 +104,8 @@ def activation_scale(
         residual branches, and give an embedding that is tied to the head a std of about 0.02.
 
     False alarms:
-        A trained classifier that is confidently wrong on new labels. Layers that start at zero
-        on purpose are recognised.
+        A trained classifier whose first loss on new labels is ten times that of guessing. Layers
+        that start at zero on purpose are recognised.
     """
     run, loss = learning.run, learning.progress
     first, now = (_spreads(run, a) for a in (activations.first, activations.latest) if a)

@@ -5,7 +5,7 @@ from math import inf
 from statistics import median
 from typing import Any
 
-from lightning_nndebug.checks.loss.learning import Learning, Progress
+from lightning_nndebug.checks.loss.learning import PLAIN_GAIN, Learning, Progress
 from lightning_nndebug.checks.parameters.rules import Graph
 from lightning_nndebug.core.cadence import OPENING_STEPS
 from lightning_nndebug.core.facts import Fact
@@ -160,8 +160,11 @@ def _falls_short(loss: Progress) -> bool:
     """A start far above guessing proves no harm: any model starts there with such targets."""
     if loss.is_stuck and loss.now > _FAR_FROM_GUESSING * (loss.guess or inf):
         return True
-    stays = loss.stays_over(loss.start / _FAR_FROM_GUESSING, loss.track.count // 2)
-    return stays and loss.had_its_chance and (loss.is_stuck or not loss.guess)
+    if not loss.had_its_chance or (loss.baseline and not loss.is_stuck):
+        return False
+    # Replays find the loss of guessing only once the outputs have the targets' level.
+    left = 1 / _FAR_FROM_GUESSING if loss.is_stuck or not loss.guess else 1 - PLAIN_GAIN
+    return loss.stays_over(left * loss.start, loss.track.count // 2)
 
 
 @rule(

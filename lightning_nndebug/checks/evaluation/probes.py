@@ -22,6 +22,7 @@ from lightning_nndebug.core.fit import Fit
 from lightning_nndebug.core.forward import ForwardPass
 from lightning_nndebug.core.model import Names, acts_in_training_only
 from lightning_nndebug.core.probe import Interest, Probe
+from lightning_nndebug.names import owner
 
 _MASK_FUNCTIONS = {"bernoulli", "bernoulli_", "rand", "rand_like"}
 _LOSSES = {"bce", "ce", "elbo", "mae", "mse", "nll", "rmse"}
@@ -125,10 +126,19 @@ class ValidationModeProbe(Probe):
         # Several draws for one input are Monte Carlo dropout, which does not excuse BatchNorm.
         is_sampling = max(self._draws.values(), default=0) > 2
         is_sampling |= self._forward.ran_compiled  # Which hides the draws.
-        active = list(self._active)
-        if is_sampling:
-            active = [name for name in active if isinstance(self.fit.modules.get(name), BatchNorm)]
+        active = [
+            name
+            for name in self._active
+            if isinstance(self.fit.modules.get(name), BatchNorm)
+            or not (is_sampling or self._was_picked(name))
+        ]
         self.facts.put(ValidationMode(active))
+
+    def _was_picked(self, name: str) -> bool:
+        """A layer is in train mode within a module in eval mode only if someone has seen to it."""
+        layer, parent = (self.fit.modules.get(each) for each in (name, owner(name)))
+        is_layer = layer is not None and layer.training and acts_in_training_only(layer)
+        return is_layer and parent is not None and not parent.training
 
     def close(self) -> None:
         self._exit.close()

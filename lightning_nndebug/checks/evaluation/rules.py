@@ -71,7 +71,7 @@ def eval_mode(
 
     False alarms:
         Dropout switched off through eval mode on purpose. Frozen modules, single frozen
-        BatchNorm layers and several Monte Carlo draws for one input are recognised.
+        BatchNorm layers and Monte Carlo dropout are recognised.
     """
     active = run.not_ignored(mode.active)
     if active:

@@ -22,8 +22,9 @@ from lightning_nndebug.finding import Severity
 LEAST_GAIN = 0.05
 # So much needs no test: to believe it wrongly only keeps us silent.
 PLAIN_GAIN = 0.2
-# Half as much again as the loss of outputs at zero, which no sound initialisation gives.
-_GAIN_OF_A_BAD_START = -0.5
+# Times the loss of outputs at zero: the very first step, and the next few. A trained model that is
+# sure and wrong on new data stays under the first.
+_BAD_START, _BAD_OPENING = 10.0, 1.5
 # One outlier must not widen the bounds. Raising a gain to this can only hide harm.
 _LOWEST_GAIN = -2.0
 # An opening plateau is an excuse for a share of the planned run, within these steps. A run that
@@ -178,8 +179,9 @@ class Progress:
         """Whether the first steps, from the very first, were far worse than a neutral output."""
         if not self.baseline:
             return False
-        gains = self._gains(self.track.first[:BLOCKS], max(self.baseline, self.at_zero))
-        return bounds(gains).high < _GAIN_OF_A_BAD_START and gains[0] < _GAIN_OF_A_BAD_START
+        neutral, opening = max(self.baseline, self.at_zero), self.track.first[:BLOCKS]
+        is_lasting = bounds(self._gains(opening, _BAD_OPENING * neutral)).high < 0
+        return is_lasting and opening[0].loss > _BAD_START * neutral
 
     def risen(self, factor: float) -> float:
         """The level that many times as high as the start, or as guessing if that is worse."""

@@ -132,6 +132,7 @@ def lr_too_high(
     # Such a rate makes the loss too noisy to prove much, but the pre-flight is an experiment.
     has_failed = loss.had_its_chance and not loss.is_learning and loss.by_curve.mean < 0
     has_failed = has_failed or loss.is_stuck or nans.first_bad_step is not None
+    has_failed |= ratio > limits.max_update_ratio and loss.will_gain_under(PLAIN_GAIN)
     if harm is None and has_failed and trial and trial.needed_lower_rate:
         harm = f"{loss}, and the pre-flight could train only at a lower learning rate"
     may_collapse = loss.is_stuck and ratio > _FRAGILE * limits.max_update_ratio

@@ -145,7 +145,7 @@ def find_batch_mixing(experiment: Experiment) -> Leak | None:
         axes = [(1, size)]
     else:
         raise Unavailable("the batch is not a set of samples along one axis")
-    if axes[0][1] < 3:
+    if min(count for _, count in axes) < 3:
         raise Unavailable("the batch has under three samples")
     pairs = [[_swapped(batch, axis, count, half) for half in (False, True)] for axis, count in axes]
     if not all(_mixes(experiment, variants) for variants in pairs):

@@ -213,6 +213,8 @@ def dead_units(
     )
     # A layer that is wider than its task sheds units as it learns, but none is meant to be all off.
     is_blocked = born and worst.dead_share == 1 and worst.units >= _TOO_WIDE_FOR_CHANCE
+    if not born and worst.dead_share < severe_dead_fraction(limits):
+        severity = "info"  # A model with nothing to learn sheds so many too.
     if run.is_rehearsal and not is_blocked:  # One batch is too little for anything less.
         return None
     if outputs is not None and not is_blocked and (outputs.is_alarm or severity == "info"):

@@ -11,7 +11,6 @@ from rich import get_console
 
 from lightning_nndebug.errors import InputError
 from lightning_nndebug.output.table import Table
-from lightning_nndebug.tools.demo import digits
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule
@@ -32,6 +31,8 @@ def run_demo() -> None:
 
     # Imported late, so that the errors above do not wait for torch.
     from lightning.pytorch import seed_everything
+
+    from lightning_nndebug.tools.demo import digits
 
     # Lightning's tips and its own deprecations would bury the findings.
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
