@@ -5,7 +5,7 @@ from lightning.pytorch.callbacks import EarlyStopping
 from torch.optim import lr_scheduler
 
 import lightning_nndebug as nnd
-from tests.support import Classifier, alarms, fit, loader
+from tests.support import Classifier, alarms, blobs, fit, loader
 
 
 class Scheduled(Classifier):
@@ -67,3 +67,14 @@ def test_one_scheduler_with_two_faults_gives_two_findings():
         ("lr-schedule", "pace"),
         ("lr-schedule", "decay"),
     ]
+
+
+@pytest.mark.parametrize(("per_epoch", "found"), [(250, ["lr-schedule"]), (16, []), (100, [])])
+def test_a_cycle_that_counts_samples_is_no_short_trial(per_epoch, found):
+    def cycle(optimizer):
+        one = lr_scheduler.OneCycleLR(optimizer, 0.1, epochs=2, steps_per_epoch=per_epoch)
+        return {"scheduler": one, "interval": "step"}
+
+    trainer = fit(Scheduled(cycle), loader(*blobs(250)), [nnd.OptimizerCheck()], max_epochs=2)
+
+    assert [finding.rule for finding in alarms(trainer)] == found

@@ -177,6 +177,12 @@ def _wrong_unit(run: Run, schedule: Schedule) -> Fault | None:
     if schedule.interval == "epoch" and min(span, steps) > _OTHER_UNIT * calls and is_in_steps:
         what = f"spans {span} steps but is stepped once per epoch, {calls} times in all"
         return Fault("pace", what, PER_STEP)
+    size = run.plan.batch_size or 1
+    # Each epoch may have a short last batch.
+    slack = size * calls / (run.plan.steps_per_epoch or calls)
+    if schedule.interval == "step" and size > _OTHER_UNIT and abs(span - calls * size) < slack:
+        what = f"spans {span} steps, which is the number of samples, and the run has {calls}"
+        return Fault("pace", what, "Give it trainer.estimated_stepping_batches.")
     is_cosine = schedule.kind == "CosineAnnealingLR"
     if is_cosine and schedule.interval == "step" and calls > _OTHER_UNIT * span:
         what = f"has T_max={span} but is stepped {calls} times, so the learning rate swings"
