@@ -37,13 +37,14 @@ _BY_PRECEDENCE = (
     input_scale, target_scale,
     batch_mixing, double_softmax, loss_broadcast,
     unregistered_parameter, not_in_optimizer, symmetric_init, gradients_not_zeroed, lr_schedule,
+    eval_mode,
     # A bad start.
     saturated_units, dead_units, activation_scale,
     no_gradient, exploding_gradient, vanishing_gradient,
     # The learning rate and the updates.
     updates_rounded_away, weights_frozen, lr_too_high, gradient_spike,
     # Outcomes.
-    non_finite, validation_not_finite, eval_mode, constant_clipping, weight_scale,
+    non_finite, validation_not_finite, constant_clipping, weight_scale,
     cannot_overfit, lr_too_low, loss_diverges, loss_oscillates, labels_unrelated, overfitting,
     data_wait, graph_retained,
 )  # fmt: skip

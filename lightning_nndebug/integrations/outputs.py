@@ -51,13 +51,20 @@ def _outside_mlflow(folder: Location, loggers: Sequence[Any]) -> Location:
     return folder
 
 
-def loggers_and_writers(outputs: Iterable[Any]) -> tuple[list[Any], list[tuple[Any, str]]]:
-    """The loggers to call, and the TensorBoard writers to write to, each with its prefix."""
+def loggers_and_writers(
+    outputs: Iterable[Any], are_borrowed: bool = False
+) -> tuple[list[Any], list[tuple[Any, str]]]:
+    """The loggers to call, and the TensorBoard writers to write to, each with its prefix.
+
+    Args:
+        are_borrowed: Whether they were made for the user's own logs. A subclass of TensorBoard's
+            may then keep a history in its ``log_metrics``, which our series would leave ragged.
+    """
     loggers, writers = [], []
     for output in outputs:
         if not hasattr(output, "log_metrics"):
             writers.append((output, ""))
-        elif _only_writes_to_torchs_writer(output):
+        elif _is_written_directly(output, are_borrowed):
             prefix = output._prefix and output._prefix + output.LOGGER_JOIN_CHAR
             writers.append((output.experiment, prefix))
         else:
@@ -65,9 +72,10 @@ def loggers_and_writers(outputs: Iterable[Any]) -> tuple[list[Any], list[tuple[A
     return loggers, writers
 
 
-def _only_writes_to_torchs_writer(logger: Any) -> bool:
+def _is_written_directly(logger: Any, are_borrowed: bool) -> bool:
     is_stock = getattr(logger.log_metrics, "__qualname__", "") == "TensorBoardLogger.log_metrics"
-    return is_stock and type(logger.experiment).__module__.startswith("torch.")
+    is_tensorboard = is_stock or (are_borrowed and is_named(logger, "TensorBoardLogger"))
+    return is_tensorboard and type(logger.experiment).__module__.startswith("torch.")
 
 
 def console_only(prints: bool = True, summarises: bool = True) -> list[Sink]:

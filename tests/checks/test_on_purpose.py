@@ -151,3 +151,15 @@ def test_ready_made_batches_of_two_columns_do_not_break_the_preflight():
     data = DataLoader([torch.randn(50, 2)], batch_size=None)
 
     assert ever_alarmed(Points(nn.Linear(2, 1)), data, max_epochs=12) == []
+
+
+@pytest.mark.parametrize(("share", "found"), [(3e-4, []), (0.3, ["batch-mixing"])])
+def test_samples_may_meet_within_a_solvers_tolerance(share, found):
+    class Solved(Classifier):
+        def forward(self, x):
+            hidden = self.net[0](x)
+            return self.net[1:](hidden * (1 + share * hidden.amax(0)))
+
+    trainer = fit(Solved(mlp(norm=False)), None, [nnd.OverfitBatchSanity(on_failure="warn")])
+
+    assert rules(trainer) == found

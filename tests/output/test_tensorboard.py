@@ -132,3 +132,17 @@ def test_another_logger_gets_the_same_scalars():
     for tag, pairs in ours.items():
         written = [(int(row["step"]), float(row[tag])) for row in rows if row[tag]]
         assert np.allclose(written, pairs), tag
+
+
+def test_a_subclass_that_keeps_a_history_sees_only_what_the_user_logs():
+    class History(TensorBoardLogger):
+        def log_metrics(self, metrics, step=None):
+            super().log_metrics(metrics, step)
+            names.update(metrics)
+
+    names = set()
+
+    fit(Classifier(), None, nnd.default_callbacks(), logger=History("logs"), log_every_n_steps=4)
+
+    assert names == {"epoch", "loss"}
+    assert "nndebug/grad_norm_max" in scalars("logs")

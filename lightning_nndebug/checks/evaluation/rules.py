@@ -195,8 +195,10 @@ def overfitting(learning: Learning, validation: ValidationLosses) -> Finding | N
     if best > loss.risen(_OTHER_SCALE):
         message += f" Even its best is far over the first training loss, {loss.start:.3g}."
         fix = "Check that the validation data is scaled, labelled and scored as the training data."
+    # Validation that beat training so far is scored otherwise, so that its gain is not known.
+    is_comparable = _OTHER_SCALE * best > then or then <= 0
     return Finding(
-        severity="warning" if rise > _LOST_AGAIN * (guess - best) else "info",
+        severity="warning" if is_comparable and rise > _LOST_AGAIN * (guess - best) else "info",
         message=message,
         fix=fix,
         evidence={"best_step": best_step, "best": best, "validation_loss": later[-1]},

@@ -9,6 +9,7 @@ import numpy as np
 from lightning_nndebug.backends.capability import Capability
 from lightning_nndebug.checks.gradients.rules import Matrices
 from lightning_nndebug.checks.loss.learning import (
+    LEAST_GAIN,
     PLAIN_GAIN,
     RISE,
     Learning,
@@ -156,7 +157,7 @@ def _cannot_tune(run: Run, loss: Progress, trial: Overfit) -> bool:
     if trial.verdict != "pass" or trial.own_fall is None or run.resumed:
         return False
     # A run that learned from scratch has outrun that pace. No fall comes from steps that overshoot.
-    has_learned = loss.is_learning and not loss.began_trained
+    has_learned = loss.is_learning and loss.fall > LEAST_GAIN and not loss.began_trained
     return not has_learned and 0 < trial.own_fall * planned_steps(run) < _LEAST_TUNING
 
 

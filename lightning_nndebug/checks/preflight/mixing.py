@@ -19,6 +19,9 @@ from lightning_nndebug.checks.preflight.rules import Leak
 from lightning_nndebug.core.forward import ForwardPass
 from lightning_nndebug.errors import Unavailable
 
+# An adaptive solver picks its steps for the whole batch, which moves each sample by this much.
+_SOLVER_TOLERANCE = 1e-2
+
 
 def _halves(count: int) -> Tensor:
     """Irregular, since a wrong view or a flip mixes samples at regular distances."""
@@ -106,7 +109,7 @@ def _respond(experiment: Experiment, variant: Any, with_prediction: bool) -> _Re
     pairs = list(zip(base, _watched(forward, outputs, with_prediction), strict=False))
     return _Response(
         [changed(old.values, new.values) for old, new in entries],
-        [changed(old, new) for old, new in pairs],
+        [changed(old, new, _SOLVER_TOLERANCE) for old, new in pairs],
         all(old.equal(new) for old, new in pairs),
     )
 

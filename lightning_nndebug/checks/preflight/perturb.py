@@ -23,13 +23,20 @@ _FLOAT32_ROUNDING = 3e-7
 UNSEEN_PART = "the batch passes through code that cannot be recorded"
 
 
-def changed(before: Tensor, after: Tensor) -> Tensor | None:
-    """Which elements differ by more than rounding. None if the shapes differ."""
+def changed(before: Tensor, after: Tensor, least_share: float = 0.0) -> Tensor | None:
+    """Which elements differ by more than rounding. None if the shapes differ.
+
+    Args:
+        least_share: Of the largest difference. What is smaller does not count.
+    """
     if before.shape != after.shape:
         return None
     olds, news = (tensor.reshape(-1).split(PIECE) for tensor in (before, after))
     rounding = 2e-5 if before.element_size() > 2 else 4 * torch.finfo(before.dtype).eps
     limit = rounding * torch.stack([_largest(old.float()) for old in olds]).max()
+    if least_share:
+        gaps = (_largest(new.float() - old.float()) for old, new in zip(olds, news, strict=True))
+        limit = limit.maximum(least_share * torch.stack(list(gaps)).max())
     masks = [(new.float() - old.float()).abs() > limit for old, new in zip(olds, news, strict=True)]
     return torch.cat(masks).view(before.shape)
 

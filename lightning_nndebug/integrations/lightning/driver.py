@@ -127,7 +127,7 @@ class Driver(AnyCallback):
         if trainer.is_global_zero:
             from lightning_nndebug.output.sinks import standard_sinks  # Keeps our import quick.
 
-            loggers, writers = loggers_and_writers(trainer.loggers)
+            loggers, writers = loggers_and_writers(trainer.loggers, are_borrowed=True)
             sinks = standard_sinks(fit.folder, self.checks, fit.settings(), loggers, writers)
         self._monitor = self.boundary.monitor = Monitor(fit, self.checks, RULES, sinks)
 
