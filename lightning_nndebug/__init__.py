@@ -3,8 +3,7 @@
 import lazy_loader
 
 from lightning_nndebug.integrations.lightning.any_callback import join_lightning
-
-__version__ = "0.1.0"
+from lightning_nndebug.version import __version__ as __version__
 
 # The names are listed in __init__.pyi, and load on first use so that the command starts quickly.
 _load, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

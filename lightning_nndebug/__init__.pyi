@@ -9,6 +9,9 @@ from .callbacks.grad_norm import GradNormAggregator as GradNormAggregator
 from .callbacks.grad_spike_guard import GradSpikeGuard as GradSpikeGuard
 from .callbacks.non_finite_guard import NonFiniteGuard as NonFiniteGuard
 from .callbacks.overfit_batch import OverfitBatchSanity as OverfitBatchSanity
+from .callbacks.subjects import CheckpointCheck as CheckpointCheck
+from .callbacks.subjects import EvalCheck as EvalCheck
+from .callbacks.subjects import TokenCheck as TokenCheck
 from .callbacks.suite import default_callbacks as default_callbacks
 from .callbacks.weight_delta import WeightDeltaCheck as WeightDeltaCheck
 from .checks.preflight.run import PreflightResult as PreflightResult

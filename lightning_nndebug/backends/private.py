@@ -386,3 +386,8 @@ def finished_work() -> Any:
     future: Any = torch.futures.Future()
     future.set_result([])
     return _work_from(future).boxed()
+
+
+def has_computed(metric: Any) -> bool:
+    """Whether a torchmetrics object has given the value of all that it holds."""
+    return getattr(metric, "_computed", None) is not None

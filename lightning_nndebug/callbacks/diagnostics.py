@@ -8,6 +8,7 @@ from torch import nn
 from lightning_nndebug.callbacks.base import DebugCallback
 from lightning_nndebug.checks.activations.probes import ActivationProbe
 from lightning_nndebug.checks.activations.rules import activation_scale
+from lightning_nndebug.checks.axes.rules import reshape_for_transpose, softmax_axis
 from lightning_nndebug.checks.data.repeats import FingerprintProbe
 from lightning_nndebug.checks.data.rules import (
     constant_target,
@@ -20,7 +21,12 @@ from lightning_nndebug.checks.gradients.flow import gradients_not_zeroed
 from lightning_nndebug.checks.loss.rules import double_softmax, loss_broadcast, softmax_mismatch
 from lightning_nndebug.checks.optimizer.rules import constant_clipping, lr_too_high, lr_too_low
 from lightning_nndebug.checks.optimizer.schedule import lr_schedule
-from lightning_nndebug.checks.progress.rules import labels_unrelated, loss_diverges, loss_oscillates
+from lightning_nndebug.checks.progress.rules import (
+    labels_unrelated,
+    loss_constant,
+    loss_diverges,
+    loss_oscillates,
+)
 from lightning_nndebug.checks.ranks.batches import RankBatches
 from lightning_nndebug.checks.ranks.fixed_batch import FixedBatchProbe
 from lightning_nndebug.checks.ranks.probes import ReplicaProbe
@@ -54,24 +60,26 @@ class DataCheck(DebugCallback):
 
 
 class ModelCheck(DebugCallback):
-    """Check the model's mode, its initial weights and what its attributes hold on to.
+    """Check the model's mode, its initial weights, its axes and what its attributes hold on to.
 
-    Reports ``eval-mode``, ``symmetric-init`` and ``graph-retained``.
+    Reports ``eval-mode``, ``symmetric-init``, ``softmax-axis``, ``reshape-for-transpose`` and
+    ``graph-retained``.
     """
 
-    rules = (eval_mode, symmetric_init, graph_retained)
+    rules = (eval_mode, symmetric_init, softmax_axis, reshape_for_transpose, graph_retained)
 
 
 class LossCheck(DebugCallback):
     """Check what the loss is given, and follow it against the loss of guessing.
 
     Reports ``double-softmax``, ``softmax-mismatch``, ``loss-broadcast``, ``labels-unrelated``,
-    ``overfitting``, ``validation-not-finite``, ``loss-diverges`` and ``loss-oscillates``.
+    ``overfitting``, ``validation-not-finite``, ``loss-diverges``, ``loss-oscillates`` and
+    ``loss-constant``.
     """
 
     rules = (
         double_softmax, softmax_mismatch, loss_broadcast, labels_unrelated, validation_not_finite,
-        overfitting, loss_diverges, loss_oscillates,
+        overfitting, loss_diverges, loss_oscillates, loss_constant,
     )  # fmt: skip
 
 

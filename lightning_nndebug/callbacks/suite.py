@@ -16,6 +16,7 @@ from lightning_nndebug.callbacks.diagnostics import (
 from lightning_nndebug.callbacks.grad_norm import GradNormAggregator
 from lightning_nndebug.callbacks.non_finite_guard import NonFiniteGuard
 from lightning_nndebug.callbacks.overfit_batch import OverfitBatchSanity
+from lightning_nndebug.callbacks.subjects import CheckpointCheck, EvalCheck, TokenCheck
 from lightning_nndebug.callbacks.weight_delta import WeightDeltaCheck
 from lightning_nndebug.thresholds import Thresholds, thresholds_from
 
@@ -29,6 +30,9 @@ _WATCHING: tuple[type[DebugCallback], ...] = (
     ModelCheck,
     LossCheck,
     OptimizerCheck,
+    EvalCheck,
+    TokenCheck,
+    CheckpointCheck,
     RankConsistency,
 )
 

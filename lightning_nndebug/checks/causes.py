@@ -1,6 +1,13 @@
 """The order of causes: the one list of all rules."""
 
 from lightning_nndebug.checks.activations.rules import activation_scale
+from lightning_nndebug.checks.axes.rules import reshape_for_transpose, softmax_axis
+from lightning_nndebug.checks.copies.rules import (
+    copy_out_of_step,
+    freeze_without_effect,
+    frozen_statistics,
+    lost_state,
+)
 from lightning_nndebug.checks.data.rules import (
     constant_target,
     repeated_batch,
@@ -23,9 +30,27 @@ from lightning_nndebug.checks.optimizer.schedule import lr_schedule
 from lightning_nndebug.checks.optimizer.updates import updates_rounded_away, weights_frozen
 from lightning_nndebug.checks.parameters.rules import unregistered_parameter, weight_scale
 from lightning_nndebug.checks.preflight.rules import batch_mixing, cannot_overfit, future_leak
-from lightning_nndebug.checks.progress.rules import labels_unrelated, loss_diverges, loss_oscillates
+from lightning_nndebug.checks.progress.rules import (
+    labels_unrelated,
+    loss_constant,
+    loss_diverges,
+    loss_oscillates,
+)
 from lightning_nndebug.checks.ranks.rules import RANK_RULES
 from lightning_nndebug.checks.resources.rules import data_wait, graph_retained
+from lightning_nndebug.checks.scores.rules import (
+    class_numbering,
+    monitor_direction,
+    rows_dropped,
+    stale_metric,
+    wrong_score,
+)
+from lightning_nndebug.checks.splits.rules import (
+    validation_changes,
+    validation_constant,
+    validation_scale,
+)
+from lightning_nndebug.checks.tokens.rules import TOKEN_RULES
 from lightning_nndebug.checks.units.rules import dead_units, saturated_units, symmetric_init
 from lightning_nndebug.core.rule import Rule
 
@@ -34,18 +59,23 @@ _BY_PRECEDENCE = (
     # Exact faults.
     *RANK_RULES, *LOOP_RULES,
     repeated_batch, constant_target, softmax_mismatch, future_leak, target_leak,
-    input_scale, target_scale,
+    *TOKEN_RULES, input_scale, target_scale, softmax_axis, reshape_for_transpose,
     batch_mixing, double_softmax, loss_broadcast,
     unregistered_parameter, not_in_optimizer, symmetric_init, gradients_not_zeroed, lr_schedule,
-    eval_mode,
+    eval_mode, lost_state, freeze_without_effect, copy_out_of_step,
     # A bad start.
     saturated_units, dead_units, activation_scale,
     no_gradient, exploding_gradient, vanishing_gradient,
     # The learning rate and the updates.
     updates_rounded_away, weights_frozen, lr_too_high, gradient_spike,
     # Outcomes.
-    non_finite, validation_not_finite, constant_clipping, weight_scale,
-    cannot_overfit, lr_too_low, loss_diverges, loss_oscillates, labels_unrelated, overfitting,
+    non_finite, validation_not_finite, constant_clipping, weight_scale, frozen_statistics,
+    # Numbers that mislead.
+    monitor_direction, stale_metric, wrong_score, rows_dropped,
+    validation_changes, validation_scale, class_numbering, validation_constant,
+    # What the curves show.
+    loss_constant, cannot_overfit, lr_too_low, loss_diverges, loss_oscillates, labels_unrelated,
+    overfitting,
     data_wait, graph_retained,
 )  # fmt: skip
 

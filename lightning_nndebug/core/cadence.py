@@ -82,6 +82,10 @@ replica_hashes = partial(Thinning, 0.25, most=500)
 graph_searches = partial(Thinning, 1.0, most=5000)
 # And when a run that may not be learning is replayed.
 exchanges = partial(Thinning, 0.05)
+# And when second copies of the weights are compared with their first state.
+copy_checks = partial(Thinning, 0.5)
+# And which evaluations are scored again, by their count.
+evaluations = partial(Thinning, 1.0, most=16)
 
 
 class Spaced(Generic[T]):

@@ -37,6 +37,7 @@ class Criterion:
     value: Tensor | None = None
     ignore_index: int = -100
     is_plain: bool = True
+    has_weights: bool = False
     emphasis: float = 1.0
     is_sum: bool = False
     is_rectified: bool = False
@@ -129,6 +130,7 @@ def read_criterion(
         and options.get("pos_weight") is None
         and not options.get("label_smoothing")
         and options.get("beta", 1.0) == options.get("delta", 1.0) == 1.0,
+        has_weights=options.get("weight") is not None,
         emphasis=_emphasis(options.get("weight" if name in _CLASSIFYING else "pos_weight")),
     )
 

@@ -73,10 +73,16 @@ class EvaluationBatch(Batch):
 
 @dataclass(slots=True)
 class Evaluation:
-    """A validation or a test has ended, with the scalars that the user logged in it."""
+    """A validation or a test has ended.
+
+    Attributes:
+        logged: The scalars that the user logged in it.
+        loaders: The sources of its batches, if the loop knows them.
+    """
 
     stage: Stage = "validation"
     logged: dict[str, float] = field(default_factory=dict)
+    loaders: list[Any] = field(default_factory=list)
 
 
 @dataclass(slots=True)

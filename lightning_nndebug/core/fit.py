@@ -52,6 +52,7 @@ class Fit:
         accumulation: The batches in a full window, or None if only the user knows.
         loss_factor: What the loss was divided by before it was handed to backward.
         trains: False in ``validate`` and ``test``.
+        evaluates: Whether the loop will show a validation or a test.
         several_passes: Whether one batch may run forward again after a backward.
         sets_modes_late: Whether the loop may call ``.train()`` after the batch has begun.
         log_every_n_steps: Spacing of the writes to the loggers; 0 for never.
@@ -61,7 +62,7 @@ class Fit:
     accumulation: int | None = None
     loss_factor = 1.0
     trains = True
-    several_passes = sets_modes_late = False
+    evaluates = several_passes = sets_modes_late = False
     log_every_n_steps = 0
     folder: Location | None = None
 
@@ -128,6 +129,10 @@ class Fit:
 
     def schedulers(self) -> list[tuple[Any, str, int, str | None]]:
         """Each scheduler with its interval, its frequency and the metric that it monitors."""
+        return []
+
+    def choosers(self) -> list[tuple[str, str, str]]:
+        """The kind, the metric and the mode of each callback that looks for a best value."""
         return []
 
     def loader(self) -> Any:

@@ -252,10 +252,10 @@ class Monitor:
             self.reporter.each(Sink.scalars, self.run.step, values)
 
     def begin_evaluation_batch(self, batch: EvaluationBatch) -> None:
-        self.sampler.each(Probe.begin_evaluation_batch, batch)
+        self.sampler.begin_evaluation_batch(batch)
 
     def end_evaluation_batch(self, batch: EvaluationBatch) -> None:
-        self.sampler.each(Probe.end_evaluation_batch, batch)
+        self.sampler.end_evaluation_batch(batch)
 
     def end_evaluation(self, evaluation: Evaluation) -> None:
         self._interrupt()

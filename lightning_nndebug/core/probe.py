@@ -110,8 +110,15 @@ class Probe(Stateful):
     def begin_evaluation_batch(self, batch: EvaluationBatch) -> None:
         """Before every batch of a sanity check, a validation or a test."""
 
+    def evaluation_interest(self, batch: EvaluationBatch) -> Interest | None:
+        """What to show this probe of that batch's step. There is no recording."""
+        return None
+
+    def end_evaluation_forward(self, forward: "ForwardPass", batch: EvaluationBatch) -> None:
+        """After the step that it asked to see."""
+
     def end_evaluation_batch(self, batch: EvaluationBatch) -> None:
-        """After each of those, with its outputs."""
+        """After every batch of an evaluation, with its outputs."""
 
     def end_evaluation(self, evaluation: Evaluation) -> None:
         """After the last of them."""

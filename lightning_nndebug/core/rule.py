@@ -15,8 +15,9 @@ from lightning_nndebug.thresholds import Thresholds
 P = ParamSpec("P")
 Judge = Callable[..., Finding | Iterable[Finding] | None]
 Rung = Literal[
-    "data", "forward", "loss", "gradients", "optimizer", "overfit test", "course of the run"
-]
+    "data", "tokens", "forward", "loss", "gradients", "optimizer", "overfit test",
+    "course of the run", "evaluation", "copies and checkpoints",
+]  # fmt: skip
 RUNGS: tuple[Rung, ...] = get_args(Rung)
 Works = Literal["with an optimizer", "without an optimizer", "without training"]
 

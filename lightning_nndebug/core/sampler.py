@@ -8,7 +8,7 @@ from typing import TypeVar, cast
 from lightning_nndebug.backends import private
 from lightning_nndebug.core.cadence import OPENING_STEPS, is_due
 from lightning_nndebug.core.check import Check
-from lightning_nndebug.core.events import Batch, Loss
+from lightning_nndebug.core.events import Batch, EvaluationBatch, Loss
 from lightning_nndebug.core.facts import Fact
 from lightning_nndebug.core.fit import Fit
 from lightning_nndebug.core.forward import ForwardPass
@@ -87,6 +87,7 @@ class Sampler(Listeners[Probe]):
         self.pending: dict[int, list[Probe]] = {}
         self.forward: ForwardPass | None = None
         self.forward_kind = ForwardPass
+        self._evaluating: ForwardPass | None = None
         self._recorded_functions: CustomFunctions | None = None
 
     def probe(self, kind: type[P]) -> P:
@@ -183,6 +184,32 @@ class Sampler(Listeners[Probe]):
         if functions is not None:
             functions.close()
 
+    def begin_evaluation_batch(self, batch: EvaluationBatch) -> None:
+        self._end_evaluation_forward()
+        if batch.index == 0:
+            self._fit.refresh()
+        self.each(Probe.begin_evaluation_batch, batch)
+        interests = [
+            (probe, wish)
+            for probe in list(self.listening(Probe.evaluation_interest).values())
+            for wish in self.among([probe], Probe.evaluation_interest, batch)
+            if wish is not None
+        ]
+        if interests:
+            forward = ForwardPass(self._fit.names, batch.data, interests, self.drop)
+            self._evaluating = forward.__enter__()
+
+    def _end_evaluation_forward(self) -> ForwardPass | None:
+        forward, self._evaluating = self._evaluating, None
+        if forward is not None:
+            forward.__exit__()
+        return forward
+
+    def end_evaluation_batch(self, batch: EvaluationBatch) -> None:
+        if (forward := self._end_evaluation_forward()) is not None:
+            self.among(forward.probes, Probe.end_evaluation_forward, forward, batch)
+        self.each(Probe.end_evaluation_batch, batch)
+
     def show(self, step: int, probes: list[Probe]) -> Sample:
         sample = Sample(step)
         self.among(probes, Probe.settle)
@@ -195,6 +222,7 @@ class Sampler(Listeners[Probe]):
             for probe in reversed(self.members):
                 stack.callback(probe.close)
             stack.callback(self._let_recording_go)
+            stack.callback(self._end_evaluation_forward)
             forward, self.forward = self.forward, None
             if forward is not None:
                 forward.__exit__()

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from lightning_nndebug import __version__
 from lightning_nndebug.checks.evaluation.rules import ValidationLosses
 from lightning_nndebug.checks.parameters.rules import Graph, Wiring
 from lightning_nndebug.checks.preflight.rules import Overfit
@@ -29,6 +28,7 @@ from lightning_nndebug.storage import json_text
 from lightning_nndebug.storage.folders import clear_drafts, new_record
 from lightning_nndebug.storage.growing_file import GrowingFile, open_growing
 from lightning_nndebug.storage.location import Location
+from lightning_nndebug.version import __version__
 
 RECORD_VERSION = 2
 _LIBRARIES = ("torch", "lightning", "pytorch_lightning", "deepspeed", "accelerate", "transformers")

@@ -180,7 +180,8 @@ def test_each_rule_may_raise(rule_ids, monkeypatch, capsys):
 
     trainer, state = short_fit(suite, 3)
 
-    brought = (callback for callback in suite if not isinstance(callback, nnd.RankConsistency))
+    idle = nnd.RankConsistency, nnd.TokenCheck
+    brought = (callback for callback in suite if not isinstance(callback, idle))
     in_force = rule_ids & {rule.id for callback in brought for rule in callback.rules}
     assert_contained(trainer, state, in_force, capsys, steps=3)
     assert all("planted" in driver_of(trainer).summary.not_checked[rule] for rule in in_force)

@@ -31,16 +31,16 @@ def test_every_rule_belongs_to_a_callback_or_to_the_plain_loop():
 
 
 def test_the_check_of_the_architecture_page_takes_two_files_and_a_line(tmp_path, monkeypatch):
-    subject = tmp_path / "tokens"
+    subject = tmp_path / "labels_check"
     subject.mkdir()
     for name, text in zip(["rules", "probes"], blocks("docs/architecture.md"), strict=False):
         (subject / f"{name}.py").write_text(
-            text.replace("lightning_nndebug.checks.tokens", "tokens")
+            text.replace("lightning_nndebug.checks.labels", "labels_check")
         )
     monkeypatch.syspath_prepend(tmp_path)
 
-    class Tokens(DebugCallback):
-        rules = (import_module("tokens.rules").no_labels,)
+    class Labels(DebugCallback):
+        rules = (import_module("labels_check.rules").no_labels,)
 
     class Named(Classifier):
         def training_step(self, batch, batch_idx):
@@ -49,7 +49,7 @@ def test_the_check_of_the_architecture_page_takes_two_files_and_a_line(tmp_path,
     def found(labels):
         rows = [{"x": x, "labels": labels(y)} for x, y in zip(*blobs(32), strict=True)]
         batches = DataLoader(rows, 16)
-        return [(f.rule, f.where) for f in nnd.findings(fit(Named(), batches, [Tokens()]))]
+        return [(f.rule, f.where) for f in nnd.findings(fit(Named(), batches, [Labels()]))]
 
     assert found(lambda y: y * 0 - 100) == [("no-labels", "batch['labels']")]
     assert found(lambda y: y) == []

@@ -1,7 +1,6 @@
 """Hashes of the first batches and their rows."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
 from typing import Any
 from weakref import ref
 
@@ -70,11 +69,9 @@ class RepeatProbe(Probe):
         self._validation: ValidationRows | None = ValidationRows()  # None after the first one.
         self._hashes: list[int] = []
         self._sampled: tuple[list[int], int] = [], 0
+        self._evaluated = self._sampled
         self._in_training, self._in_validation = Received(), Received()
-        self._traced, self._exit = 0, ExitStack()
-        self._forward: ForwardPass | None = None
-        # An error is raised after the batch, since at once it would be raised in the user's step.
-        self._errors: dict[Probe, Exception] = {}
+        self._traced = 0
 
     def on_batch(self, batch: Batch) -> None:
         data, repeats = batch.data, self.facts[Repeats]
@@ -120,36 +117,22 @@ class RepeatProbe(Probe):
     def end_epoch(self) -> None:
         self._epoch_batches.clear()
 
-    def begin_evaluation_batch(self, batch: EvaluationBatch) -> None:
+    def evaluation_interest(self, batch: EvaluationBatch) -> Interest | None:
         rows = self._validation if batch.stage != "test" and self._rows else None
-        if rows is not None and rows.validation_rows < _VALIDATION_ROWS:
-            hashes = row_hashes(batch.data)
-            rows.validation_rows += len(hashes)
-            rows.shared_rows += sum(row in self._rows for row in hashes)
-            # The step may cut the split itself. A run without shared rows is never traced.
-            is_comparable = not self._in_training.rows.isdisjoint(hashes)
-            if is_comparable and self._traced < _TRACED_VALIDATION_BATCHES:
-                self._trace(batch, hashes)
-
-    def _trace(self, batch: EvaluationBatch, hashes: list[int]) -> None:
-        self.close()
+        if rows is None or rows.validation_rows >= _VALIDATION_ROWS:
+            return None
+        hashes = row_hashes(batch.data)
+        rows.validation_rows += len(hashes)
+        rows.shared_rows += sum(row in self._rows for row in hashes)
+        # The step may cut the split itself. A run without shared rows is never traced.
+        if self._in_training.rows.isdisjoint(hashes) or self._traced >= _TRACED_VALIDATION_BATCHES:
+            return None
         self._traced += 1
-        self._sampled = hashes, shared_length(batch.data) or 0
-        interests = [(self, Interest(lineage=True))]
-        forward = ForwardPass(self.fit.names, batch.data, interests, self._errors.__setitem__)
-        self._forward = self._exit.enter_context(forward)
+        self._evaluated = hashes, shared_length(batch.data) or 0
+        return Interest(lineage=True)
 
-    def end_evaluation_batch(self, batch: EvaluationBatch) -> None:
-        forward = self._forward
-        self.close()
-        if self._errors:
-            raise self._errors[self]
-        if forward is not None:
-            self._in_validation.add(forward.lineage, *self._sampled)
-
-    def close(self) -> None:
-        self._forward = None
-        self._exit.close()
+    def end_evaluation_forward(self, forward: ForwardPass, batch: EvaluationBatch) -> None:
+        self._in_validation.add(forward.lineage, *self._evaluated)
 
     def end_evaluation(self, evaluation: Evaluation) -> None:
         rows = self._validation

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from math import isfinite, sqrt
 
 from lightning_nndebug.backends.capability import Capability
-from lightning_nndebug.checks.loss.learning import Learning
+from lightning_nndebug.checks.loss.learning import Learning, has_run_its_course
 from lightning_nndebug.checks.loss.rules import Objective, Targets
 from lightning_nndebug.checks.parameters.rules import Graph
 from lightning_nndebug.core.cadence import OPENING_STEPS
@@ -119,7 +119,7 @@ def constant_target(run: Run, objective: Objective, targets: Targets) -> Finding
     if targets.batches < OPENING_STEPS:
         return None
     epoch, samples = run.plan.steps_per_epoch, targets.batches * (run.plan.batch_size or 1)
-    has_seen_all = run.finished or (run.epochs and epoch and targets.batches >= epoch)
+    has_seen_all = has_run_its_course(run) or (run.epochs and epoch and targets.batches >= epoch)
     is_earned = has_seen_all or samples >= _SAMPLES_WITHOUT_A_RARE_CLASS
     severity: Severity = "warning" if is_earned else "info"
     if not targets.elements:

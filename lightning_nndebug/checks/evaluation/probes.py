@@ -3,7 +3,6 @@
 import re
 from collections import Counter
 from collections.abc import Mapping
-from contextlib import ExitStack
 from math import isfinite
 from typing import Any
 
@@ -20,7 +19,7 @@ from lightning_nndebug.checks.parameters.graph import DROPOUT_FUNCTIONS, dropout
 from lightning_nndebug.core.events import Evaluation, EvaluationBatch
 from lightning_nndebug.core.fit import Fit
 from lightning_nndebug.core.forward import ForwardPass
-from lightning_nndebug.core.model import Names, acts_in_training_only
+from lightning_nndebug.core.model import acts_in_training_only
 from lightning_nndebug.core.probe import Interest, Probe
 from lightning_nndebug.names import owner
 
@@ -90,18 +89,12 @@ class ValidationModeProbe(Probe):
 
     def __init__(self, fit: Fit) -> None:
         super().__init__(fit)
-        self._exit = ExitStack()
         self._active: dict[str, None] = {}
         self._draws: Counter[tuple[str | None, str | None]] = Counter()
-        self._forward: ForwardPass | None = None
-        # An error is raised after the batch, since at once it would be raised in the user's step.
-        self._errors: dict[Probe, Exception] = {}
 
-    def begin_evaluation_batch(self, batch: EvaluationBatch) -> None:
-        if self._forward is None:
-            interests = [(self, Interest(functions=DROPOUT_FUNCTIONS | _MASK_FUNCTIONS))]
-            forward = ForwardPass(Names(self.fit.model), None, interests, self._errors.__setitem__)
-            self._forward = self._exit.enter_context(forward)
+    def evaluation_interest(self, batch: EvaluationBatch) -> Interest | None:
+        is_first = ValidationMode not in self.facts.measured
+        return Interest(functions=DROPOUT_FUNCTIONS | _MASK_FUNCTIONS) if is_first else None
 
     def on_function(
         self, forward: ForwardPass, name: str, args: Any, kwargs: Any, result: Any
@@ -114,18 +107,13 @@ class ValidationModeProbe(Probe):
             self._active[forward.where or ""] = None
             self._draws[forward.where, fingerprint(args[:1])] += 1
 
-    def end_evaluation_batch(self, batch: EvaluationBatch) -> None:
-        if self._forward is None or ValidationMode in self.facts.measured:
-            return
-        self.close()
-        if self._errors:
-            raise self._errors[self]
+    def end_evaluation_forward(self, forward: ForwardPass, batch: EvaluationBatch) -> None:
         for name, module in self.fit.modules.items():
             if module.training and acts_in_training_only(module):
                 self._active[name] = None
         # Several draws for one input are Monte Carlo dropout, which does not excuse BatchNorm.
         is_sampling = max(self._draws.values(), default=0) > 2
-        is_sampling |= self._forward.ran_compiled  # Which hides the draws.
+        is_sampling |= forward.ran_compiled  # Which hides the draws.
         active = [
             name
             for name in self._active
@@ -139,6 +127,3 @@ class ValidationModeProbe(Probe):
         layer, parent = (self.fit.modules.get(each) for each in (name, owner(name)))
         is_layer = layer is not None and layer.training and acts_in_training_only(layer)
         return is_layer and parent is not None and not parent.training
-
-    def close(self) -> None:
-        self._exit.close()

@@ -7,6 +7,7 @@ from math import isnan
 
 from lightning_nndebug.backends.capability import Capability
 from lightning_nndebug.checks.gradients.rules import Gradients
+from lightning_nndebug.checks.loss.learning import has_run_its_course
 from lightning_nndebug.checks.parameters.rules import Graph, InitialWeights, Weights, Wiring
 from lightning_nndebug.core.facts import Fact
 from lightning_nndebug.core.rule import rule
@@ -207,7 +208,7 @@ def _unused(
     # on. One that never ran is a spare part.
     ran = sum(parameters[name].size for name in names if owner(name) in graph.order) / total
     is_zero = not all(gradients.absent[name].is_none for name in names)
-    severity: Severity = "warning" if run.finished and ran > _MOST else "info"
+    severity: Severity = "warning" if has_run_its_course(run) and ran > _MOST else "info"
     if share > _LARGE_SHARE and is_zero:
         return replace(_zero(names), severity=severity)
     return Finding(

@@ -58,6 +58,11 @@ def patience(run: Run, is_over: bool) -> int:
     return min(max(least, int(share * planned_steps(run))), most)
 
 
+def has_run_its_course(run: Run) -> bool:
+    """Whether the fit is over, and was not stopped so early that a later phase may be missing."""
+    return run.finished and run.age >= _SHARE_ONCE_OVER * planned_steps(run)
+
+
 def is_past_doubt(run: Run, track: Track) -> bool:
     """For a verdict that rests on the curve alone, which the run may disprove up to its end."""
     if run.finished:

@@ -30,7 +30,7 @@ _WATCH_CONSTANT_STEPS = 2000
 _BY_HAND = "mse_loss", "l1_loss"
 
 
-def _only_loss(forward: ForwardPass) -> float | None:
+def only_loss(forward: ForwardPass) -> float | None:
     """The training loss, if there is one and this rank holds its value."""
     loss = whole_values(forward.losses[0]) if len(forward.losses) == 1 else None
     return None if loss is None else loss.item() * forward.loss_factor
@@ -43,7 +43,7 @@ def _leaf_values(leaves: list[Tensor], position: int) -> Tensor | None:
 
 def main_criterion(forward: ForwardPass, sign: int = 1) -> Criterion | None:
     """The loss function that makes up the training loss, apart from small extra terms."""
-    loss = _only_loss(forward)
+    loss = only_loss(forward)
     if loss is None:
         return None
     candidates, by_hand = forward.lineage.criteria, forward.lineage.difference
@@ -190,7 +190,7 @@ class ObjectiveProbe(Probe):
     def _assume_uniform_guess(self, forward: ForwardPass) -> None:
         """A cross-entropy written by hand shows by starting at the log of the head's width."""
         width = getattr(forward.layer and forward.layer[1], "out_features", 0)
-        loss = _only_loss(forward) if width > 2 and not forward.lineage.criteria else None
+        loss = only_loss(forward) if width > 2 and not forward.lineage.criteria else None
         if loss is not None and abs(loss / log(width) - 1) < 0.05:
             self.facts.put(Baseline(log(width)))
 

@@ -1,11 +1,11 @@
 """The rule on learning-rate schedules."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
 from lightning_nndebug.backends.capability import Capability
+from lightning_nndebug.checks.evaluation.names import better_when
 from lightning_nndebug.checks.loss.learning import Learning, trend
 from lightning_nndebug.checks.optimizer.rates import (
     NEGLIGIBLE_SHARE,
@@ -19,14 +19,6 @@ from lightning_nndebug.core.rule import rule
 from lightning_nndebug.core.run import Run, last
 from lightning_nndebug.finding import Finding
 
-_LOWER_IS_BETTER = {
-    "loss", "err", "error", "mse", "rmse", "mae", "mape", "smape",
-    "nll", "ppl", "perplexity", "wer", "cer",
-}  # fmt: skip
-_HIGHER_IS_BETTER = {
-    "acc", "accuracy", "f1", "auc", "auroc", "iou", "miou", "dice", "precision", "recall",
-    "map", "r2", "psnr", "ssim", "bleu", "reward",
-}  # fmt: skip
 # The most that fit into the opening steps, so that a rate of zero is told within them.
 STEPS_AT_ZERO = 8
 # Calls over those that the loop makes. Stepping it by hand as well doubles them at the least.
@@ -242,19 +234,15 @@ def _used(run: Run, schedule: Schedule) -> Course | None:
 
 
 def _wrong_mode(learning: Learning, schedule: Schedule) -> Fault | None:
-    words = set(re.findall("[a-z0-9]+", (schedule.monitor or "").lower()))
-    # A dice loss is a loss.
-    lower = bool(words & _LOWER_IS_BETTER)
-    higher = bool(words & _HIGHER_IS_BETTER) and "loss" not in words
-    is_named = lower != higher and not words & {"neg", "negative"}
+    wanted = better_when(schedule.monitor or "")
+    is_named = wanted is not None
     if not is_named:
         progress = learning.progress if len(schedule.monitored) >= _VALUES_FOR_A_TREND else None
         # While the model improves, the metric moves the way that is better, unless it overfits.
         direction = trend(schedule.monitored) if progress and progress.fall > _CLEAR_FALL else 0
         if abs(direction) <= _STEADY:
             return None
-        lower = direction < 0
-    wanted = "min" if lower else "max"
+        wanted = "min" if direction < 0 else "max"
     if wanted == schedule.mode:
         return None
     what = f'has mode="{schedule.mode}" on {schedule.monitor}'

@@ -7,7 +7,7 @@ import numpy as np
 from lightning_nndebug.backends.capability import Capability
 from lightning_nndebug.checks.gradients.flow import GradientFlow
 from lightning_nndebug.checks.gradients.rules import Gradients
-from lightning_nndebug.checks.loss.learning import Learning
+from lightning_nndebug.checks.loss.learning import Learning, has_run_its_course
 from lightning_nndebug.checks.optimizer.schedule import STEPS_AT_ZERO, Schedules, is_last_epoch
 from lightning_nndebug.checks.parameters.rules import Weights, Wiring
 from lightning_nndebug.core.rule import rule
@@ -120,7 +120,7 @@ def _never_stepped(
         )
         if not track.count and waiting:
             # Beside another, it may be one for a later phase.
-            doubt: Severity = "warning" if run.finished else "info"
+            doubt: Severity = "warning" if has_run_its_course(run) else "info"
             return Finding(
                 severity=doubt if any(other.count for other in run.tracks) else "error",
                 where=place(waiting),
@@ -215,7 +215,7 @@ def _unmoved(
     ):
         return None
     # A part may be waiting for its phase, which the run can disprove until it ends.
-    was_left_out = run.finished and weights.rate_is_zero[stuck].any()
+    was_left_out = has_run_its_course(run) and weights.rate_is_zero[stuck].any()
     doubt: Severity = "warning" if stopped_late or was_left_out or learning.stuck else "info"
     what = "have stopped changing" if stopped_late else f"did not change in {run.age} steps"
     return Finding(

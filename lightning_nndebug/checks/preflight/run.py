@@ -12,9 +12,11 @@ from lightning_nndebug.checks.preflight.future import find_future_leak
 from lightning_nndebug.checks.preflight.mixing import find_batch_mixing
 from lightning_nndebug.checks.preflight.overfit import OverfitTest
 from lightning_nndebug.checks.preflight.perturb import Experiment, find_forgotten_start
+from lightning_nndebug.checks.preflight.pooling import find_deaf_rows
 from lightning_nndebug.checks.preflight.probes import FirstStepProbe
 from lightning_nndebug.checks.preflight.rehearsal import UNTRAINED_PART
 from lightning_nndebug.checks.preflight.rules import EXPERIMENTS, BatchMixing, FutureLeak, Overfit
+from lightning_nndebug.checks.tokens.rules import Pooling
 from lightning_nndebug.core.diagnosis import fold
 from lightning_nndebug.core.facts import Fact, Facts
 from lightning_nndebug.core.fit import Fit
@@ -76,6 +78,7 @@ def _experiment(
         trial = Experiment(fit, replay)
         measure(FutureLeak, lambda: FutureLeak(find_future_leak(trial)))
         measure(ForgottenStart, lambda: ForgottenStart(find_forgotten_start(trial)))
+        measure(Pooling, lambda: find_deaf_rows(trial))
         measure(BatchMixing, lambda: BatchMixing(find_batch_mixing(trial)))
 
     def measure(kind: type[Fact], work: Callable[[], Fact]) -> None:

@@ -30,6 +30,8 @@ _SWINGING_STEPS = 50
 # Noise turns on two steps in three.
 _TURNING_SHARE = 0.9
 _LARGE_SWING = 0.2
+_EQUAL_STEPS = 20
+_ROUNDING = 1e-4  # A policy's loss is zero by design where the advantages are centred.
 
 
 def _has_new_objective(gradients: Gradients) -> bool:
@@ -191,3 +193,36 @@ def labels_unrelated(
         evidence={**loss.evidence, "best_validation_loss": best},
         derived=True,
     )
+
+
+@rule(
+    "loss-constant", "loss", "fact", needs=(Run,), min_steps=_EQUAL_STEPS, harms=False,
+    requires=Capability.LOSS,
+)  # fmt: skip
+def loss_constant(run: Run) -> Finding | None:
+    """The loss has the very same value on every step, although it has a gradient.
+
+    Evidence:
+        Twenty losses in a row are equal to the last bit, and not near zero, while their gradients
+        differ and the learning rate is not rising. A model that is compared with itself does that.
+
+    Fix:
+        Give a reference, a teacher or a target its own frozen copy of the weights.
+
+    False alarms:
+        A surrogate whose value is constant by design, and updates too small to show in 16 bits.
+    """
+    for track in run.tracks:
+        steps = last(track.typical, _EQUAL_STEPS)
+        if len(steps) < _EQUAL_STEPS or not 0 < steps[-1].rate <= steps[0].rate:
+            continue
+        value, is_driven = steps[0].loss, len({step.norm for step in steps}) == len(steps)
+        if is_driven and abs(value) > _ROUNDING and all(step.loss == value for step in steps):
+            return Finding(
+                message=f"The loss was exactly {value:.6g} on {len(steps)} steps in a row, each "
+                "with another gradient. Both sides of a difference may be the same model's output.",
+                fix="Give the reference, teacher or target its own frozen copy of the weights.",
+                evidence={"loss": value},
+                derived=True,
+            )
+    return None

@@ -16,6 +16,7 @@ from lightning_nndebug.core.rule import rule
 from lightning_nndebug.finding import MOST_LISTED, Finding
 from lightning_nndebug.names import counted, place, some
 
+_MOST_RANKS = 64  # Whose losses go into the evidence.
 _SAME_SEED = "Build it from the same seed on every rank, or broadcast it from rank 0."
 
 
@@ -259,7 +260,7 @@ def rank_loss(replicas: Replicas, found: FixedBatch) -> Finding | None:
         f"{found.losses[0]:.5g} on rank 0 and {found.losses[odd]:.5g} on rank {odd}. {cause}",
         fix=fix,
         evidence={
-            "losses": found.losses[:64],
+            "losses": found.losses[:_MOST_RANKS],
             "cause": found.cause,
             "tensors": found.names[:MOST_LISTED],
         },

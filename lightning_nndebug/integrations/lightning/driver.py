@@ -232,7 +232,7 @@ class Driver(AnyCallback):
     @contained
     def _build_for_evaluation(self, trainer: Any) -> None:
         fit = Fit(trainer.lightning_module, [])
-        fit.trains, fit.run.step = False, private.logger_step(trainer)
+        fit.trains, fit.evaluates, fit.run.step = False, True, private.logger_step(trainer)
         sinks = console_only(trainer.is_global_zero, summarises=False)
         self._monitor = self.boundary.monitor = Monitor(fit, self.checks, RULES, sinks)
         self._load(trainer, {})
@@ -254,7 +254,9 @@ class Driver(AnyCallback):
     def _end_evaluation(self, trainer: Any) -> None:
         is_seen = self._sees_logged and not trainer.sanity_checking
         logged = private.evaluation_metrics(trainer) if is_seen else {}
-        self._monitor.end_evaluation(Evaluation(stage_of(trainer), logged))
+        given = trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders
+        loaders = list(given) if isinstance(given, list | tuple) else [given]
+        self._monitor.end_evaluation(Evaluation(stage_of(trainer), logged, loaders))
 
     on_test_start, on_test_end = on_validation_start, on_validation_end
     on_test_batch_start, on_test_batch_end = on_validation_batch_start, on_validation_batch_end

@@ -47,6 +47,7 @@ class TrainerFit(Fit):
         backend = backend_for(trainer.model, trainer.optimizers, scaler, trainer.world_size > 1)
         super().__init__(module, trainer.optimizers, backend)
         self.several_passes = not module.automatic_optimization
+        self.evaluates = trainer.enable_validation
         self.log_every_n_steps = trainer.log_every_n_steps if trainer.loggers else 0
         self.read_accumulation()
         if not trainer.barebones:
@@ -108,6 +109,13 @@ class TrainerFit(Fit):
         return [
             (each.scheduler, "manual" if by_hand else each.interval, each.frequency, each.monitor)
             for each in self.trainer.lr_scheduler_configs
+        ]
+
+    def choosers(self) -> list[tuple[str, str, str]]:
+        return [
+            (type(each).__name__, each.monitor, each.mode)
+            for each in self.trainer.callbacks
+            if is_named(each, "ModelCheckpoint", "EarlyStopping") and each.monitor
         ]
 
     def loader(self) -> Any:

@@ -14,6 +14,8 @@ from lightning_nndebug.output.record_reader import RecordedRun
 
 State = Literal["passed", "failed", "not checked"]
 NOT_ASKED = "not among this fit's checks"
+# By rung, the callback that brings no rule to a fit without tokens, or without validation.
+_IDLE_UNLESS_NEEDED = {"tokens": "TokenCheck", "evaluation": "EvalCheck"}
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,8 @@ def judge(run: RecordedRun) -> Verdict:
             f"in the {counted(summary.steps, 'step')} on record"
         )
     completed = run.end is not None and summary.error is None
-    ladder = [_rung(name, run, summary) for name in RUNGS]
+    rungs = (_rung(name, run, summary) for name in RUNGS)
+    ladder = [rung for rung in rungs if rung.passed or rung.failed or rung.not_checked]
     if summary.alarms:
         return Verdict("failed", headline, completed, summary, ladder)
     passed = completed and summary.steps > 0 and any(rung.passed for rung in ladder)
@@ -69,10 +72,10 @@ def _applies(rule: Rule, run: RecordedRun, summary: Summary) -> bool:
     """False for a rule that no choice of callbacks would have brought to this fit."""
     if rule in RANK_RULES:
         return run.settings.get("world_size") != 1
+    is_known = rule.id in summary.checked or rule.id in summary.not_checked
     if rule in LOOP_RULES:  # ``watch`` adds them itself, to a loop that has a loss scaler.
-        is_known = rule.id in summary.checked or rule.id in summary.not_checked
         return is_known and run.settings.get("strategy") == "watch"
-    return True
+    return is_known or _IDLE_UNLESS_NEEDED.get(rule.rung) not in run.settings.get("checks", ())
 
 
 def _rung(name: str, run: RecordedRun, summary: Summary) -> Rung:

@@ -49,7 +49,7 @@ class Cut(Net):
 
 def raw_inputs(ranks=(0, 1)):
     x, y = rank_data(dist.get_rank(), 24)
-    return loader(x * 255 if dist.get_rank() in ranks else x, y)
+    return loader(x * 5000 if dist.get_rank() in ranks else x, y)
 
 
 FAULTS = {

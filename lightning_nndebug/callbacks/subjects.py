@@ -1,0 +1,84 @@
+"""The callbacks for what surrounds the optimization: scores, tokens and stored weights."""
+
+from collections.abc import Sequence
+from math import prod
+
+from torch import nn
+
+from lightning_nndebug.callbacks.base import DebugCallback
+from lightning_nndebug.checks.copies.rules import COPY_RULES
+from lightning_nndebug.checks.scores.rules import (
+    class_numbering,
+    monitor_direction,
+    rows_dropped,
+    stale_metric,
+    wrong_score,
+)
+from lightning_nndebug.checks.splits.rules import (
+    validation_changes,
+    validation_constant,
+    validation_scale,
+)
+from lightning_nndebug.checks.tokens.rules import TOKEN_RULES, Supervision
+from lightning_nndebug.core.fit import Fit
+from lightning_nndebug.core.monitor import Monitor
+from lightning_nndebug.core.rule import Rule
+
+
+class EvalCheck(DebugCallback):
+    """Give a second opinion on what validation logs. Idle in a fit without validation.
+
+    Reports ``wrong-score``, ``stale-metric`` and ``rows-dropped``, also in ``validate`` and
+    ``test``. In a fit, also ``monitor-direction``, ``class-numbering``, ``validation-scale``,
+    ``validation-changes`` and ``validation-constant``.
+
+    Example:
+        >>> Trainer(callbacks=[EvalCheck()]).test(model, loader)
+    """
+
+    rules = (
+        wrong_score, stale_metric, rows_dropped, monitor_direction, class_numbering,
+        validation_scale, validation_changes, validation_constant,
+    )  # fmt: skip
+
+    def rules_in(self, fit: Fit) -> Sequence[Rule]:
+        return super().rules_in(fit) if fit.evaluates else ()
+
+
+class TokenCheck(DebugCallback):
+    """Check a sequence model's labels and padding. Idle in a model without ``nn.Embedding``.
+
+    The summary gives the share of supervised tokens and of trainable weights.
+
+    Reports ``label-shift``, ``padding-mask``, ``padding-in-loss``, ``end-token``,
+    ``rows-without-labels``, ``frozen-tokens``, ``doubled-start`` and ``token-averaging``.
+    """
+
+    rules = TOKEN_RULES
+
+    def rules_in(self, fit: Fit) -> Sequence[Rule]:
+        embeds = any(isinstance(module, nn.Embedding) for module in fit.modules.values())
+        return super().rules_in(fit) if embeds else ()
+
+    def conclude(self, monitor: Monitor) -> list[str]:
+        fit, seen = monitor.fit, monitor.facts[Supervision]
+        if not seen.positions:
+            return []
+        sizes = [(prod(fit.shape(p)), p.requires_grad) for p in fit.parameters.values()]
+        trainable = sum(size for size, trains in sizes if trains) / sum(size for size, _ in sizes)
+        share = seen.labels / seen.positions
+        return [
+            f"{share:.0%} of the first tokens had a label; {trainable:.1%} of the weights train."
+        ]
+
+
+class CheckpointCheck(DebugCallback):
+    """Check that weights stay, follow or are stored as they are meant to.
+
+    Puts a few hashes into each checkpoint, to compare when a fit resumes from it.
+
+    Reports ``lost-state``, ``copy-out-of-step``, ``freeze-without-effect`` and
+    ``frozen-statistics``.
+    """
+
+    rules = COPY_RULES

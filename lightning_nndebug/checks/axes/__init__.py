@@ -1,0 +1,1 @@
+"""Operations along the wrong axis."""

@@ -1,0 +1,1 @@
+"""Frozen parts, second copies of the weights, and checkpoints."""

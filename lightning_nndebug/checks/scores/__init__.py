@@ -1,0 +1,1 @@
+"""A second opinion on what the user logs in an evaluation."""

@@ -1,0 +1,1 @@
+"""Validation that is not like training."""

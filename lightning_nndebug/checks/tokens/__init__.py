@@ -1,0 +1,1 @@
+"""Token ids, their labels and their padding."""
