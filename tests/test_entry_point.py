@@ -87,7 +87,8 @@ def test_a_script_that_never_imports_us_under_both_import_names():
     )
 
     assert done.returncode == 0, done.stderr
-    off, on = done.stdout.split("loaded: lightning_nndebug lightning_nndebug.entry_point\n")
+    off, loaded, on = re.split(r"loaded: (.*)\n", done.stdout)
+    assert not re.search("checks|callbacks|core|output", loaded)
     assert "nndebug:" not in off
     assert on.count("nndebug: warning [not-in-optimizer] in first") == 2
 

@@ -47,7 +47,8 @@ def test_a_notebook_is_stored_without_outputs_and_its_links_hold(path):
 def test_the_tour(monkeypatch, tmp_path):
     cells = run("1-tour.ipynb", monkeypatch)
 
-    assert alarms_per_fit(cells) == [[], ["dead-units"], []]
+    assert alarms_per_fit(cells) == [[], [], []]
+    assert any("('dead-units', 'info'" in " ".join(cell.split()) for cell in cells)
     assert (tmp_path / cells[-1].splitlines()[-1]).is_file()
 
 

@@ -104,8 +104,8 @@ class _Observer:
     def _look(self, trainer: Any) -> list[Alarm]:
         if not self._is_watched:
             return []
-        if all(callback.state_key != "lightning_nndebug" for callback in trainer.callbacks):
-            return []  # Lightning's search for a learning rate sets the callbacks aside.
+        if any(type(each).__name__ == "_LRCallback" for each in trainer.callbacks):
+            return []  # Lightning's search for a learning rate sets the other callbacks aside.
         standing = list(_alarms(importlib.import_module("lightning_nndebug").findings(trainer)))
         for alarm in standing:
             if self._known.setdefault((alarm.rule, alarm.where, alarm.severity), alarm) is alarm:

@@ -1,6 +1,7 @@
 """A value that a rule advises must improve the runs that it is advised for."""
 
 import re
+from math import inf, isnan
 
 import lightning as L
 import pytest
@@ -9,7 +10,7 @@ import torch.nn.functional as F
 
 import lightning_nndebug as nnd
 import scorecard
-from scorecard.harm import clearly_above, held_out_loss
+from scorecard.harm import held_out_loss
 from scorecard.scoring import diagnose
 from tests.support import Classifier, alarms, blobs, fit, mlp
 
@@ -43,7 +44,7 @@ def test_the_advised_learning_rate_lowers_the_held_out_loss(case):
     before = held_out_loss(case.build(0))
     after = held_out_loss(case.build(0), callbacks=[following])
 
-    assert clearly_above(before, after), (before, after, finding.fix)
+    assert after < 0.95 * (inf if isnan(before) else before), finding.fix
 
 
 def test_the_advised_clipping_limit_lowers_the_loss():

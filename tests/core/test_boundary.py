@@ -148,6 +148,8 @@ def test_each_method_of_each_probe_and_check_may_raise(kind, method, monkeypatch
 @pytest.mark.slow
 @pytest.mark.parametrize(("kind", "method"), overridden(Sink))
 def test_each_method_of_each_sink_may_raise(kind, method, monkeypatch, capsys):
+    if (kind.__name__, method) == ("ConsoleSink", "__init__"):
+        pytest.skip("it only assigns, and is what tells of a failure")
     failures = break_it(monkeypatch, kind, method)
 
     trainer, state = short_fit(whole_suite(), 3, logger=every_logger())

@@ -52,6 +52,6 @@ def loudness(shape=(-1, 1)):
 
 HEALTHY = {"language": language, "loudness": loudness}
 PLANTED = {
-    "language_unshifted": (("target-leak",), partial(language, is_shifted=False)),
+    "language_unshifted": (("target-leak", "future-leak"), partial(language, is_shifted=False)),
     "loudness_flat_targets": (("loss-broadcast",), partial(loudness, shape=(-1,))),
 }

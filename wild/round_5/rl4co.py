@@ -43,7 +43,7 @@ def route(method, problem, seed, batch_size=32, steps=40, lr=1e-3, **settings):
 attention = partial(route, AttentionModel, TSPEnv, 0)
 
 HEALTHY = {
-    "attention": attention,
+    "attention": partial(attention, baseline="mean"),
     "vehicles": partial(route, AttentionModel, CVRPEnv, 1, baseline="exponential"),
     "pomo": partial(route, POMO, TSPEnv, 2, batch_size=16),
     "symmetric": partial(route, SymNCO, TSPEnv, 3, batch_size=16),
@@ -51,4 +51,8 @@ HEALTHY = {
         route, AMPPO, TSPEnv, 4, steps=34, mini_batch_size=32, critic_kwargs={"embed_dim": 32}
     ),
 }
-PLANTED = {"attention_high_rate": (("lr-too-high",), partial(attention, lr=1.0))}
+PLANTED = {
+    # The rollout baseline calls eval() on the policy after the first epoch, and never train().
+    "attention_as_published": (("eval-mode",), attention),
+    "attention_high_rate": (("lr-too-high",), partial(attention, lr=1.0, baseline="mean")),
+}

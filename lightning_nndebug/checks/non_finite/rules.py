@@ -185,7 +185,9 @@ def _follows_divergence(track: Track, bad: BadStep) -> bool:
     if not before or not track.first or bad.evidence.get("stage") == "input":
         return False
     first = track.first[0]
-    return any(
+    # The very first updates may leave no finite step to show it.
+    is_at_once = len(before) <= _LAST_FEW and bad.loss is not None and not isfinite(bad.loss)
+    return (is_at_once and failures_in_a_row(track) > 1) or any(
         step.norm > _BLOWN_UP * max(first.norm, 1.0) or step.loss > _RISEN * abs(first.loss) > 0
         for step in before[-_LAST_FEW:]
     )

@@ -41,7 +41,7 @@ _BRISK = 0.005
 _LEAST_TUNING = 0.01  # The share by which a whole fine-tune should lower one batch's loss.
 # A run that learns from scratch moves its matrices by the first share of their size. Under the
 # second, the learning rate is what held it back.
-_ENOUGH_TRAVEL = 0.25
+_ENOUGH_TRAVEL = 0.5
 _TOO_LITTLE_TRAVEL = 0.1
 _UPPER_QUARTILE = 0.75
 _LONGEST_FORECAST = 10.0  # Times the steps so far.
@@ -65,7 +65,8 @@ def _largest_update(run: Run, weights: Weights, ratios: UpdateRatios, loss: Prog
             if has_learned and end > steps[0].step + OPENING_STEPS and is_level:
                 return 0.0  # This rate has been shown to work.
             break
-    sizes = [ratio for step, ratio in ratios.by_step if step < end]
+    # An adaptive optimizer bounds the update, whatever the batch.
+    sizes = [ratio for step, ratio in ratios.by_step if step < end or loss.track.adaptive]
     if not loss.track.adaptive and not run.plan.clips_otherwise:
         # Under SGD the norm gives the size of every update, also between samples.
         cap = run.plan.clip_norm or inf
@@ -133,7 +134,8 @@ def lr_too_high(
     # Such a rate makes the loss too noisy to prove much, but the pre-flight is an experiment.
     has_failed = loss.had_its_chance and not loss.is_learning and loss.by_curve.mean < 0
     has_failed = has_failed or loss.is_stuck or nans.first_bad_step is not None
-    has_failed |= ratio > limits.max_update_ratio and loss.will_gain_under(PLAIN_GAIN)
+    gains_little = loss.will_gain_under(PLAIN_GAIN) or loss.by_replay.high < LEAST_GAIN
+    has_failed |= ratio > limits.max_update_ratio and loss.had_its_chance and gains_little
     if harm is None and has_failed and trial and trial.needed_lower_rate:
         harm = f"{loss}, and the pre-flight could train only at a lower learning rate"
     may_collapse = loss.is_stuck and ratio > _FRAGILE * limits.max_update_ratio

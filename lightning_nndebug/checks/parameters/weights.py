@@ -63,8 +63,8 @@ class _Group:
         self.changed, self.stopped, self.driven = np.zeros((3, len(names)), bool)
         self.rate_is_zero = np.zeros(len(names), bool)
         self.updates_seen, self.undone = np.zeros((2, len(names)), int)
-        self.update = self.travel = self.moved_share = self.update_share = np.zeros(len(names))
-        self.mobile_share = np.ones(len(names))
+        self.update = self.travel = self.moved_share = np.zeros(len(names))
+        self.mobile_share = self.update_share = np.ones(len(names))
         self._is_narrow = any(view.element_size() < 4 for view in self._views)
         self.largest_change = 0.0
 
