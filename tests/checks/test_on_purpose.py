@@ -163,3 +163,14 @@ def test_samples_may_meet_within_a_solvers_tolerance(share, found):
     trainer = fit(Solved(mlp(norm=False)), None, [nnd.OverfitBatchSanity(on_failure="warn")])
 
     assert rules(trainer) == found
+
+
+def test_an_adapter_at_zero_is_not_blamed_for_a_gradient_that_something_else_stops():
+    class Gated(Classifier):
+        def forward(self, x):
+            return self.net["head"](x + 0 * self.net["up"](self.net["down"](x)))
+
+    layers = {"down": nn.Linear(8, 2), "up": nn.Linear(2, 8, bias=False), "head": nn.Linear(8, 3)}
+    nn.init.zeros_(layers["up"].weight)
+
+    assert rules(fit(Gated(nn.ModuleDict(layers)), None, [nnd.ModelCheck()], max_steps=12)) == []

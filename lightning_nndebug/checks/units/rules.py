@@ -277,11 +277,15 @@ def symmetric_init(
     """
     matrices, order, hidden = wiring.matrices, graph.order, graph.hidden
     last = max(order.keys() & map(owner, matrices), key=order.__getitem__, default=None)
+    in_order = sorted((n for n in matrices if owner(n) in order), key=lambda n: order[owner(n)])
 
     def is_held_by_symmetry(name: str) -> bool:
-        """Zeros give each other a gradient of zero. Any other idle table is merely unused."""
-        is_layer = initial.uniform[name].rows_are_units or matrices.keys() <= initial.uniform.keys()
-        return is_layer and not gradients.absent[name].is_none
+        """Zeros in the next layer give a gradient of zero. Otherwise something else does."""
+        if initial.uniform[name].rows_are_units:
+            others = in_order[in_order.index(name) + 1 :][:1] if name in in_order else []
+        else:
+            others = list(matrices)
+        return not gradients.absent[name].is_none and set(others) <= initial.uniform.keys()
 
     alike = [
         name
