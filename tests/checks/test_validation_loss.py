@@ -101,7 +101,7 @@ def test_a_skipped_step_does_not_explain_it():
 
     trainer = validate(logs(), held_out(True), [nnd.NonFiniteGuard()], loader(x, y))
 
-    assert rules(trainer) == [RULE, "non-finite"]
+    assert rules(trainer) == ["non-finite", RULE]
 
 
 @pytest.mark.parametrize(

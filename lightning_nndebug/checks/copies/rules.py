@@ -61,6 +61,8 @@ class Stored(Fact):
         restarted: Schedulers that had been stepped then, and have not now.
     """
 
+    missing = "no checkpoint was written or loaded"
+
     unsaved: list[str] = field(default_factory=list)
     lost: list[str] = field(default_factory=list)
     lost_moments: list[str] = field(default_factory=list)

@@ -9,7 +9,7 @@ from torch.nn.parameter import is_lazy
 
 from lightning_nndebug.backends.batch import fingerprint, thin
 from lightning_nndebug.checks.copies.rules import Stored
-from lightning_nndebug.core.events import Batch, Load, Save
+from lightning_nndebug.core.events import Load, Save
 from lightning_nndebug.core.probe import Probe
 from lightning_nndebug.names import clean_name
 
@@ -45,9 +45,6 @@ class StoredProbe(Probe):
             "moments": [bool(getattr(each, "state", None)) for each in self.fit.optimizers],
             "schedules": [getattr(each, "last_epoch", 0) for each, *_ in self.fit.schedulers()],
         }
-
-    def begin_sample(self, batch: Batch) -> None:
-        self.facts.measured.add(Stored)
 
     def on_save(self, save: Save) -> dict[str, Any]:
         if save.checkpoint is None:

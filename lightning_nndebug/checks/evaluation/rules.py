@@ -151,6 +151,7 @@ def validation_not_finite(
         fix="Look for NaN in the validation data, for a batch in which every target is ignored, "
         "and at what differs in eval mode, such as BatchNorm's running statistics.",
         evidence={"losses": names[:MOST_LISTED]},
+        derived=severity == "error" and nans.first_bad_step is not None,  # It may share that cause.
     )
 
 
