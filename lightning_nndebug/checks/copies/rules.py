@@ -178,8 +178,9 @@ def lost_state(run: Run, stored: Stored) -> Finding | None:
         Check any override of ``state_dict``, and what runs after loading.
 
     False alarms:
-        Weights that are stored in a file of their own, and a warm start with a new schedule. What
-        the model's own ``on_save_checkpoint`` removes shows only on resuming.
+        Weights that are stored in a file of their own or swapped after loading, and a warm start
+        with a new schedule. What the model's own ``on_save_checkpoint`` removes shows only on
+        resuming.
     """
     evidence = {name: value[:MOST_LISTED] for name, value in vars(stored).items() if value}
     if names := run.not_ignored(stored.lost):
