@@ -7,13 +7,12 @@ from torch import nn
 
 from lightning_nndebug.callbacks.base import DebugCallback
 from lightning_nndebug.checks.copies.rules import COPY_RULES
-from lightning_nndebug.checks.scores.rules import (
-    class_numbering,
+from lightning_nndebug.checks.scores.bookkeeping import (
     monitor_direction,
     rows_dropped,
     stale_metric,
-    wrong_score,
 )
+from lightning_nndebug.checks.scores.rules import class_numbering, wrong_score
 from lightning_nndebug.checks.splits.rules import (
     validation_changes,
     validation_constant,

@@ -38,13 +38,12 @@ from lightning_nndebug.checks.progress.rules import (
 )
 from lightning_nndebug.checks.ranks.rules import RANK_RULES
 from lightning_nndebug.checks.resources.rules import data_wait, graph_retained
-from lightning_nndebug.checks.scores.rules import (
-    class_numbering,
+from lightning_nndebug.checks.scores.bookkeeping import (
     monitor_direction,
     rows_dropped,
     stale_metric,
-    wrong_score,
 )
+from lightning_nndebug.checks.scores.rules import class_numbering, wrong_score
 from lightning_nndebug.checks.splits.rules import (
     validation_changes,
     validation_constant,

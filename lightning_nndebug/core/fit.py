@@ -114,6 +114,10 @@ class Fit:
             [list(map(id, parameters)) for parameters in optimized],
         ]
 
+    def trained_ids(self) -> set[int]:
+        """The ``id`` of each trainable tensor that an optimizer holds."""
+        return {id(p) for group in self.optimized for p in group if p.requires_grad}
+
     def named_parameters(self) -> list[tuple[str, nn.Parameter]]:
         return list(self.model.named_parameters())
 

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable
+from functools import cache
 from typing import Any
 
 from torch import Tensor, nn
@@ -38,10 +39,6 @@ def _statistics(fit: Fit, root: str) -> dict[str, str | None]:
     layers = fit.modules[root].named_modules()
     norms = ((name, m) for name, m in layers if isinstance(m, BatchNorm) and m.track_running_stats)
     return {name: _hash(fit, [layer.running_mean]) for name, layer in norms}
-
-
-def _held(fit: Fit) -> set[int]:
-    return {id(p) for group in fit.optimized for p in group if p.requires_grad}
 
 
 class FreezeProbe(Probe):
@@ -82,7 +79,7 @@ class FreezeProbe(Probe):
         return found
 
     def _flags(self) -> dict[str, str]:
-        held, found = _held(self.fit), {}
+        held, found = self.fit.trained_ids(), {}
         things: dict[str, Any] = {**self.fit.modules, **self.fit.parameters}
         for name, thing in things.items():
             flags = [k for k, v in vars(thing).items() if v is False and _FLAG.fullmatch(k)]
@@ -114,7 +111,7 @@ class TwinProbe(Probe):
             self._look()
 
     def _find(self) -> None:
-        fit, held = self.fit, _held(self.fit)
+        fit, held = self.fit, self.fit.trained_ids()
         by_build: dict[Any, list[tuple[str, bool]]] = defaultdict(list)
         for name, module in fit.modules.items():
             if name and name.count(".") < _DEEPEST_TWIN:
@@ -122,13 +119,14 @@ class TwinProbe(Probe):
                 if any(len(fit.shape(p)) > 1 for p in weights):
                     is_trained = any(id(p) in held for p in weights)
                     by_build[tuple(map(fit.shape, weights))].append((name, is_trained))
+        weights_of = cache(lambda name: _weights(fit, fit.modules[name]))
         for alike in by_build.values():
             trained = [name for name, is_trained in alike if is_trained]
             for name in (name for name, is_trained in alike if trained and not is_trained):
                 if any(is_within(name, known) for known in self._twins):
                     continue
-                hashed = _weights(fit, fit.modules[name])
-                same = (n for n in trained if _weights(fit, fit.modules[n]) == hashed)
+                hashed = weights_of(name)
+                same = (n for n in trained if weights_of(n) == hashed)
                 if hashed and (original := next(same, None)):
                     self._twins[name] = Twin(original)
                     self._first[name] = hashed, _statistics(fit, name)
@@ -140,10 +138,9 @@ class TwinProbe(Probe):
             if name not in fit.modules or twin.original not in fit.modules:
                 continue
             weights, first = self._first[name]
-            twin.has_moved |= _weights(fit, fit.modules[name]) != weights
-            own, theirs = _statistics(fit, name), _statistics(fit, twin.original)
-            moved = dict(theirs.items() - self._first[twin.original][1].items())
-            is_stale = bool(moved) and own == first
+            twin.has_moved = twin.has_moved or _weights(fit, fit.modules[name]) != weights
+            own, theirs = _statistics(fit, name), self._first[twin.original][1].items()
+            is_stale = own == first and not _statistics(fit, twin.original).items() <= theirs
             twin.stale_statistics = [f"{name}.{layer}" for layer in own] if is_stale else []
             twin.has_run_in_eval_mode = name in self._ran
             self.facts.touch(Twins)

@@ -24,7 +24,7 @@ class StoredProbe(Probe):
 
     def _trained(self) -> dict[str, Tensor]:
         fit = self.fit
-        held = {id(p) for group in fit.optimized for p in group if p.requires_grad}
+        held = fit.trained_ids()
         return {
             name: p
             for name, p in fit.parameters.items()

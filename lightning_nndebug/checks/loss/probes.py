@@ -79,11 +79,15 @@ class ObjectiveProbe(Probe):
         self._objective, self._targets = self.facts[Objective], self.facts[Targets]
         self.wants_every_batch = True
 
+    @property
+    def _seems_constant(self) -> bool:
+        """Rare classes look constant at first, so such a verdict stays open to new evidence."""
+        return self._targets.same_share == 1 and self.run.age < _WATCH_CONSTANT_STEPS
+
     def on_batch(self, batch: Batch) -> None:
         """Ten batches are a rough sample. Targets that come straight from the batch cost little."""
         self._batches += 1
-        is_constant = self._targets.same_share == 1 and self.run.age < _WATCH_CONSTANT_STEPS
-        self.wants_every_batch = self._batches < _POOLED_BATCHES or is_constant
+        self.wants_every_batch = self._batches < _POOLED_BATCHES or self._seems_constant
         if self._source is None or self.in_opening:
             return
         position, criterion = self._source
@@ -97,10 +101,8 @@ class ObjectiveProbe(Probe):
                 self._estimate_baseline(criterion)
 
     def interest(self) -> Interest | None:
-        # Rare classes look constant at first, so such a verdict stays open to new evidence.
-        constant = self._targets.same_share == 1 and self.run.age < _WATCH_CONSTANT_STEPS
         reads_batches = self._source is not None and self.wants_every_batch
-        is_wanted = self.in_opening or (constant and not reads_batches)
+        is_wanted = self.in_opening or (self._seems_constant and not reads_batches)
         return Interest(lineage=True) if is_wanted else None
 
     def end_forward(self, forward: ForwardPass) -> None:

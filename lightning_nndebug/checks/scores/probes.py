@@ -14,7 +14,8 @@ from torchmetrics.wrappers.abstract import WrapperMetric
 from lightning_nndebug.backends import private
 from lightning_nndebug.backends.batch import first_float, named_tensors
 from lightning_nndebug.backends.values import whole_values
-from lightning_nndebug.checks.scores.rules import Choosers, Coverage, MetricStates, Scores, Stale
+from lightning_nndebug.checks.scores.bookkeeping import Choosers, Coverage, MetricStates, Stale
+from lightning_nndebug.checks.scores.rules import Scores
 from lightning_nndebug.checks.scores.tally import Layout, Tally, fits, only_layout
 from lightning_nndebug.core.cadence import evaluations
 from lightning_nndebug.core.events import Batch, Evaluation, EvaluationBatch

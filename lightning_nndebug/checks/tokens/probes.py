@@ -104,6 +104,7 @@ class TokenProbe(Probe):
         ids, batch = found
         padding = padding_of(ids, batch.items())
         self._read_inputs(ids, padding)
+        main = main_criterion(forward)
         for criterion in supervised(forward):
             if (arranged := _by_row(criterion, len(ids))) is None:
                 continue
@@ -111,8 +112,7 @@ class TokenProbe(Probe):
                 self._seen.shifts.add(shift)
             self.facts.touch(Supervision)
             # A loss that is left unreduced may be masked later.
-            is_mean = criterion is main_criterion(forward)
-            if is_mean or (criterion.is_sum and len(forward.lineage.criteria) == 1):
+            if criterion is main or (criterion.is_sum and len(forward.lineage.criteria) == 1):
                 self._read_labels(forward, criterion, *arranged)
                 if padding is not None and shift == 1:
                     self._read_endings(ids, padding, arranged[0][arranged[1]])
@@ -151,7 +151,9 @@ class TokenProbe(Probe):
         seen = self._seen
         is_whole = ~padding.real.all(1)  # A full row may have been cut off.
         seen.endings.update(ids.gather(1, padding.last[:, None])[is_whole, 0].tolist())
-        seen.pad_id, seen.stop_ids = padding.pad_id, seen.stop_ids or _stop_ids(self.fit.modules)
+        if seen.pad_id is None:
+            seen.stop_ids = _stop_ids(self.fit.modules)
+        seen.pad_id = padding.pad_id
         seen.targets |= {padding.pad_id, *seen.stop_ids}.intersection(targets.tolist())
 
     def _read_head(self, name: str, head: nn.Module, classes: int | None, ids: Tensor) -> None:

@@ -153,15 +153,10 @@ def _nearly_all(limit: float) -> float:
     return (1 + limit) / 2
 
 
-def severe_dead_fraction(limits: Thresholds) -> float:
-    """Beyond it, dead units count however they came about."""
-    return _nearly_all(limits.max_dead_fraction)
-
-
 def dead_rectifiers(run: Run, rectifiers: Rectifiers, limits: Thresholds) -> list[Rectifier]:
     """Deep in a fresh network the biases outweigh the signal, so half of the units start off and
     the other half stay on. Training undoes that, so only what goes beyond it counts."""
-    usual, severe = limits.max_dead_fraction, severe_dead_fraction(limits)
+    usual, severe = limits.max_dead_fraction, _nearly_all(limits.max_dead_fraction)
     return [
         seen
         for seen in rectifiers.sites.values()
@@ -213,7 +208,7 @@ def dead_units(
     )
     # A layer that is wider than its task sheds units as it learns, but none is meant to be all off.
     is_blocked = born and worst.dead_share == 1 and worst.units >= _TOO_WIDE_FOR_CHANCE
-    if not born and worst.dead_share < severe_dead_fraction(limits):
+    if not born and worst.dead_share < _nearly_all(limits.max_dead_fraction):
         severity = "info"  # A model with nothing to learn sheds so many too.
     if run.is_rehearsal and not is_blocked:  # One batch is too little for anything less.
         return None
