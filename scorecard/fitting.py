@@ -13,6 +13,15 @@ import lightning as L
 from lightning_nndebug.errors import NNDebugError
 from scorecard.registry import Run
 
+QUIET_TRAINER = {
+    "accelerator": "cpu",
+    "devices": 1,
+    "logger": False,
+    "enable_checkpointing": False,
+    "enable_progress_bar": False,
+    "enable_model_summary": False,
+}
+
 
 @contextmanager
 def quiet_lightning() -> Iterator[None]:
@@ -43,12 +52,7 @@ def fit(
     """
     with quiet_lightning(), tempfile.TemporaryDirectory() as scratch:
         arguments = {
-            "accelerator": "cpu",
-            "devices": 1,
-            "logger": False,
-            "enable_checkpointing": False,
-            "enable_progress_bar": False,
-            "enable_model_summary": False,
+            **QUIET_TRAINER,
             "default_root_dir": root or scratch,
             **run.trainer_kwargs,
             "callbacks": [*run.trainer_kwargs.get("callbacks", ()), *callbacks],

@@ -1,0 +1,1 @@
+"""Small Lightning programs that each keep the mechanism of one public bug report."""
