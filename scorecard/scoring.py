@@ -3,8 +3,8 @@
 import io
 import statistics
 import traceback
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import redirect_stderr, redirect_stdout
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from tempfile import TemporaryDirectory
 from unittest.mock import patch
@@ -72,6 +72,14 @@ class Outcome:
         return "WRONG" if self.alarms else "MISS"
 
 
+@contextmanager
+def unheard() -> Iterator[None]:
+    """No console, and no report, whose drawing takes longer than most of these fits."""
+    console = io.StringIO()
+    with redirect_stdout(console), redirect_stderr(console), patch.object(ReportSink, "finish"):
+        yield
+
+
 def diagnose(
     case: Case,
     seed: int,
@@ -80,14 +88,7 @@ def diagnose(
     callbacks: Sequence[object] = (),
 ) -> Outcome:
     callbacks = [*nnd.default_callbacks(), *callbacks]
-    console = io.StringIO()
-    no_report = patch.object(ReportSink, "finish")  # Drawing takes longer than most of these fits.
-    with (
-        TemporaryDirectory() as root,
-        redirect_stdout(console),
-        redirect_stderr(console),
-        no_report,
-    ):
+    with TemporaryDirectory() as root, unheard():
         try:
             run = case.build(seed, mended)
             findings = nnd.findings(fit(run, callbacks, root, accelerator=accelerator))

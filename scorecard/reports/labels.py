@@ -1,0 +1,36 @@
+"""The rules whose finding states a report's mistake. Model-labelled, from their messages."""
+
+FAIR: dict[str, tuple[str, ...]] = {
+    # Round 1
+    "volatile_no_longer_cuts_the_q_target": ("target-gradient",),
+    "elbo_terms_averaged_over_their_own_sizes": ("latent-ignored",),
+    "codec_trains_on_its_test_split": ("target-leak",),
+    "esrgan_gets_generator_optimizer_twice": ("weights-frozen",),
+    "srgan_never_uses_discriminator_optimizer": ("weights-frozen",),
+    "gpt2_pretrained_in_eval_mode": ("eval-mode",),
+    "weighted_f1_takes_predictions_as_truth": ("wrong-score",),
+    "forecast_scores_drop_the_last_batch": ("rows-dropped",),
+    "every_decoder_stage_calls_first_deconv": ("no-gradient",),
+    "trial_scoring_leaves_eval_mode_on": ("eval-mode",),
+    "batch_sampler_overstates_its_length": ("validation-skipped",),
+    "colour_scaling_slice_misses_red": ("validation-scale",),
+    "only_last_subgraph_enters_test_score": ("wrong-score",),
+    "energy_and_force_errors_share_a_name": ("score-formula",),
+    # Round 2
+    "log_probabilities_copied_out_of_the_graph": ("no-gradient", "term-without-gradient"),
+    "teacher_and_student_see_different_orders": ("labels-unrelated", "rows-mispaired"),
+    "teacher_outputs_fetched_ahead_by_batch": ("labels-unrelated", "rows-mispaired"),
+    "validation_switches_back_to_training_mode": ("eval-mode",),
+    "best_score_starts_at_plus_infinity": ("best-not-kept",),
+    "input_dropout_overwrites_the_target": ("target-overwritten",),
+    "spectrogram_loss_broadcasts_over_the_batch": ("loss-broadcast",),
+    "column_of_predictions_against_flat_targets": ("loss-broadcast",),
+    "training_set_contains_the_dev_set": ("target-leak",),
+    "label_matrix_flattened_for_f1": ("wrong-score",),
+    "ndcg_of_a_user_with_nothing_held_out": ("score-stuck",),
+    "pixel_count_overflows_a_byte": ("narrow-type",),
+    "reloaded_embedder_left_in_training_mode": ("eval-mode",),
+    "only_training_images_normalised": ("validation-scale",),
+    "eval_call_dropped": ("eval-mode",),
+    "box_size_squashed_in_the_loss": ("output-range",),
+}
