@@ -18,6 +18,13 @@ _UNKNOWN = "an unknown line"
 _replayed: ContextVar[str | None] = ContextVar("replayed_line", default=None)
 
 
+class Site(NamedTuple):
+    """One instruction of the user's."""
+
+    code: CodeType
+    offset: int
+
+
 class Caller(NamedTuple):
     """The code that made the running call.
 
@@ -30,6 +37,7 @@ class Caller(NamedTuple):
     line: str
     depends_on_mode: bool
     only_logs: bool
+    site: Site | None
 
 
 def _frames() -> Iterator[tuple[FrameType, str, bool]]:
@@ -57,17 +65,18 @@ def _branches_on_mode(code: CodeType) -> bool:
 
 
 def caller() -> Caller:
-    line, depends_on_mode, only_logs = None, False, False
+    line, depends_on_mode, only_logs, site = None, False, False, None
     for frame, package, is_users in _frames():
         if is_users:
             only_logs |= line is None and package == "torchmetrics"
-            line = line or _line(frame)
+            if line is None:
+                line, site = _line(frame), Site(frame.f_code, frame.f_lasti)
             depends_on_mode |= _branches_on_mode(frame.f_code)
         elif line is None:
             only_logs |= package in _LIGHTNING
         elif package in _LIGHTNING or frame.f_code.co_name == "_call_impl":
             break
-    return Caller(line or _UNKNOWN, depends_on_mode, only_logs)
+    return Caller(line or _UNKNOWN, depends_on_mode, only_logs, site)
 
 
 def calling_line() -> str:

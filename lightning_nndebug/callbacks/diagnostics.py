@@ -8,7 +8,6 @@ from torch import nn
 from lightning_nndebug.callbacks.base import DebugCallback
 from lightning_nndebug.checks.activations.probes import ActivationProbe
 from lightning_nndebug.checks.activations.rules import activation_scale
-from lightning_nndebug.checks.axes.rules import reshape_for_transpose, softmax_axis
 from lightning_nndebug.checks.data.repeats import FingerprintProbe
 from lightning_nndebug.checks.data.rules import (
     constant_target,
@@ -38,6 +37,7 @@ from lightning_nndebug.checks.ranks.rules import (
     rank_loss,
 )
 from lightning_nndebug.checks.resources.rules import data_wait, graph_retained
+from lightning_nndebug.checks.steps.rules import IN_THE_LOSS, IN_THE_MODEL
 from lightning_nndebug.checks.units.rules import dead_units, saturated_units, symmetric_init
 from lightning_nndebug.core.fit import Fit
 from lightning_nndebug.core.monitor import Monitor
@@ -66,7 +66,7 @@ class ModelCheck(DebugCallback):
     ``graph-retained``.
     """
 
-    rules = (eval_mode, symmetric_init, softmax_axis, reshape_for_transpose, graph_retained)
+    rules = (eval_mode, symmetric_init, *IN_THE_MODEL, graph_retained)
 
 
 class LossCheck(DebugCallback):
@@ -79,7 +79,7 @@ class LossCheck(DebugCallback):
 
     rules = (
         double_softmax, softmax_mismatch, loss_broadcast, labels_unrelated, validation_not_finite,
-        overfitting, loss_diverges, loss_oscillates, loss_constant,
+        overfitting, loss_diverges, loss_oscillates, loss_constant, *IN_THE_LOSS,
     )  # fmt: skip
 
 

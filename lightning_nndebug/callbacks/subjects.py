@@ -10,7 +10,10 @@ from lightning_nndebug.checks.copies.rules import COPY_RULES
 from lightning_nndebug.checks.scores.bookkeeping import (
     monitor_direction,
     rows_dropped,
+    score_formula,
+    score_stuck,
     stale_metric,
+    validation_skipped,
 )
 from lightning_nndebug.checks.scores.rules import class_numbering, wrong_score
 from lightning_nndebug.checks.splits.rules import (
@@ -37,7 +40,8 @@ class EvalCheck(DebugCallback):
 
     rules = (
         wrong_score, stale_metric, rows_dropped, monitor_direction, class_numbering,
-        validation_scale, validation_changes, validation_constant,
+        validation_scale, validation_changes, validation_constant, score_formula, score_stuck,
+        validation_skipped,
     )  # fmt: skip
 
     def rules_in(self, fit: Fit) -> Sequence[Rule]:

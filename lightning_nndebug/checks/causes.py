@@ -1,7 +1,6 @@
 """The order of causes: the one list of all rules."""
 
 from lightning_nndebug.checks.activations.rules import activation_scale
-from lightning_nndebug.checks.axes.rules import reshape_for_transpose, softmax_axis
 from lightning_nndebug.checks.copies.rules import (
     copy_out_of_step,
     freeze_without_effect,
@@ -41,7 +40,10 @@ from lightning_nndebug.checks.resources.rules import data_wait, graph_retained
 from lightning_nndebug.checks.scores.bookkeeping import (
     monitor_direction,
     rows_dropped,
+    score_formula,
+    score_stuck,
     stale_metric,
+    validation_skipped,
 )
 from lightning_nndebug.checks.scores.rules import class_numbering, wrong_score
 from lightning_nndebug.checks.splits.rules import (
@@ -49,6 +51,7 @@ from lightning_nndebug.checks.splits.rules import (
     validation_constant,
     validation_scale,
 )
+from lightning_nndebug.checks.steps import rules as steps
 from lightning_nndebug.checks.tokens.rules import TOKEN_RULES
 from lightning_nndebug.checks.units.rules import dead_units, saturated_units, symmetric_init
 from lightning_nndebug.core.rule import Rule
@@ -57,21 +60,23 @@ from lightning_nndebug.core.rule import Rule
 _BY_PRECEDENCE = (
     # Exact faults.
     *RANK_RULES, *LOOP_RULES,
-    repeated_batch, constant_target, softmax_mismatch, future_leak, target_leak,
-    *TOKEN_RULES, input_scale, target_scale, softmax_axis, reshape_for_transpose,
-    batch_mixing, double_softmax, loss_broadcast,
+    repeated_batch, constant_target, softmax_mismatch, future_leak, steps.target_overwritten,
+    target_leak, *TOKEN_RULES, steps.narrow_type, steps.output_range, input_scale, target_scale,
+    steps.softmax_axis, steps.wrong_distribution, batch_mixing, steps.reshape_for_transpose,
+    double_softmax, loss_broadcast, steps.same_operands, steps.unused_result,
     unregistered_parameter, not_in_optimizer, symmetric_init, gradients_not_zeroed, lr_schedule,
     eval_mode, lost_state, freeze_without_effect, copy_out_of_step,
     # A bad start.
     saturated_units, dead_units, activation_scale,
-    no_gradient, exploding_gradient, vanishing_gradient,
+    no_gradient, steps.term_without_gradient, steps.target_gradient, steps.weights_after_mean,
+    exploding_gradient, vanishing_gradient,
     # The learning rate and the updates.
     updates_rounded_away, weights_frozen, lr_too_high, gradient_spike,
     # Outcomes.
     non_finite, validation_not_finite, constant_clipping, weight_scale, frozen_statistics,
     # Numbers that mislead.
-    monitor_direction, stale_metric, wrong_score, rows_dropped,
-    validation_changes, validation_scale, class_numbering, validation_constant,
+    monitor_direction, validation_skipped, stale_metric, score_formula, wrong_score, rows_dropped,
+    validation_changes, validation_scale, class_numbering, validation_constant, score_stuck,
     # What the curves show.
     loss_constant, cannot_overfit, lr_too_low, loss_diverges, loss_oscillates, labels_unrelated,
     overfitting,

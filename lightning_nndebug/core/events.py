@@ -1,6 +1,6 @@
 """What a loop's adapter tells the monitor, and the monitor its probes."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -64,11 +64,13 @@ class EvaluationBatch(Batch):
     Attributes:
         loader: Its loader's index, if there are several.
         outputs: What the step returned, once it has.
+        logged: Gives, by name, the tensors in which the loop adds up what the step has logged.
     """
 
     stage: Stage = "validation"
     loader: int | None = None
     outputs: Any = None
+    logged: Callable[[], dict[str, Tensor]] = dict
 
 
 @dataclass(slots=True)

@@ -110,6 +110,11 @@ class ForwardPass:
         return self.stack.where
 
     @property
+    def recorders(self) -> list[Probe]:
+        """The probes that asked for a recording."""
+        return [probe for probe, interest in self._interests if interest.recording]
+
+    @property
     def hides_layers(self) -> bool:
         """Whether compiled code ran, and some layers were not seen."""
         return self.ran_compiled and any(
@@ -215,7 +220,7 @@ class ForwardPass:
                 self._drop(probe, error)
 
     def _drop_recording(self, error: Exception) -> None:
-        for probe in [probe for probe, interest in self._interests if interest.recording]:
+        for probe in self.recorders:
             self._drop(probe, error)
 
     def _after_chosen_module(self, module: nn.Module, args: Any, output: Any) -> None:

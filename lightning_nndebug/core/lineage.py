@@ -29,6 +29,7 @@ from lightning_nndebug.core.origin import (
     Route,
     Squash,
 )
+from lightning_nndebug.recording.effects import valued
 
 _SQUASHING = {"softmax", "log_softmax", "sigmoid", "sigmoid_", "relu", "relu_"}
 _ARITHMETIC = {*SUBTRACTING, *MULTIPLYING, "div", "true_divide", "__truediv__"}
@@ -37,7 +38,6 @@ _EXPECTS_NO_PROBABILITIES = {
     "binary_cross_entropy_with_logits", "soft_margin_loss", "multilabel_soft_margin_loss",
 }  # fmt: skip
 _GAUSSIAN = {"randn", "randn_like", "normal", "normal_"}
-_SHAPE_ONLY = {"to", "type_as", "view_as", "reshape_as", "expand_as"}
 _ROUNDING_OF_A_SUM = 1e-3
 _ROUNDING_OF_A_LOG = 1e-2  # A log-probability in half precision may come out above zero.
 
@@ -53,10 +53,6 @@ def operands(args: Any, kwargs: Any) -> list[Tensor]:
         elif isinstance(value, list | tuple):
             found.extend(item for item in value if isinstance(item, Tensor))
     return found
-
-
-def copies_only_shape(name: str) -> bool:
-    return name.endswith("_like") or name.startswith("new_")
 
 
 def _first_scores(given: Tensor) -> Tensor | None:
@@ -131,8 +127,8 @@ class Lineage:
     def follow(self, name: str, args: Any, kwargs: Any, result: Any, where: str | None) -> None:
         results = [args[0]] if name == "__setitem__" else operands([result], {})
         self.draws_latent |= self.uses_batch and name in _GAUSSIAN
-        inputs = operands(args, kwargs)[: 1 if name in _SHAPE_ONLY else None] if results else []
-        if not inputs or copies_only_shape(name):
+        inputs = valued(name, operands(args, kwargs)) if results else []
+        if not inputs:
             return
         origins = [self.origin(tensor) for tensor in inputs]
         if name == "broadcast_tensors":  # As in torch's distributions. Each stays what it was.

@@ -111,8 +111,11 @@ class Probe(Stateful):
         """Before every batch of a sanity check, a validation or a test."""
 
     def evaluation_interest(self, batch: EvaluationBatch) -> Interest | None:
-        """What to show this probe of that batch's step. There is no recording."""
+        """What to show this probe of that batch's step."""
         return None
+
+    def on_evaluation_recording(self, recording: Recording) -> None:
+        """After that step, if it asked for a recording and there is one. It may be replayed now."""
 
     def end_evaluation_forward(self, forward: "ForwardPass", batch: EvaluationBatch) -> None:
         """After the step that it asked to see."""
@@ -131,6 +134,29 @@ class Probe(Stateful):
 
     def close(self) -> None:
         """Remove every hook. May be called twice."""
+
+
+class ReplayingProbe(Probe):
+    """Holds a recording until backward is over and the weights are still the recorded ones."""
+
+    _recording: Recording | None = None
+
+    def use(self, recording: Recording, update: Update) -> None:
+        raise NotImplementedError
+
+    def on_recording(self, recording: Recording) -> None:
+        self._recording = recording
+
+    def before_update(self, update: Update) -> None:
+        recording, self._recording = self._recording, None
+        if recording is not None:
+            self.use(recording, update)
+
+    def end_sample(self) -> None:
+        self._recording = None
+
+    def close(self) -> None:
+        self._recording = None
 
 
 def maker_of(kind: type[Fact]) -> type[Probe]:

@@ -22,6 +22,7 @@ _COLLECTIVE: set[object] = {
     Probe.begin_sample,
     Probe.before_update,
     Probe.after_update,
+    Probe.end_evaluation,
     Probe.finish,
 }
 

@@ -158,7 +158,7 @@ class Sampler(Listeners[Probe]):
 
     def _end_recording(self, forward: ForwardPass) -> None:
         if (recording := forward.end_recording()) is not None:
-            self.among(forward.probes, Probe.on_recording, recording)
+            self.among(forward.recorders, Probe.on_recording, recording)
 
     def end_forward(self) -> None:
         forward, self.forward = self.forward, None
@@ -202,11 +202,20 @@ class Sampler(Listeners[Probe]):
     def _end_evaluation_forward(self) -> ForwardPass | None:
         forward, self._evaluating = self._evaluating, None
         if forward is not None:
+            functions = forward.custom_functions
             forward.__exit__()
+            if functions is not None:
+                functions.close()
         return forward
 
     def end_evaluation_batch(self, batch: EvaluationBatch) -> None:
+        recording = None
+        if self._evaluating is not None and self._evaluating.recorder is not None:
+            self._evaluating.recorder.note_logged(batch.logged())
+            recording = self._evaluating.end_recording()
         if (forward := self._end_evaluation_forward()) is not None:
+            if recording is not None and recording.failure is None:
+                self.among(forward.recorders, Probe.on_evaluation_recording, recording)
             self.among(forward.probes, Probe.end_evaluation_forward, forward, batch)
         self.each(Probe.end_evaluation_batch, batch)
 

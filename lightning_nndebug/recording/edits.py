@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_nndebug.recording.effects import DROPOUT_AMONG_FLOATS
 from lightning_nndebug.recording.tape import Call, innermost, map_arguments
 
-_DROPOUT_IS_ONLY_FLOAT = {"lstm", "gru", "rnn_tanh", "rnn_relu", "multi_head_attention_forward"}
 _RESHAPING = {"view", "reshape", "unflatten"}
 _SIZED = {
     "zeros", "ones", "full", "empty", "new_zeros", "new_ones", "new_full", "new_empty",
@@ -32,7 +32,7 @@ def _get(args: list[Any], kwargs: dict[str, Any], position: int, name: str) -> A
 def without_dropout(call: Call, args: list[Any], kwargs: dict[str, Any]) -> None:
     if call.name == "scaled_dot_product_attention":
         _set(args, kwargs, 4, "dropout_p", 0.0)
-    elif call.name in _DROPOUT_IS_ONLY_FLOAT:
+    elif call.name in DROPOUT_AMONG_FLOATS:
         args[:] = [0.0 if type(value) is float else value for value in args]
     elif "dropout" in call.name and _get(args, kwargs, 1, "p"):
         _set(args, kwargs, 1, "p", 0.0)

@@ -2,14 +2,14 @@
 
 from numbers import Number
 from types import EllipsisType, NoneType
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from lightning_nndebug.backends import private
-from lightning_nndebug.recording.tape import innermost, tensors_in
+from lightning_nndebug.recording.tape import Call, innermost, tensors_in
 
 # These are asked all the time, of tensors that the step may never compute on.
 READS_TYPE = frozenset(
@@ -39,6 +39,28 @@ _PLAIN = (
     Tensor, Number, np.generic, np.ndarray, str, range, NoneType, EllipsisType,
     torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Generator,
 )  # fmt: skip
+_TAKE_ONLY_A_FORM = frozenset({"to", "type_as", "view_as", "reshape_as", "expand_as"})
+DROPOUT_AMONG_FLOATS = {"lstm", "gru", "rnn_tanh", "rnn_relu", "multi_head_attention_forward"}
+T = TypeVar("T")
+
+
+def copies_only_shape(name: str) -> bool:
+    return name.endswith("_like") or name.startswith("new_")
+
+
+def valued(name: str, operands: list[T]) -> list[T]:
+    """Those whose values go into the result, and not just their shape or type."""
+    return [] if copies_only_shape(name) else operands[: 1 if name in _TAKE_ONLY_A_FORM else None]
+
+
+def drops_out(call: Call) -> bool:
+    """Whether it may have dropped values at random."""
+    given = innermost((call.args, call.kwargs))
+    is_kind = (
+        call.name in DROPOUT_AMONG_FLOATS or "dropout" in call.name or "attention" in call.name
+    )
+    is_off = call.kwargs.get("training") is False
+    return is_kind and not is_off and any(type(value) is float and value for value in given)
 
 
 def name_of(function: Any) -> str:

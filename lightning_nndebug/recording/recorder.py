@@ -1,6 +1,6 @@
 """Notes what a real step does. It makes none of the step's calls itself."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -188,8 +188,7 @@ class Recorder:
             return value.copy() if isinstance(value, np.ndarray) else value
 
         args, kwargs = map_arguments((args, kwargs), keep)
-        line, depends_on_mode, _ = caller()
-        return Call(name, function, args, kwargs, operands, self.context(), line, depends_on_mode)
+        return Call(name, function, args, kwargs, operands, self.context(), *caller())
 
     def _after(self, call: Call, versions: list[tuple[Tensor, int]], result: Any) -> None:
         for tensor, version in versions:
@@ -206,6 +205,7 @@ class Recorder:
         made = tensors_in(result)
         call.results = [self.slots.made(t, self.forces_grad or t.requires_grad) for t in made]
         call.shapes = list(map(shape_of, made))
+        call.kinds = [(tensor.dtype, self.forces_grad or tensor.requires_grad) for tensor in made]
         if made or call.written or call.name.endswith("="):
             self.events.append(call)
 
@@ -270,6 +270,7 @@ class Recorder:
         name, args = "view" if is_attached else "detach", (known, is_attached, tensor.requires_grad)
         call = Call(name, _alias, args, {}, [known], self.context(), caller().line, False)
         call.results, call.shapes = [new], [shape_of(tensor)]
+        call.kinds = [(tensor.dtype, tensor.requires_grad)]
         self.events.append(call)
 
     def enter_module(self, module: nn.Module) -> None:
@@ -292,6 +293,13 @@ class Recorder:
                 self.recording.losses.append(
                     unwrap_loss(self.recording, slot, value, scale, is_divided)
                 )
+
+    def note_logged(self, values: Mapping[str, Tensor]) -> None:
+        """In an evaluation, what the step has logged takes the place of the losses."""
+        if self.is_on:
+            with self.guarded():
+                self.recording.logged = list(values)
+                self.recording.losses = [(self.slots.of(each), each) for each in values.values()]
 
     def finish(self, ran_compiled: bool) -> Recording:
         """After the last loss. The backward of a custom function is still to be added."""

@@ -120,14 +120,8 @@ def _has_saving_hooks() -> bool:
 
 
 @contextmanager
-def replaying(recording: Recording) -> Iterator[Replay]:
-    """Keep the replays from the user's modes and hooks, and their warnings from the user.
-
-    Raises:
-        Unavailable: Unless an unchanged replay gives the real loss.
-    """
-    if recording.failure is not None:
-        raise Unavailable(recording.failure)
+def apart() -> Iterator[None]:
+    """Keep replays from the user's modes and hooks, and their warnings from the user."""
     with ExitStack() as stack:
         for context in private.without_modes(), muted_warnings(), torch.inference_mode(False):
             stack.enter_context(context)
@@ -136,6 +130,15 @@ def replaying(recording: Recording) -> Iterator[Replay]:
             stack.enter_context(
                 torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda t: t)
             )
+        yield
+
+
+@contextmanager
+def replaying(recording: Recording) -> Iterator[Replay]:
+    """Raises ``Unavailable`` unless an unchanged replay gives the real loss."""
+    if recording.failure is not None:
+        raise Unavailable(recording.failure)
+    with apart():
         replay = Replay(recording)
         replay.verify()
         yield replay

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from lightning_nndebug.backends.source import Site
 from lightning_nndebug.recording.memory import Memory
 
 
@@ -49,6 +50,9 @@ class Call:
 
     Attributes:
         depends_on_mode: Whether the code that made the call branches on ``training``.
+        only_logs: Whether Lightning or a metric made it.
+        site: The instruction of the user's that made it.
+        kinds: For each result, its dtype and whether it has a gradient.
         leaves: Those whose memory its operands lie in.
         changes: Those that it writes to, apart from the batch's.
         draws: Whether it draws from a global generator. None until it has been replayed.
@@ -65,6 +69,9 @@ class Call:
     context: Context
     line: str
     depends_on_mode: bool
+    only_logs: bool = False
+    site: Site | None = None
+    kinds: list[tuple[torch.dtype, bool]] = field(default_factory=list)
     written: list[Slot] = field(default_factory=list)
     results: list[Slot] = field(default_factory=list)
     shapes: list[torch.Size | None] = field(default_factory=list)
@@ -122,11 +129,12 @@ Event = Call | Enter | Leave | Noise | Custom
 
 @dataclass(eq=False)
 class Recording:
-    """One step, from its batch to its last loss before an update.
+    """One step, from its batch to its last loss before an update, or to what it logged.
 
     Attributes:
         batch: The slots of the batch's tensors, in their order.
-        losses: Each loss as the user gave it, with its real value.
+        losses: Each loss as the user gave it, with its real value. In an evaluation, what it logged.
+        logged: The names of those values.
         constants: The leaves that are no parameter, no buffer and no part of the batch.
         measured: The slots whose shape the step's Python read.
         memory: The storages that belong to the user.
@@ -134,6 +142,7 @@ class Recording:
         uses_statistics: Whether a loss depends on running statistics, other than BatchNorm's, or on
             something else that the step takes from the batch and leaves on the model.
         failure: Why it cannot be replayed, if so.
+        flow: Kept by ``flow_of``.
     """
 
     devices: list[torch.device]
@@ -141,12 +150,14 @@ class Recording:
     leaves: dict[Slot, Leaf] = field(default_factory=dict)
     batch: list[Slot] = field(default_factory=list)
     losses: list[tuple[Slot, Tensor]] = field(default_factory=list)
+    logged: list[str] = field(default_factory=list)
     constants: set[Slot] = field(default_factory=set)
     measured: set[Slot] = field(default_factory=set)
     memory: dict[Memory, list[Leaf]] = field(default_factory=dict)
     graph_bytes: int = 0
     uses_statistics: bool = False
     failure: str | None = None
+    flow: Any = None
 
     def inputs(self, given: Sequence[Tensor] | None = None) -> list[Tensor]:
         """Tensors for one replay: of this batch, or of the recorded one as it was before the step.

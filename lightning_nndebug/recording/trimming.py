@@ -21,6 +21,11 @@ from lightning_nndebug.recording.tape import (
 _DIGITS_OF_A_RESULT = 12
 
 
+def is_a_result(number: float) -> bool:
+    """Whether it was computed, and not typed."""
+    return len(repr(number)) >= _DIGITS_OF_A_RESULT
+
+
 def _makes(event: Event, slot: Slot) -> bool:
     return isinstance(event, Call | Custom) and slot in event.results
 
@@ -64,9 +69,7 @@ def _takes_a_result(call: Call, reads: set[float], constants: set[Slot]) -> bool
     return any(
         isinstance(value, np.ndarray | np.integer)
         or (type(value) is int and not reads.isdisjoint((value - 1, value, value + 1)))
-        or (
-            isinstance(value, float) and (value in reads or len(repr(value)) >= _DIGITS_OF_A_RESULT)
-        )
+        or (isinstance(value, float) and (value in reads or is_a_result(value)))
         for value in innermost((call.args, call.kwargs))
     )
 

@@ -19,7 +19,7 @@ from lightning_nndebug.core.fit import Fit
 from lightning_nndebug.core.forward import ForwardPass
 from lightning_nndebug.core.lineage import Lineage
 from lightning_nndebug.core.origin import Comparison, Entry
-from lightning_nndebug.core.probe import Interest, Probe
+from lightning_nndebug.core.probe import Interest, ReplayingProbe
 from lightning_nndebug.errors import Unavailable
 from lightning_nndebug.recording.edits import FixedStatistics
 from lightning_nndebug.recording.replay import replaying
@@ -163,7 +163,7 @@ def _reaches_the_loss(recording: Recording, place: _Place, column: int) -> bool:
     return not isclose(before, after, rel_tol=_ROUNDING)
 
 
-class LeakProbe(Probe):
+class LeakProbe(ReplayingProbe):
     """Pools the opening batches into a table, with the inputs' values as its columns."""
 
     makes = (Answers,)
@@ -174,7 +174,6 @@ class LeakProbe(Probe):
         self._pool: list[tuple[Tensor, Tensor]] = []
         self._rows = 0
         self._to_replay: tuple[_Place, int] | None = None
-        self._recording: Recording | None = None
 
     def interest(self) -> Interest | None:
         if self._to_replay is not None and self.run.age >= _REPLAYED_FROM:
@@ -250,12 +249,8 @@ class LeakProbe(Probe):
         if steps > 1 and match.stands_out and answers.copy.reaches_the_loss is None:
             self._to_replay = self._places[last], match.columns[-1] - starts[last]
 
-    def on_recording(self, recording: Recording) -> None:
-        self._recording = recording
-
-    def before_update(self, update: Update) -> None:
-        recording, self._recording, copy = self._recording, None, self.facts[Answers].copy
-        if recording is None or self._to_replay is None or copy is None:
+    def use(self, recording: Recording, update: Update) -> None:
+        if self._to_replay is None or (copy := self.facts[Answers].copy) is None:
             return
         try:
             copy.reaches_the_loss = _reaches_the_loss(recording, *self._to_replay)
@@ -267,8 +262,6 @@ class LeakProbe(Probe):
     def _give_up(self) -> None:
         self._to_replay, self.facts[Answers].cannot_replay = None, True
 
-    def end_sample(self) -> None:
-        self._recording = None
-
     def close(self) -> None:
-        self._recording, self._pool = None, []
+        super().close()
+        self._pool = []

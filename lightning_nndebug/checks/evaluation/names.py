@@ -3,25 +3,42 @@
 import re
 from typing import Literal
 
-_LOWER_IS_BETTER = {
-    "loss", "err", "error", "mse", "rmse", "mae", "mape", "smape",
-    "nll", "ppl", "perplexity", "wer", "cer",
-}  # fmt: skip
-_HIGHER_IS_BETTER = {
-    "acc", "accuracy", "f1", "auc", "auroc", "iou", "miou", "dice", "precision", "recall",
-    "map", "r2", "psnr", "ssim", "bleu", "reward",
-}  # fmt: skip
+LOADER_SUFFIX = "/dataloader_idx_"
 _SCORES = {
-    "acc": "accuracy", "accuracy": "accuracy", "f1": "F1", "precision": "precision",
-    "recall": "recall", "dice": "Dice", "iou": "IoU", "miou": "IoU", "jaccard": "IoU",
+    "acc": "accuracy", "accuracy": "accuracy", "f1": "F1", "f1score": "F1", "fscore": "F1",
+    "precision": "precision", "recall": "recall", "sensitivity": "recall", "tpr": "recall",
+    "specificity": "specificity", "tnr": "specificity", "dice": "Dice", "dsc": "Dice",
+    "iou": "IoU", "miou": "IoU", "jaccard": "IoU", "auc": "AUROC", "auroc": "AUROC", "roc": "AUROC",
+    "auprc": "average precision", "aupr": "average precision", "r2": "R²",
+    "mse": "MSE", "rmse": "RMSE", "mae": "MAE", "mape": "MAPE",
+    "ppl": "perplexity", "perplexity": "perplexity",
 }  # fmt: skip
-_NO_SCORE = {"loss", "best", "max", "min", "std", "var", "average", "at", "train", "step"}
-_STAGES = {"val", "valid", "validation", "test", "eval", "dev", "epoch", "dataloader", "idx"}
+ERRORS = "MSE", "RMSE", "MAE", "MAPE"
+_LOSSES = {"loss", "bce", "ce", "elbo", "mae", "mse", "nll", "rmse"}
+_LOWER_IS_BETTER = {"loss", "err", "error", "smape", "nll", "wer", "cer", "fid", "eer"} | {
+    word for word, kind in _SCORES.items() if kind in (*ERRORS, "perplexity")
+}
+_HIGHER_IS_BETTER = (_SCORES.keys() - _LOWER_IS_BETTER) | {
+    "map", "psnr", "ssim", "sdr", "snr", "bleu", "rouge", "ndcg", "mrr", "hr", "mcc", "kappa",
+    "pearson", "spearman", "reward",
+}  # fmt: skip
+# A best value starts at infinity, and the spread of a single value is NaN.
+_NO_MEAN = {"best", "lowest", "max", "min", "std", "var"}
+_NO_SCORE = _NO_MEAN | {"average", "at", "pr", "train", "step"}
+_NEUTRAL = {
+    "val", "vali", "valid", "validation", "test", "eval", "dev", "epoch", "mean", "avg", "macro",
+    "micro", "weighted", "score", "metric", "metrics", "coef", "top1", "overall", "pixel", "token",
+}  # fmt: skip
 
 
 def words(name: str) -> set[str]:
-    spaced = re.sub("(?<=[a-z0-9])(?=[A-Z][a-z0-9])", " ", name)
+    spaced = re.sub("(?<=[a-z0-9])(?=[A-Z][a-z0-9])", " ", name.partition(LOADER_SUFFIX)[0])
     return set(re.findall("[a-z0-9]+", spaced.lower()))
+
+
+def is_loss(name: str) -> bool:
+    said = words(name)
+    return ("loss" in name.lower() or bool(said & _LOSSES)) and not said & _NO_MEAN
 
 
 def better_when(name: str) -> Literal["min", "max"] | None:
@@ -35,12 +52,13 @@ def better_when(name: str) -> Literal["min", "max"] | None:
 
 
 def score_named(name: str) -> str | None:
-    """The standard score that the name stands for."""
+    """The standard score that the name stands for, or ``loss``."""
     said = words(name)
-    kinds = {_SCORES[word] for word in said & _SCORES.keys()}
+    kinds = {"loss"} if "loss" in said else {_SCORES[word] for word in said & _SCORES.keys()}
     return kinds.pop() if len(kinds) == 1 and not said & _NO_SCORE and "@" not in name else None
 
 
 def is_bare(name: str) -> bool:
     """Whether it says no more than the score and the stage, unlike ``val_knn_acc``."""
-    return words(name.partition("/dataloader_idx_")[0]) <= _STAGES | _SCORES.keys()
+    said = words(re.sub(r"@\d+", "", name))
+    return better_when(name) is not None and said <= _NEUTRAL | _LOWER_IS_BETTER | _HIGHER_IS_BETTER

@@ -1,6 +1,5 @@
 """The validation loss, and training-only layers that stay active in validation."""
 
-import re
 from collections import Counter
 from collections.abc import Mapping
 from math import isfinite
@@ -10,6 +9,7 @@ from torch import Tensor
 
 from lightning_nndebug.backends.batch import fingerprint
 from lightning_nndebug.backends.private import BatchNorm
+from lightning_nndebug.checks.evaluation.names import is_loss
 from lightning_nndebug.checks.evaluation.rules import (
     LatestValidation,
     ValidationLosses,
@@ -24,14 +24,6 @@ from lightning_nndebug.core.probe import Interest, Probe
 from lightning_nndebug.names import owner
 
 _MASK_FUNCTIONS = {"bernoulli", "bernoulli_", "rand", "rand_like"}
-_LOSSES = {"bce", "ce", "elbo", "mae", "mse", "nll", "rmse"}
-# A best value starts at infinity, and the spread of a single value is NaN.
-_NOT_A_MEAN = {"best", "lowest", "min", "std", "var"}
-
-
-def _is_loss(name: str) -> bool:
-    words = set(re.findall("[a-z]+", name.lower()))
-    return ("loss" in name.lower() or bool(words & _LOSSES)) and not words & _NOT_A_MEAN
 
 
 def _returned_name(loader: int | None) -> str:
@@ -63,10 +55,10 @@ class ValidationLossProbe(Probe):
         if evaluation.stage != "validation":
             return
         # Among `val_loss` and `val_kl_loss`, the shorter name is the total.
-        named = [name for name in losses if "loss" in name.lower() and _is_loss(name)]
+        named = [name for name in losses if "loss" in name.lower() and is_loss(name)]
         self._name = self._name or min(named, key=len, default=None)
         value = losses.get(self._name or "")
-        every = {name: losses[name] for name in filter(_is_loss, losses)}
+        every = {name: losses[name] for name in filter(is_loss, losses)}
         # A step that logs a loss may return it too, before leaving out the batches that are NaN.
         if self._name is None and returned:
             means = {i: float(total) / count for i, (total, count) in returned.items()}

@@ -56,8 +56,8 @@ def _is_cut(finding: Finding) -> bool:
 
 @rule(
     "no-gradient", "gradients", "fact", needs=(Gradients, Wiring), provisional=True,
-    disproved=_has_woken, explains=("weights-frozen", "vanishing-gradient"), searches=(Graph,),
-    stands_alone=_is_cut,
+    disproved=_has_woken, searches=(Graph,),
+    explains=("weights-frozen", "vanishing-gradient", "term-without-gradient"), stands_alone=_is_cut,
 )  # fmt: skip
 def no_gradient(
     run: Run,

@@ -15,7 +15,7 @@ from lightning_nndebug.checks.loss.sequential import BLOCKS
 from lightning_nndebug.core.cadence import DEFAULT_SPACING, FIRST_EXCHANGE, exchanges
 from lightning_nndebug.core.events import Update
 from lightning_nndebug.core.fit import Fit
-from lightning_nndebug.core.probe import Interest, Probe
+from lightning_nndebug.core.probe import Interest, ReplayingProbe
 from lightning_nndebug.errors import Unavailable
 from lightning_nndebug.recording.layers import LastLayers
 from lightning_nndebug.recording.replay import replaying
@@ -70,7 +70,7 @@ def _exchanged(recording: Recording, layers: LastLayers, seed: int) -> Exchange:
     return Exchange(own, other)
 
 
-class ExchangeProbe(Probe):
+class ExchangeProbe(ReplayingProbe):
     """Replays a few sampled steps before a verdict is due, unless the run is plainly learning."""
 
     makes = (Exchanges,)
@@ -81,7 +81,6 @@ class ExchangeProbe(Probe):
         facts = self.facts
         self._learning = Learning(self.run, facts[Objective], facts[Baseline], facts[Exchanges])
         self._cadence = exchanges()
-        self._recording: Recording | None = None
         self._failures: float = 0
 
     def _is_in_doubt(self) -> bool:
@@ -104,13 +103,7 @@ class ExchangeProbe(Probe):
             return None
         return Interest(recording=True)
 
-    def on_recording(self, recording: Recording) -> None:
-        self._recording = recording
-
-    def before_update(self, update: Update) -> None:
-        recording, self._recording = self._recording, None
-        if recording is None:
-            return
+    def use(self, recording: Recording, update: Update) -> None:
         objective, exchanges = self._learning.objective, self._learning.exchanges
         layers = LastLayers(recording)
         exchanges.has_moving_targets |= layers.has_others and objective.criterion is None
@@ -125,7 +118,7 @@ class ExchangeProbe(Probe):
             self._failures = 0
 
     def end_sample(self) -> None:
-        self._recording = None
+        super().end_sample()
         if Baseline in self.facts.measured and Exchanges not in self.facts.measured:
             self.facts.touch(Exchanges)  # The loss function itself tells what guessing gives.
 
@@ -136,6 +129,3 @@ class ExchangeProbe(Probe):
             self.facts.measured.discard(Exchanges)
         elif not (loss.is_learning or loss.is_stuck) and Exchanges not in self.facts.unmeasured:
             self.facts.incomplete[Exchanges] = "the fit was too short to tell whether it learns"
-
-    def close(self) -> None:
-        self._recording = None

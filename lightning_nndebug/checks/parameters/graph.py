@@ -15,9 +15,10 @@ from lightning_nndebug.backends.source import calling_line
 from lightning_nndebug.checks.parameters.rules import Graph
 from lightning_nndebug.core.fit import Fit
 from lightning_nndebug.core.forward import ForwardPass
-from lightning_nndebug.core.lineage import copies_only_shape, operands
+from lightning_nndebug.core.lineage import operands
 from lightning_nndebug.core.model import has_matrix, is_layer
 from lightning_nndebug.core.probe import Interest, Probe
+from lightning_nndebug.recording.effects import copies_only_shape
 
 _ATTENTION = "scaled_dot_product_attention"
 DROPOUT_FUNCTIONS = {

@@ -92,7 +92,9 @@ def cannot_overfit(learning: Learning, overfit: Overfit | None) -> Finding | Non
     )
 
 
-@rule("batch-mixing", "forward", "experiment", needs=(BatchMixing,), explains=("no-gradient",))
+@rule("batch-mixing", "forward", "experiment", needs=(BatchMixing,),
+    explains=("no-gradient", "reshape-for-transpose"),
+)  # fmt: skip
 def batch_mixing(mixing: BatchMixing) -> Finding | None:
     """One sample changes another sample's output.
 

@@ -2,16 +2,22 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from math import isnan
 from typing import NamedTuple
 
-from lightning_nndebug.checks.evaluation.names import better_when
+from lightning_nndebug.checks.evaluation.names import ERRORS, better_when, score_named, words
+from lightning_nndebug.checks.evaluation.rules import ValidationLosses
+from lightning_nndebug.checks.loss.learning import PLAIN_GAIN, has_run_its_course
 from lightning_nndebug.checks.scores.rules import Scores
 from lightning_nndebug.core.facts import Fact
 from lightning_nndebug.core.rule import rule
+from lightning_nndebug.core.run import Run
 from lightning_nndebug.finding import Finding
 from lightning_nndebug.names import counted
 
 _DROPPED_TO_TELL, _DROPPED_TO_WARN = 0.01, 0.05
+_FEWEST_EVALUATIONS = 4
+_NEXT_TO_NOTHING = 1e-3
 
 
 class Stale(NamedTuple):
@@ -33,11 +39,51 @@ class MetricStates(Fact):
 
 @dataclass
 class Coverage(Fact):
-    """For each loader that drops its last batch, the rows that were scored and all its rows."""
+    """By loader, the rows that were scored and all its rows.
+
+    Attributes:
+        rows: Of those that drop their last batch.
+        shared_out: Of those that give each rank equally many.
+    """
 
     missing = "no evaluation had a DataLoader with a length"
 
     rows: dict[int, tuple[int, int]] = field(default_factory=dict)
+    shared_out: dict[int, tuple[int, int]] = field(default_factory=dict)
+
+
+@dataclass
+class Course:
+    """The lowest and the highest of a score's values, and its latest."""
+
+    low: float
+    high: float
+    latest: float = 0.0
+    count: int = 0
+
+    def add(self, value: float) -> None:
+        self.low, self.high = min(self.low, value), max(self.high, value)
+        self.latest, self.count = value, self.count + 1
+
+
+@dataclass
+class Rounds(Fact):
+    """The evaluations so far, and the scores with plain names that they logged."""
+
+    missing = "no epoch or evaluation ended"
+
+    count: int = 0
+    are_due: bool = False
+    scores: dict[str, Course] = field(default_factory=dict)
+
+
+@dataclass
+class Formulas(Fact):
+    """By logged name, what is wrong with how it is computed, and the user's line."""
+
+    missing = "no evaluation step that logs a tensor was recorded"
+
+    faults: dict[str, tuple[str, str]] = field(default_factory=dict)
 
 
 @dataclass
@@ -82,27 +128,34 @@ def stale_metric(states: MetricStates) -> Iterator[Finding]:
     "rows-dropped", "evaluation", "fact", needs=(Coverage,), harms=False, works="without training"
 )
 def rows_dropped(coverage: Coverage, scores: Scores) -> Finding | None:
-    """An evaluation's loader drops its last batch, so some rows are never scored.
+    """An evaluation scores some rows never, or twice.
 
     Evidence:
-        ``drop_last=True``, and at least 1% of the rows lost. It is a warning from 5% on, for a
-        model whose outputs were found to fit labels.
+        ``drop_last=True``, or a sampler that repeats rows to give each rank equally many, and at
+        least 1% of the rows affected. It is a warning from 5% on, for a model whose outputs were
+        found to fit targets.
 
     Fix:
-        Pass ``drop_last=False``.
+        Pass ``drop_last=False``. Take the final score on one device.
 
     False alarms:
         None known. A contrastive loss, which needs full batches, gets information.
     """
-    if not coverage.rows:
+    counts = [*coverage.rows.values(), *coverage.shared_out.values()]
+    share, scored, rows = max(((abs(1 - s / r), s, r) for s, r in counts), default=(0, 0, 0))
+    if share < _DROPPED_TO_TELL:
         return None
-    scored, rows = min(coverage.rows.values(), key=lambda pair: pair[0] / pair[1])
-    if (lost := 1 - scored / rows) < _DROPPED_TO_TELL:
-        return None
+    message = f"The evaluation scores {scored} of {rows} rows, and drops the last {share:.0%}."
+    fix = "Pass drop_last=False to its loader."
+    if scored > rows:
+        message = (
+            f"To give each rank equally many, {scored - rows} of {rows} rows are scored twice."
+        )
+        fix = "Take the final score with devices=1."
     return Finding(
-        severity="warning" if lost >= _DROPPED_TO_WARN and scores.recounts else "info",
-        message=f"The evaluation scores {scored} of {rows} rows, and drops the last {lost:.0%}.",
-        fix="Pass drop_last=False to its loader.",
+        severity="warning" if share >= _DROPPED_TO_WARN and scores.recounts else "info",
+        message=message,
+        fix=fix,
         evidence={"scored": scored, "rows": rows},
     )
 
@@ -129,3 +182,101 @@ def monitor_direction(choosers: Choosers) -> Iterator[Finding]:
                 fix=f'Pass mode="{wanted}".',
                 evidence={"monitor": name, "mode": mode},
             )
+
+
+@rule(
+    "score-formula", "evaluation", "experiment", needs=(Formulas,), harms=False,
+    works="without training", explains=("wrong-score", "score-stuck", "validation-constant"),
+)  # fmt: skip
+def score_formula(formulas: Formulas) -> Iterator[Finding]:
+    """The calls that make a logged score cannot make what its name says.
+
+    Evidence:
+        In a replay of the first evaluation step with predictions of our own, perfect ones do not
+        get the best score, or only one row counts. Or the value does not come from the model's
+        output at all, or one name is given the scores of different targets.
+
+    Fix:
+        Check which tensors the formula gets, their shapes, and what it divides by.
+
+    False alarms:
+        A loss that is logged under the name of its score, and a mean over tasks under one name.
+    """
+    for name, (fault, line) in formulas.faults.items():
+        yield Finding(
+            where=name,
+            message=f"{name} ({line}) {fault}.",
+            fix="Check which tensors go into it, their shapes, and what it is divided by.",
+            evidence={"line": line},
+        )
+
+
+def _is_at_its_worst(name: str, course: Course) -> bool:
+    if words(name) & {"wer", "cer"}:
+        return course.low >= 1
+    is_signed = words(name) & {"reward"}
+    return (
+        better_when(name) == "max"
+        and not is_signed
+        and 0 <= course.low <= course.high < _NEXT_TO_NOTHING
+    )
+
+
+@rule(
+    "score-stuck", "evaluation", "fact", needs=(Rounds,), harms=False, works="without training",
+)  # fmt: skip
+def score_stuck(run: Run, rounds: Rounds, validation: ValidationLosses) -> Iterator[Finding]:
+    """A logged score is NaN, or does not follow a validation loss that falls.
+
+    Evidence:
+        A score with a plain name is NaN. Or the validation loss has fallen by a fifth over four
+        evaluations or more, and an error has stayed equal to the last bit or, to the end of the
+        fit, a score has stayed at its worst.
+
+    Fix:
+        Look for a division by an empty count. Check that the outputs are decoded as the loss
+        encodes the targets.
+
+    False alarms:
+        A fit that ends before a detector or a recogniser gives its first right answer.
+    """
+    losses = [value for _, value in validation.losses] or [0.0]
+    has_fallen = losses[-1] < losses[0] - PLAIN_GAIN * abs(losses[0])
+    for name, course in rounds.scores.items():
+        is_constant = course.low == course.high and score_named(name) in ERRORS
+        is_lost = has_run_its_course(run) and _is_at_its_worst(name, course)
+        if isnan(course.latest):
+            message = f"{name} is NaN."
+            fix = "Look for a row, a class or a batch with nothing to score, and leave it out."
+        elif has_fallen and course.count >= _FEWEST_EVALUATIONS and (is_constant or is_lost):
+            message = (
+                f"{name} has stayed at {course.latest:.3g} over {course.count} evaluations, while "
+                f"the validation loss fell from {losses[0]:.3g} to {losses[-1]:.3g}."
+            )
+            fix = "Check that it is computed from the outputs as the loss reads them."
+        else:
+            continue
+        yield Finding(where=name, message=message, fix=fix, derived=True)
+
+
+@rule("validation-skipped", "evaluation", "fact", needs=(Rounds,), harms=False)
+def validation_skipped(run: Run, rounds: Rounds) -> Finding | None:
+    """Epochs pass, and the validation that they should end with never runs.
+
+    Evidence:
+        Lightning validates after the batch that ``len(loader)`` makes the last. Three epochs have
+        ended without a validation.
+
+    Fix:
+        Make ``__len__`` of the sampler or data set give what it really yields.
+
+    False alarms:
+        Epochs that your own code cuts short.
+    """
+    if rounds.count or not rounds.are_due:
+        return None
+    return Finding(
+        message=f"After {run.epochs} epochs no validation has run. An epoch has "
+        f"{run.age // run.epochs} steps, where its length promises {run.plan.steps_per_epoch}.",
+        fix="Make __len__ of the sampler or the data set give what it really yields.",
+    )

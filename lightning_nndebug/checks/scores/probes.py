@@ -1,103 +1,29 @@
-"""Scores an evaluation's outputs again, and looks at the metric objects that scored it."""
+"""Looks at an evaluation's metric objects, its loaders and what it logs."""
 
 from collections import Counter
 from collections.abc import Sized
-from typing import Any
 
-import torch.distributed as dist
-from torch import Tensor, nn
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 from torchmetrics import Metric
 from torchmetrics.aggregation import MaxMetric, MinMetric
 from torchmetrics.wrappers.abstract import WrapperMetric
 
 from lightning_nndebug.backends import private
-from lightning_nndebug.backends.batch import first_float, named_tensors
-from lightning_nndebug.backends.values import whole_values
-from lightning_nndebug.checks.scores.bookkeeping import Choosers, Coverage, MetricStates, Stale
-from lightning_nndebug.checks.scores.rules import Scores
-from lightning_nndebug.checks.scores.tally import Layout, Tally, fits, only_layout
-from lightning_nndebug.core.cadence import evaluations
+from lightning_nndebug.checks.evaluation.names import is_bare, is_loss
+from lightning_nndebug.checks.scores.bookkeeping import (
+    Choosers,
+    Course,
+    Coverage,
+    MetricStates,
+    Rounds,
+    Stale,
+)
+from lightning_nndebug.checks.scores.formulas import FormulaProbe as FormulaProbe
+from lightning_nndebug.checks.scores.second_opinion import ScoreProbe as ScoreProbe
 from lightning_nndebug.core.events import Batch, Evaluation, EvaluationBatch
 from lightning_nndebug.core.fit import Fit
-from lightning_nndebug.core.forward import ForwardPass
-from lightning_nndebug.core.probe import Interest, Probe
+from lightning_nndebug.core.probe import Probe
 from lightning_nndebug.names import is_within
-
-_MOST_LOADERS = 16
-
-
-def _plain_tensors(batch: EvaluationBatch) -> dict[str, Tensor]:
-    found = {name: whole_values(tensor) for name, tensor in named_tensors(batch.data)}
-    return {name: t for name, t in found.items() if t is not None and t.ndim and t.numel()}
-
-
-class ScoreProbe(Probe):
-    """Takes the last output of a module that fits a target, on ever fewer of the evaluations."""
-
-    makes = (Scores,)
-    has_cadence = False
-
-    def __init__(self, fit: Fit) -> None:
-        super().__init__(fit)
-        self._cadence, self._count, self._is_due = evaluations(), 0, True
-        self._tallies: dict[int | None, tuple[str, Tally] | None] = {}
-        self._batch: dict[str, Tensor] = {}
-        self._chosen: tuple[str, Tally] | None = None
-        self._found: tuple[str, Layout, Tensor] | None = None
-        self._calls: Counter[str] = Counter()
-
-    def evaluation_interest(self, batch: EvaluationBatch) -> Interest | None:
-        if batch.stage == "sanity_check" or not self._is_due:
-            return None
-        if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
-            self.facts.unmeasured[Scores] = "a logged value may combine the ranks"
-            return None
-        is_new = batch.loader not in self._tallies and len(self._tallies) < _MOST_LOADERS
-        self._chosen = self._tallies.get(batch.loader)
-        if not (is_new or self._chosen):
-            return None
-        self._batch, self._found, self._calls = _plain_tensors(batch), None, Counter()
-        return Interest(modules=self._chosen and self._chosen[:1])
-
-    def on_module(self, forward: ForwardPass, name: str, module: nn.Module, output: Any) -> None:
-        value = first_float(output) if name and not isinstance(module, Metric) else None
-        if value is None or (value := whole_values(value)) is None:
-            return
-        self._calls[name] += 1
-        if self._chosen is not None:
-            layout: Layout | None = self._chosen[1].layout
-        elif self._found is not None and value.shape == self._found[2].shape:
-            layout = self._found[1]
-        else:
-            layout = only_layout(value, self._batch)
-        target = layout and self._batch.get(layout.target)
-        if layout is not None and target is not None and fits(layout, value, target):
-            self._found = name, layout, value.clone()  # The step may go on in place.
-
-    def end_evaluation_forward(self, forward: ForwardPass, batch: EvaluationBatch) -> None:
-        found, targets = self._found, self._batch
-        self.close()
-        # Several calls for one batch are views or draws, which the step joins in its own way.
-        if found is None or self._calls[found[0]] > 1:
-            self._tallies[batch.loader] = None
-            return
-        name, layout, output = found
-        chosen = self._tallies[batch.loader] = self._chosen or (name, Tally(layout))
-        if not chosen[1].add(output, targets[layout.target]):
-            self._tallies[batch.loader] = None
-
-    def end_evaluation(self, evaluation: Evaluation) -> None:
-        tallies, self._tallies = self._tallies, {}
-        if evaluation.stage == "sanity_check":
-            return
-        self._count += 1
-        self._is_due = self._cadence.admits(self._count)
-        if recounts := {loader: kept[1].result() for loader, kept in tallies.items() if kept}:
-            self.facts.put(Scores(recounts, evaluation.logged))
-
-    def close(self) -> None:
-        self._found, self._batch = None, {}
 
 
 class MetricProbe(Probe):
@@ -169,6 +95,8 @@ class CoverageProbe(Probe):
             # Under a limit on the batches, the last is never reached.
             if loader.drop_last and size and rows and batches[index] == rows // size:
                 self.facts[Coverage].rows[index] = batches[index] * size, rows
+            elif isinstance(sampler, DistributedSampler) and batches[index] == len(loader):
+                self.facts[Coverage].shared_out[index] = sampler.total_size, len(sampler.dataset)  # type: ignore[arg-type]
 
 
 class ChooserProbe(Probe):
@@ -178,3 +106,22 @@ class ChooserProbe(Probe):
     def begin_sample(self, batch: Batch) -> None:
         if self.run.age == 0:
             self.facts.put(Choosers(self.fit.choosers()))
+
+
+class RoundsProbe(Probe):
+    makes = (Rounds,)
+    has_cadence = False
+
+    def end_evaluation(self, evaluation: Evaluation) -> None:
+        if evaluation.stage == "sanity_check":
+            return
+        rounds = self.facts[Rounds]
+        rounds.count += 1
+        for name, value in evaluation.logged.items():
+            if is_bare(name) and not is_loss(name):
+                rounds.scores.setdefault(name, Course(value, value)).add(value)
+        self.facts.touch(Rounds)
+
+    def end_epoch(self) -> None:
+        self.facts[Rounds].are_due = self.fit.validates_by(self.run.epochs)
+        self.facts.touch(Rounds)

@@ -2,186 +2,185 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from math import isclose, isfinite
-from typing import NamedTuple
+from math import isfinite
 
 import numpy as np
 
-from lightning_nndebug.checks.evaluation.names import is_bare, score_named
-from lightning_nndebug.checks.loss.learning import Learning
+from lightning_nndebug.checks.evaluation.names import LOADER_SUFFIX, is_bare, score_named
+from lightning_nndebug.checks.loss.learning import PLAIN_GAIN, Learning
+from lightning_nndebug.checks.scores import recount as slip
+from lightning_nndebug.checks.scores.conventions import AVERAGES, OF_COUNTS
+from lightning_nndebug.checks.scores.recount import Reading, Recount
 from lightning_nndebug.core.facts import Fact
 from lightning_nndebug.core.rule import rule
 from lightning_nndebug.finding import MOST_LISTED, Finding
 from lightning_nndebug.names import some
 
 _PERCENT = 100
-_EQUAL = 2e-5  # The rounding of float32, summed over many batches.
+_SHARES = (*OF_COUNTS, "AUROC", "average precision")
+_EQUAL = 1e-5  # The rounding of float32, summed over many batches.
 # A score that is off by less changes no decision. One that nothing explains must be off by more.
 _MATERIAL, _UNEXPLAINED = 0.02, 0.05
-_SAME_LOSS = 0.02
 _FAR_FROM_ZERO = 0.3
 _MOST_OVERLAP = 2  # What Dice comes to at most if its factor is wrong.
 # A class is renumbered if so large a share of so many rows goes to one other, and little else does.
 _CLEARLY, _FEWEST_ROWS, _FEWEST_CLASSES = 0.7, 8, 2
 _HAS_LEARNED = 0.5  # Of the loss of guessing.
-_SUFFIX = "/dataloader_idx_"
-
-
-class Reading(NamedTuple):
-    """One score, with a value for each convention.
-
-    Attributes:
-        batch_means: The batches' own scores, averaged with and without their sizes.
-        at_other_cut: With logits cut at 0.5, or probabilities at 0.
-    """
-
-    whole: np.ndarray
-    batch_means: list[np.ndarray]
-    last_batch: np.ndarray
-    at_other_cut: list[np.ndarray]
-
-
-@dataclass
-class Recount:
-    """What we make of one loader's outputs and targets.
-
-    Attributes:
-        is_dense: Whether a row has many targets, as a mask has.
-        confusion: Rows by their label and by the class that was predicted.
-        loss: The cross-entropy, if each row has one class.
-    """
-
-    rows: int
-    batches: int
-    is_dense: bool
-    are_logits: bool
-    scores: dict[str, Reading] = field(default_factory=dict)
-    confusion: np.ndarray | None = None
-    loss: float | None = None
-    top_k: np.ndarray = field(default_factory=lambda: np.zeros(0))
+_USE_AN_OBJECT = "Update a torchmetrics object in the step, and log the object itself."
+_SLIPS = {
+    slip.BATCH_MEAN: ("the mean of its {batches} batches' own values", _USE_AN_OBJECT),
+    slip.EARLIER: (
+        "what all evaluations so far give together",
+        "Clear the collected outputs, or reset the totals, when an evaluation ends.",
+    ),
+    slip.OTHER_CUT: (
+        "what {outputs} give when cut at {cut}",
+        "Cut logits at 0 and probabilities at 0.5, and take the sigmoid exactly once.",
+    ),
+    slip.OWN_RANK: ("this rank's alone", "Log it with sync_dist=True, or use torchmetrics."),
+    slip.SWAP: (
+        "what it gives with predictions and targets exchanged",
+        "scikit-learn takes the targets first, and torchmetrics the predictions.",
+    ),
+    slip.LAST_BATCH: ("the last batch's alone", "Collect all batches, or log with on_epoch=True."),
+    slip.DIVISOR: (
+        "the total over its {batches} batches, divided by another count",
+        "Weigh each batch by its rows, and divide by the rows of this very loader.",
+    ),
+    slip.FLATTENED: (
+        "what all labels give as one list of zeros and ones, where each absent label is a hit",
+        "Pass the matrix of labels without flattening it.",
+    ),
+    slip.HARD: ("what hard decisions give", "Pass the scores or probabilities."),
+}
 
 
 @dataclass
 class Scores(Fact):
     """The latest evaluation that was scored again, by loader."""
 
-    missing = "no evaluation had a module's output that fits its labels"
+    missing = "no evaluation had an output that fits its targets"
 
     recounts: dict[int | None, Recount] = field(default_factory=dict)
     logged: dict[str, float] = field(default_factory=dict)
 
     def logged_for(self, loader: int | None) -> dict[str, float]:
         own = "" if loader is None else str(loader)
-        return {n: v for n, v in self.logged.items() if n.partition(_SUFFIX)[-1] == own}
+        return {n: v for n, v in self.logged.items() if n.partition(LOADER_SUFFIX)[-1] == own}
 
 
 def _match(value: float, candidates: Iterable[np.ndarray]) -> int | None:
     """The first convention that gives this value."""
-    hits = (np.flatnonzero(np.abs(each - value) < _EQUAL) for each in candidates)
+    hits = (np.flatnonzero(np.abs(each - value) <= _EQUAL * abs(value)) for each in candidates)
     return next((int(found[0]) for found in hits if len(found)), None)
 
 
-def _explained(kind: str, value: float, recount: Recount) -> tuple[str, str, float] | None:
-    """What the value really is, the fix, and the right value under the same convention."""
-    reading = recount.scores[kind]
-    whole = reading.whole
-    if (n := _match(value, reading.batch_means)) is not None:
+def _is_told(how: str, kind: str, value: float, right: float, recount: Recount) -> bool:
+    """Whether agreeing with this slip is no chance, and no convention."""
+    gap = abs(right - value) / (1 if kind in (*_SHARES, "R²") else abs(right))
+    if how == slip.BATCH_MEAN:
         # For masks, the mean over images or batches is a convention too.
-        if recount.is_dense or abs(whole[n] - value) < _MATERIAL:
+        is_convention = recount.is_dense and kind in (*OF_COUNTS, "loss")
+        return not is_convention and gap >= (_MATERIAL if kind in _SHARES else _UNEXPLAINED)
+    if how == slip.OTHER_CUT:  # Any high threshold gives a weak model a score of zero.
+        return value > 0 or right > _FAR_FROM_ZERO
+    if how == slip.OWN_RANK:
+        return gap >= _MATERIAL
+    return value not in (0, 1)
+
+
+def _explained(
+    kind: str, value: float, reading: Reading, recount: Recount
+) -> tuple[str, str, float] | None:
+    """What the value really is, the fix, and the right value under the same convention."""
+    for how, candidates in reading.slips.items():
+        if (n := _match(value, (each[:AVERAGES] for each in candidates))) is None:
+            continue
+        if not _is_told(how, kind, value, reading.whole[n], recount):
             return None
-        fix = "Update a torchmetrics object in the step, and log the object itself."
-        return f"the mean of its {recount.batches} batches' own scores", fix, whole[n]
-    # Any high threshold gives a weak model a score of zero.
-    n = _match(value, reading.at_other_cut)
-    if n is not None and (value > 0 or whole[n] > _FAR_FROM_ZERO):
-        if recount.are_logits:
-            return (
-                "what logits give when cut at 0.5",
-                "Cut them at 0, or take the sigmoid.",
-                whole[n],
-            )
-        return "what probabilities give when cut at 0", "Cut them at 0.5.", whole[n]
-    # All right or all wrong agrees by chance.
-    if 0 < value < 1 and (n := _match(value, [reading.last_batch[:1]])) is not None:
-        return "the last batch's alone", "Collect all batches, or log with on_epoch=True.", whole[n]
+        what, fix = _SLIPS.get(how, (f"the {how}", "Check the formula, or rename the value."))
+        outputs, cut = ("logits", "0.5") if recount.are_logits else ("probabilities", "0")
+        what = what.format(batches=recount.sums.batches, outputs=outputs, cut=cut)
+        return f"That is {what}.", fix, reading.whole[n]
     return None
 
 
-def _is_anchored(recount: Recount, logged: dict[str, float]) -> bool:
-    """Whether the user's loss shows that we hold the very outputs and labels that they score."""
-    losses = (value for name, value in logged.items() if "loss" in name.lower())
-    return any(isclose(value, recount.loss or 0.0, rel_tol=_SAME_LOSS) for value in losses)
+def _is_settled(kind: str, recount: Recount) -> bool:
+    """Whether the outputs that we hold leave no room for another reading of this score."""
+    sums, accuracy = recount.sums, recount.reading("accuracy")
+    if kind not in _SHARES or accuracy is None or not recount.ranked:
+        return False
+    if sums.is_multilabel and kind in OF_COUNTS:
+        return False  # It may be taken row by row, or at a threshold for each label.
+    hits, _, missed, _ = sums.whole["counts"].T
+    beats_guessing = accuracy.whole[0] > (hits + missed).max() / sums.rows + PLAIN_GAIN
+    return recount.is_sure or bool(beats_guessing)
 
 
-def _second_opinion(name: str, recount: Recount, logged: dict[str, float]) -> Finding | None:
-    kind, shown = score_named(name), logged[name]
-    if kind is None or not isfinite(shown):
+def _second_opinion(name: str, shown: float, recount: Recount) -> Finding | None:
+    kind = score_named(name)
+    reading = recount.reading(kind) if kind and isfinite(shown) else None
+    if kind is None or reading is None:
         return None
-    reading = recount.scores[kind]
-    right = np.concatenate([reading.whole, recount.top_k if kind == "accuracy" else []])
-    is_percent = shown > _MOST_OVERLAP or _match(shown / _PERCENT, [right]) is not None
+    right = [reading.whole, *reading.fair]
+    may_be_percent = kind in (*_SHARES, "MAPE")
+    is_large = kind in _SHARES and shown > _MOST_OVERLAP
+    is_percent = may_be_percent and (is_large or _match(shown / _PERCENT, right) is not None)
     scale = _PERCENT if is_percent else 1
     value, ours = shown / scale, reading.whole[0]
-    if _match(value, [right]) is not None:
+    if _match(value, [reading.whole]) is not None:
         return None
-    if known := _explained(kind, value, recount):
+    known = _explained(kind, value, reading, recount)
+    # A tuned threshold may be the one that logits are cut at in error.
+    if _match(value, right) is not None and not (known and "cut at" in known[0]):
+        return None
+    # The scores of single classes would excuse nearly any value.
+    usual = np.concatenate([reading.whole[:AVERAGES], *reading.fair])
+    if known:
         what, fix, ours = known
-        what = f"That is {what}."
-    elif _match(value, reading.batch_means) is not None:
-        return None
-    elif value > 1 + _EQUAL and ours > _UNEXPLAINED:
+    elif kind in _SHARES and value > 1 + _EQUAL and ours > _UNEXPLAINED:
         what, fix = "It cannot be over 1.", "Check the formula, and what it is divided by."
-    elif kind == "accuracy" and is_bare(name) and recount.loss and _is_anchored(recount, logged):
-        # The scores of single classes would excuse nearly any value.
-        usual = right if recount.confusion is None else np.delete(right, _per_class(recount))
-        if np.abs(usual - value).min() < _UNEXPLAINED:
+    elif is_bare(name) and _is_settled(kind, recount):
+        means = reading.slips.get(slip.BATCH_MEAN, [])
+        if np.abs(usual - value).min() < _UNEXPLAINED or _match(value, means) is not None:
             return None
-        what = "No usual convention gives that, though your loss agrees with ours."
-        fix = "Check the shapes that are compared, and what the count is divided by."
+        what = "No usual convention gives that."
+        fix = "Check which values are compared, their shapes, and what the count is divided by."
     else:
         return None
+    rows = recount.sums.rows
     return Finding(
         where=name,
-        message=f"{name} is {shown:.4g}, and the {kind} of all {recount.rows} rows is "
-        f"{ours * scale:.4g}. {what}",
+        message=f"{name} is {shown:.4g}, and the {kind} of all {rows} rows is {ours * scale:.4g}. "
+        + what,
         fix=fix,
-        evidence={"logged": shown, "recomputed": float(ours * scale), "rows": recount.rows},
+        evidence={"logged": shown, "recomputed": float(ours * scale), "rows": rows},
     )
 
 
-def _per_class(recount: Recount) -> slice:
-    end = len(recount.scores["accuracy"].whole)
-    return slice(end - len(recount.confusion if recount.confusion is not None else ()), end)
-
-
 @rule(
-    "wrong-score",
-    "evaluation",
-    "experiment",
-    needs=(Scores,),
-    harms=False,
-    works="without training",
-)
+    "wrong-score", "evaluation", "experiment", needs=(Scores,), harms=False,
+    works="without training", explains=("score-stuck",),
+)  # fmt: skip
 def wrong_score(scores: Scores) -> Iterator[Finding]:
     """A logged score is not what its name says.
 
     Evidence:
-        Accuracy, precision, recall, F1, Dice and IoU are computed again from the last output of a
-        module that fits the batch's labels, under each usual convention and in percent. The logged
-        value is none of those, and is exactly the mean of the batches' scores, the last batch's, or
-        what the wrong threshold gives. Or it is over 1. Or it is an accuracy that is off by five
-        points while the logged loss agrees with ours.
+        The standard scores and the loss are computed again over the whole evaluation, under each
+        usual convention. The logged value is none of those, and is exactly what a known slip gives,
+        such as the mean of the batches' scores, the wrong threshold or exchanged arguments. Or a
+        share is over 1. Or each row has one label, and the score is five points from them all.
 
     Fix:
         Update a torchmetrics object with each batch's outputs, and log the object.
 
     False alarms:
-        A mean over episodes or queries with one in each batch, and an accuracy of other outputs
-        than the loss has. Scores that are combined across ranks are not judged.
+        A mean over episodes or queries with one in each batch, and a score of outputs that are
+        changed after the loss has got them.
     """
     for loader, recount in scores.recounts.items():
-        logged = scores.logged_for(loader)
-        yield from filter(None, (_second_opinion(name, recount, logged) for name in logged))
+        logged = scores.logged_for(loader).items()
+        yield from filter(None, (_second_opinion(*pair, recount) for pair in logged))
 
 
 @rule(

@@ -1,166 +1,161 @@
-"""Counts one loader's predictions against its targets, in bounded memory."""
+"""Adds up one loader's predictions against its targets, in bounded memory."""
 
-from collections import defaultdict
-from typing import NamedTuple
+from itertools import groupby
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_nndebug.checks.scores.conventions import KINDS, scores
-from lightning_nndebug.checks.scores.rules import Reading, Recount
+from lightning_nndebug.checks.scores.conventions import two_classes
+from lightning_nndebug.checks.scores.pairs import MOST_CLASSES, Layout, Pair
+from lightning_nndebug.checks.scores.recount import Sums
 
-MOST_CLASSES = 1024
-_MOST_PENDING_COUNTS = 2**16  # Then the device is asked for them.
-_TOP_K = 2, 3, 5
-
-
-class Layout(NamedTuple):
-    """How an output meets a tensor of the batch.
-
-    Attributes:
-        axis: That of the classes, or None if each output is a yes or a no.
-    """
-
-    target: str
-    axis: int | None
+# Small batches are reduced together, which spares calls and waits for a device.
+_MOST_PENDING_VALUES, _MOST_PENDING_BATCHES = 2**18, 256
+MOST_KEPT = 2**21
+_MOST_COLUMNS = 64
 
 
-def _without_ones(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return (*shape[:1], *(size for size in shape[1:] if size != 1))
+def _by_batch(values: Tensor, sizes: list[int]) -> Tensor:
+    """Sums along the first axis."""
+    if len(sizes) == 1:
+        return values.sum(0, keepdim=True).cpu().double()
+    which = torch.repeat_interleave(torch.tensor(sizes))
+    values = values.cpu().double()
+    return values.new_zeros(len(sizes), *values.shape[1:]).index_add_(0, which, values)
 
 
-def fits(layout: Layout, output: Tensor, target: Tensor) -> bool:
-    shape = list(output.shape)
-    if layout.axis is not None:
-        if (
-            output.ndim < 2
-            or target.is_floating_point()
-            or not 1 < shape[layout.axis] <= MOST_CLASSES
-        ):
-            return False
-        del shape[layout.axis]
-    elif output.ndim > 1 and shape[1] > MOST_CLASSES:
-        return False
-    return _without_ones(tuple(shape)) == _without_ones(tuple(target.shape))
+def _table(hits: Tensor, yes: Tensor, true: Tensor, total: Tensor) -> Tensor:
+    return torch.stack([hits, yes - hits, true - hits, total - yes - true + hits], -1)
 
 
-def only_layout(output: Tensor, batch: dict[str, Tensor]) -> Layout | None:
-    """None unless exactly one tensor of the batch can be this output's target, in one way."""
-    found = []
-    for name, target in batch.items():
-        for axis in {1, output.ndim - 1} - {0}:
-            if fits(Layout(name, axis), output, target):
-                is_class = (target >= 0) & (target < output.shape[axis])
-                found += [Layout(name, axis)] * bool(is_class.float().mean() > 1 / 2)
-        if fits(Layout(name, None), output, target) and ((target == 0) | (target == 1)).all():
-            found.append(Layout(name, None))
-    return found[0] if len(found) == 1 else None
+def _yes_or_no(said: Tensor, truth: Tensor, sizes: list[int]) -> Tensor:
+    """For a table with a column for each label."""
+    sums = (_by_batch(side, sizes) for side in (said & truth, said, truth))
+    return _table(*sums, total=torch.tensor(sizes)[:, None])
 
 
-def _counts(said: Tensor, truth: Tensor) -> Tensor:
-    """For yes-or-no answers with the labels along the second axis."""
-    said, truth = (side.movedim(1, 0).flatten(1) for side in (said, truth))
-    hits, yes, true = (said & truth).sum(1), said.sum(1), truth.sum(1)
-    return torch.stack([hits, yes - hits, true - hits, said.shape[1] - yes - true + hits], 1)
+def _of_numbers(output: Tensor, target: Tensor, sizes: list[int]) -> dict[str, Tensor]:
+    error, tiny = (output - target).abs(), torch.finfo(output.dtype).eps
+    relative = (error / side.abs().clamp(min=tiny) for side in (target, output))
+    parts = (error.square(), error, *relative, target, target.square(), output, output.square())
+    sums = [_by_batch(part, sizes) for part in parts]
+    counts = torch.tensor(sizes)[:, None].expand_as(sums[0]).double()
+    found = {"errors": torch.stack([counts, *sums], -1)}
+    if output.shape[1] == 1:  # As for sentiment, or the direction of a price.
+        found["counts"] = _yes_or_no(output > 0, target > 0, sizes)
+    return found
+
+
+def _of_answers(output: Tensor, target: Tensor, sizes: list[int]) -> dict[str, Tensor]:
+    """Cut both at 0 and at 0.5, since either may be the user's."""
+    truth = target == 1
+    losses = F.binary_cross_entropy_with_logits(output, truth.float(), reduction="none").sum(1)
+    return {
+        "counts": _yes_or_no(output > 0, truth, sizes),
+        "counts at 0.5": _yes_or_no(output > 0.5, truth, sizes),
+        "outside": _by_batch(((output < 0) | (output > 1)).sum(1), sizes),
+        "losses": torch.stack([_by_batch(losses, sizes), torch.tensor(sizes) * truth.shape[1]], 1),
+    }
 
 
 class Tally:
-    """A yes-or-no output is cut both at 0 and at 0.5, since either may be the user's."""
+    """Attributes:
+    kept: Outputs, targets and batch sizes, while there is one answer or class for each row and
+        they take little memory.
+    """
 
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
-        self._pending: list[tuple[Tensor, int]] = []
-        self._totals: dict[str, Tensor] = {}
-        self._whole = self._last = np.zeros(0)
-        self._sums: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(()))
-        self._batches = self._rows = 0
-        self._widths: set[int] = set()
-        self._is_multilabel = self._is_dense = False
+        self.is_dense = False
+        self.confusion: Tensor | None = None
+        self.kept: list[tuple[Tensor, Tensor, list[int]]] | None = []
+        self._sums: Sums | None = None
+        self._pending: list[tuple[Pair, int]] = []
+        self._pending_values = self._values = 0
+        self._is_whole = True
 
-    def _add_to(self, name: str, value: Tensor) -> None:
-        self._totals[name] = self._totals.get(name, 0) + value
-
-    def add(self, output: Tensor, target: Tensor) -> bool:
+    def add(self, pair: Pair, rows: int) -> bool:
         """False if the number of classes has changed, as that of candidates may."""
-        axis, target = self.layout.axis, target.to(output.device)
-        if axis is None and output.ndim in (1, 3):
-            output = output[:, None]
-        self._widths.add(output.shape[axis or 1])
-        if len(self._widths) > 1:
-            return False
-        counts = (
-            self._binary(output, target) if axis is None else self._classes(output, target, axis)
-        )
-        self._is_dense |= target.numel() > len(target)
-        self._pending.append((counts, len(target)))
-        if len(self._pending) * counts.numel() > _MOST_PENDING_COUNTS:
+        output = pair.output
+        if self.layout.kind == "classes" and output.shape[self.layout.axis] > MOST_CLASSES:
+            return self._add_loss(pair, rows)
+        self._pending.append((Pair(output, pair.target.to(output.device, copy=True)), rows))
+        self._pending_values += output.numel()
+        if (
+            self._pending_values > _MOST_PENDING_VALUES
+            or len(self._pending) > _MOST_PENDING_BATCHES
+        ):
             self._flush()
-        return True
+        return self._is_whole
 
-    def _binary(self, output: Tensor, target: Tensor) -> Tensor:
-        truth = target.reshape(output.shape) == 1
-        self._add_to("outside", ((output < 0) | (output > 1)).sum())
-        counts = torch.stack([_counts(output > cut, truth) for cut in (0, 0.5)])
-        self._is_multilabel = output.shape[1] > 1
-        # One label is two classes, and a hit for one is a true negative for the other.
-        return counts if self._is_multilabel else torch.cat([counts.flip(2), counts], 1)
+    def _add_loss(self, pair: Pair, rows: int) -> bool:
+        """A second pass over a vocabulary's logits would cost too much."""
+        self.is_dense, self.kept = True, None
+        if pair.loss is not None:
+            count = (pair.target >= 0).sum()
+            self._book({"losses": torch.stack([pair.loss * count, count])[None].cpu()}, [rows])
+        return pair.loss is not None and self._is_whole
 
-    def _classes(self, output: Tensor, target: Tensor, axis: int) -> Tensor:
-        classes, truth = output.shape[axis], target.flatten().long()
-        # One further row takes the ignored labels.
-        truth = truth.where((truth >= 0) & (truth < classes), classes)
-        said, ones = output.max(axis).indices.flatten(), torch.ones_like(truth)
-        if "confusion" not in self._totals:
-            self._totals["confusion"] = truth.new_zeros((classes + 1) * classes)
-        self._totals["confusion"].index_add_(0, truth * classes + said, ones)
-        if len(truth) == len(output):
-            rows, known = output.movedim(axis, -1).reshape(-1, classes).float(), truth < classes
-            ranks = (rows > rows.gather(1, truth.clamp(max=classes - 1)[:, None])).sum(1)
-            self._add_to("top", torch.stack([((ranks < k) & known).sum() for k in _TOP_K]))
-            self._add_to(
-                "loss", F.cross_entropy(rows, truth, ignore_index=classes, reduction="sum")
-            )
-        width = classes + 1
-        places = torch.stack(
-            [truth.where(said == truth, classes), said.where(truth < classes, classes), truth]
+    def _as_table(self, pair: Pair) -> tuple[Tensor, Tensor]:
+        """With a column for each class, label or variable."""
+        output, kind = pair.output.float(), self.layout.kind
+        if kind == "classes":
+            return output.movedim(self.layout.axis, -1).flatten(0, -2), pair.target.flatten().long()
+        target = pair.target.reshape(output.shape)
+        axis = 1 if kind == "yes or no" and output.ndim > 3 else -1
+        is_mask = kind == "yes or no" and output.ndim == 3 and output.shape[1] == output.shape[2]
+        is_wide = kind == "numbers" and (output.ndim > 3 or output.shape[-1] > _MOST_COLUMNS)
+        columns = 1 if output.ndim == 1 or is_mask or is_wide else output.shape[axis]
+        return (
+            output.movedim(axis, -1).reshape(-1, columns),
+            target.movedim(axis, -1).reshape(-1, columns).float(),
         )
-        hits, yes, true = truth.new_zeros(3, width).scatter_add_(1, places, ones.expand(3, -1))[
-            :, :-1
-        ]
-        return torch.stack([hits, yes - hits, true - hits, true.sum() - yes - true + hits], 1)[None]
 
     def _flush(self) -> None:
-        pending, self._pending = self._pending, []
-        if not pending:
-            return
-        counts = torch.stack([each for each, _ in pending]).cpu().numpy().astype(float)
-        rows = np.array([size for _, size in pending], float)
-        self._whole = counts.sum(0) + (self._whole if self._batches else 0)
-        self._last = counts[-1]
-        self._batches, self._rows = self._batches + len(rows), self._rows + int(rows.sum())
-        for kind in KINDS:
-            each = scores(kind, counts, self._is_multilabel)
-            self._sums[kind] = self._sums[kind] + np.stack(
-                [np.tensordot(rows, each, 1), each.sum(0)]
-            )
+        pending, self._pending, self._pending_values = self._pending, [], 0
+        tables = [(*self._as_table(pair), rows) for pair, rows in pending]
+        for _, alike in groupby(tables, lambda table: table[0].shape[1]):
+            outputs, targets, rows = zip(*alike, strict=True)
+            output, target, sizes = torch.cat(outputs), torch.cat(targets), list(map(len, outputs))
+            self.is_dense |= len(output) > sum(rows)
+            self._values += output.numel()
+            if self.is_dense or self._values > MOST_KEPT or self.layout.kind == "numbers":
+                self.kept = None
+            elif self.kept is not None:
+                self.kept.append((output.cpu(), target.cpu(), sizes))
+            reduce = {"classes": self._of_classes, "yes or no": _of_answers, "numbers": _of_numbers}
+            self._book(reduce[self.layout.kind](output, target, sizes), list(rows))
 
-    def result(self) -> Recount:
+    def _of_classes(self, output: Tensor, truth: Tensor, sizes: list[int]) -> dict[str, Tensor]:
+        classes, width = output.shape[1], output.shape[1] + 1
+        known = (truth >= 0) & (truth < classes)
+        # One further class takes the ignored labels.
+        truth, said = truth.where(known, classes), output.max(1).indices.where(known, classes)
+        if self.confusion is None:
+            self.confusion = truth.new_zeros(width, width)
+        if len(self.confusion) == width:
+            self.confusion.view(-1).index_add_(0, truth * width + said, torch.ones_like(truth))
+        offsets = torch.repeat_interleave(torch.tensor(sizes, device=truth.device)) * width
+        hits, yes, true = (
+            (offsets + places).bincount(minlength=len(sizes) * width).view(-1, width)[:, :-1].cpu()
+            for places in (truth.where(said == truth, classes), said, truth)
+        )
+        losses = F.cross_entropy(output, truth, ignore_index=classes, reduction="none")
+        return {
+            "counts": _table(hits, yes, true, true.sum(1, keepdim=True)),
+            "losses": torch.stack([_by_batch(losses, sizes), true.sum(1)], 1),
+        }
+
+    def _book(self, found: dict[str, Tensor], rows: list[int]) -> None:
+        sums = {name: values.double().numpy() for name, values in found.items()}
+        is_multilabel = self.layout.kind == "yes or no" and sums["counts"].shape[1] > 1
+        if self.layout.kind != "classes" and not is_multilabel:
+            sums |= {name: two_classes(sums[name]) for name in sums if name.startswith("counts")}
+        latest = Sums.of(sums, rows, is_multilabel)
+        self._is_whole &= self._sums is None or self._sums.fits(latest)
+        self._sums = self._sums + latest if self._sums and self._is_whole else latest
+
+    def result(self) -> Sums | None:
         self._flush()
-        totals = {name: value.cpu().numpy() for name, value in self._totals.items()}
-        are_logits = bool(totals.get("outside", 1))
-        right = 0 if are_logits else 1
-        found = Recount(self._rows, self._batches, is_dense=self._is_dense, are_logits=are_logits)
-        for kind in KINDS:
-            whole, last = (scores(kind, c, self._is_multilabel) for c in (self._whole, self._last))
-            means = self._sums[kind] / np.array([self._rows, self._batches])[:, None, None]
-            other = [whole[1 - right], *means[:, 1 - right]] if len(whole) > 1 else []
-            found.scores[kind] = Reading(whole[right], list(means[:, right]), last[right], other)
-        if "confusion" in totals:
-            (classes,) = self._widths
-            found.confusion = totals["confusion"].reshape(-1, classes)[:-1]
-            labels = max(int(found.confusion.sum()), 1)
-            if "loss" in totals:
-                found.loss, found.top_k = float(totals["loss"]) / labels, totals["top"] / labels
-        return found
+        return self._sums if self._is_whole else None

@@ -243,7 +243,10 @@ class Driver(AnyCallback):
 
     @contained
     def on_validation_batch_end(self, trainer: Any, pl_module: Any, *args: Any, **_: Any) -> None:
-        self._monitor.end_evaluation_batch(_evaluation_batch(trainer, *args))
+        batch = _evaluation_batch(trainer, *args)
+        if self._sees_logged:
+            batch.logged = partial(private.evaluation_totals, trainer)
+        self._monitor.end_evaluation_batch(batch)
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         self._end_evaluation(trainer)

@@ -118,6 +118,14 @@ class TrainerFit(Fit):
             if is_named(each, "ModelCheckpoint", "EarlyStopping") and each.monitor
         ]
 
+    def validates_by(self, epochs: int) -> bool:
+        trainer = self.trainer
+        spacing = trainer.check_val_every_n_epoch
+        is_by_epochs = spacing and isinstance(trainer.val_check_interval, (float, int))
+        has_batches = self.evaluates and any(trainer.num_val_batches)
+        # The first may be what a resume had left of it, and the latest may have been cut short.
+        return bool(has_batches and is_by_epochs and epochs > spacing + 1)
+
     def loader(self) -> Any:
         return self.trainer.train_dataloader
 

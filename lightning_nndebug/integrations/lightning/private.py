@@ -43,16 +43,25 @@ def ends_window(trainer: Any) -> bool:
     return not (is_engines or trainer.fit_loop._should_accumulate())
 
 
+def _evaluation_results(trainer: Any) -> dict[str, Any]:
+    results = trainer._evaluation_loop._results
+
+    def name(meta: Any) -> str:
+        is_suffixed = meta.add_dataloader_idx and meta.dataloader_idx is not None
+        return meta.name + results.DATALOADER_SUFFIX.format(meta.dataloader_idx) * is_suffixed
+
+    return {name(result.meta): result for result in results.result_metrics}
+
+
+def evaluation_totals(trainer: Any) -> dict[str, Tensor]:
+    """The tensors in which ``self.log`` is adding up the running evaluation's values."""
+    found = _evaluation_results(trainer).items()
+    return {name: result.value for name, result in found if result.is_tensor}
+
+
 def evaluation_metrics(trainer: Any) -> dict[str, float]:
     """The scalars that were logged during the validation or test that has just ended."""
-    results = trainer._evaluation_loop._results
-    values = trainer.callback_metrics
-    names = [
-        meta.name + results.DATALOADER_SUFFIX.format(meta.dataloader_idx)
-        if meta.add_dataloader_idx and meta.dataloader_idx is not None
-        else meta.name
-        for meta in (metric.meta for metric in results.result_metrics)
-    ]
+    names, values = _evaluation_results(trainer), trainer.callback_metrics
     tensors = {name: value for name in names if isinstance(value := values.get(name), Tensor)}
     return {name: float(value) for name, value in tensors.items() if value.numel() == 1}
 

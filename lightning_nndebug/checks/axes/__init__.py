@@ -1,1 +1,0 @@
-"""Operations along the wrong axis."""

@@ -1,0 +1,198 @@
+"""Finds an evaluation step's predictions and their targets."""
+
+from collections import Counter
+from typing import Any, Literal, NamedTuple
+from weakref import ref
+
+from torch import Tensor, nn
+from torchmetrics import Metric
+
+from lightning_nndebug.backends.batch import first_float, named_tensors
+from lightning_nndebug.backends.values import whole_values
+from lightning_nndebug.core.criteria import CRITERIA, Criterion, read_criterion
+from lightning_nndebug.core.forward import ForwardPass
+from lightning_nndebug.core.lineage import operands
+from lightning_nndebug.core.model import has_matrix
+from lightning_nndebug.core.probe import Interest
+
+MOST_CLASSES = 1024
+
+
+class Layout(NamedTuple):
+    """How an output meets its target. ``axis`` is that of the classes."""
+
+    kind: Literal["classes", "yes or no", "numbers"]
+    axis: int = 1
+
+
+class Pair(NamedTuple):
+    """``loss`` is the mean that a loss function has made of them, if one has."""
+
+    output: Tensor
+    target: Tensor
+    loss: Tensor | None = None
+
+
+def _without_ones(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return (*shape[:1], *(size for size in shape[1:] if size != 1))
+
+
+def fits(layout: Layout, output: Tensor, target: Tensor) -> bool:
+    shape = list(output.shape)
+    if layout.kind == "classes":
+        if len(shape) <= layout.axis or target.is_floating_point() or shape.pop(layout.axis) < 2:
+            return False
+    elif layout.kind == "yes or no" and len(shape) > 1 and shape[1] > MOST_CLASSES:
+        return False
+    return _without_ones(tuple(shape)) == _without_ones(tuple(target.shape))
+
+
+def _is_binary(target: Tensor) -> bool:
+    return bool(((target == 0) | (target == 1)).all())
+
+
+def only_layout(output: Tensor, batch: dict[str, Tensor]) -> tuple[str, Layout] | None:
+    """None unless exactly one tensor of the batch can be this output's target, in one way."""
+    found = []
+    for name, target in batch.items():
+        for axis in {1, output.ndim - 1} - {0}:
+            if fits(Layout("classes", axis), output, target) and output.shape[axis] <= MOST_CLASSES:
+                is_class = (target >= 0) & (target < output.shape[axis])
+                found += [(name, Layout("classes", axis))] * bool(is_class.float().mean() > 1 / 2)
+        if fits(Layout("yes or no"), output, target) and _is_binary(target):
+            found.append((name, Layout("yes or no")))
+        elif fits(Layout("numbers"), output, target) and target.is_floating_point():
+            found.append((name, Layout("numbers")))
+    return found[0] if len(found) == 1 else None
+
+
+def plain_tensors(data: Any) -> dict[str, Tensor]:
+    found = {name: whole_values(tensor) for name, tensor in named_tensors(data)}
+    return {n: t for n, t in found.items() if t is not None and t.ndim and t.numel()}
+
+
+def _layout_of(criterion: Criterion) -> Layout | None:
+    if criterion.has_labels:
+        layout = Layout("classes")
+    elif not criterion.is_elementwise:
+        return None
+    else:
+        is_yes_or_no = criterion.classes and _is_binary(criterion.target)
+        layout = Layout("yes or no" if is_yes_or_no else "numbers")
+    is_plain = not (criterion.prediction.is_meta or criterion.target.is_meta)
+    is_whole = is_plain and criterion.target.ndim and criterion.target.numel()
+    return layout if is_whole and fits(layout, criterion.prediction, criterion.target) else None
+
+
+def _pair_of(criterion: Criterion) -> Pair:
+    target, is_mean = criterion.target, criterion.is_plain and not criterion.is_sum
+    if criterion.has_labels and criterion.ignore_index >= 0:
+        target = target.where(criterion.counted, -1)
+    return Pair(criterion.prediction.clone(), target, criterion.value if is_mean else None)
+
+
+class Source:
+    """Learns from a loader's first batch where its pairs are, and then takes them from there.
+
+    It goes by the one loss function that holds an output against data or, without one, by the last
+    module whose output fits a tensor of the batch. A module's hook is the cheaper to follow.
+
+    Attributes:
+        criterion: The name of that loss function.
+        is_sure: Whether there is one, and no other layer's output has that shape.
+    """
+
+    def __init__(self) -> None:
+        self.layout: Layout | None = None
+        self.criterion: str | None = None
+        self.is_sure = False
+        self._module: tuple[str, str] | None = None
+        self._call: tuple[int, bool] | None = None
+        self.begin(None)
+
+    def begin(self, data: Any) -> Interest:
+        self._batch = plain_tensors(data) if self._call is None else {}
+        self._pair: Pair | None = None
+        self._calls: Counter[str] = Counter()
+        self._criteria: list[tuple[Criterion, tuple[int, bool], str | None]] = []
+        self._outputs: dict[str, ref[Tensor]] = {}
+        self._shapes: Counter[int] = Counter()
+        self._fitting: tuple[str, str, Layout] | None = None
+        if self.layout is None:
+            return Interest(modules=None, functions=CRITERIA, lineage=True)
+        return Interest(self._module[:1]) if self._module else Interest(functions=CRITERIA)
+
+    def on_module(self, name: str, module: nn.Module, output: Any) -> None:
+        given = first_float(output) if name and not isinstance(module, Metric) else None
+        if given is None or (value := whole_values(given)) is None:
+            return
+        self._calls[name] += 1
+        if self._module is not None:
+            target = self._batch.get(self._module[1])
+        else:
+            self._outputs[name] = ref(given)
+            self._shapes[value.numel()] += has_matrix(module) and self._calls[name] == 1
+            is_like_last = self._pair is not None and self._pair.output.shape == value.shape
+            known = self._fitting[1:] if self._fitting and is_like_last else None
+            if (found := known or only_layout(value, self._batch)) is None:
+                return
+            self._fitting, target = (name, *found), self._batch[found[0]]
+        if target is not None:
+            self._pair = Pair(value.clone(), target)  # The step may go on in place.
+
+    def on_function(
+        self, forward: ForwardPass, name: str, args: Any, kwargs: Any, result: Tensor
+    ) -> None:
+        sides, ordinal = operands(args, kwargs)[:2], self._calls[""]
+        self._calls[""] += 1
+        if self._call is not None:
+            if (ordinal, name) == (self._call[0], self.criterion):
+                output, target = sides[::-1] if self._call[1] else sides
+                self._pair = _pair_of(read_criterion(name, output, target, kwargs, result))
+            return
+        is_swapped = not forward.lineage.origin(sides[0]).weighted
+        output, target = sides[::-1] if is_swapped else sides
+        if forward.lineage.origin(output).weighted and forward.lineage.origin(target).is_data:
+            criterion = read_criterion(name, output, target, kwargs, result)
+            criterion.target_leaves = forward.lineage.origin(target).leaves
+            if not self._criteria:
+                criterion.prediction = criterion.prediction.clone()
+            self._criteria.append((criterion, (ordinal, is_swapped), self._maker(output)))
+
+    def _maker(self, output: Tensor) -> str | None:
+        """The outermost module that returned these very values."""
+        for name, weak in reversed(self._outputs.items()):
+            if (made := weak()) is not None and made.is_contiguous() and output.is_contiguous():
+                is_alike = _without_ones(made.shape) == _without_ones(output.shape)
+                if is_alike and type(made) is Tensor and made.data_ptr() == output.data_ptr():
+                    return name
+        return None
+
+    def _choose(self) -> None:
+        tasks = {(c.target_leaves, c.prediction.shape) for c, *_ in self._criteria}
+        if len(tasks) == 1 and (layout := _layout_of(self._criteria[0][0])):
+            criterion, call, module = self._criteria[0]
+            pair = self._pair = _pair_of(criterion)
+            self.layout, self.criterion = layout, criterion.name
+            self.is_sure = len(self._criteria) == 1 and self._shapes[pair.output.numel()] <= 1
+            same = (n for n, t in self._batch.items() if t.shape == pair.target.shape)
+            target = next(
+                (n for n in same if self._batch[n].to(pair.target).equal(pair.target)), ""
+            )
+            is_narrow = (criterion.classes or 0) <= MOST_CLASSES and criterion.ignore_index < 0
+            if module and target and is_narrow and self._fitting and self._fitting[2] == layout:
+                self._module = module, target
+            else:
+                self._call, self.is_sure = call, self.is_sure and self._calls[module or ""] == 1
+        elif self._fitting is not None:
+            self._module, self.layout = self._fitting[:2], self._fitting[2]
+
+    def end(self) -> Pair | None:
+        """None if this batch has none, and then the loader cannot be scored."""
+        if self.layout is None:
+            self._choose()
+        pair, layout = self._pair, self.layout
+        # Several calls for one batch are views or draws, which the step joins in its own way.
+        is_single = self._module is None or self._calls[self._module[0]] == 1
+        self.begin(None)
+        return pair if pair and layout and is_single and fits(layout, *pair[:2]) else None

@@ -1,0 +1,1 @@
+"""Slips that show in the calls of one recorded step."""
