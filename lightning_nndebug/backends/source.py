@@ -79,6 +79,16 @@ def caller() -> Caller:
     return Caller(line or _UNKNOWN, depends_on_mode, only_logs, site)
 
 
+def clipping_limit() -> float | None:
+    """That of torch's clipping of gradients, if the running call is a part of it."""
+    for frame, _, is_users in _frames():
+        if is_users:
+            break
+        if frame.f_code.co_name in ("clip_grad_norm_", "clip_grad_value_"):
+            return float(frame.f_locals.get("max_norm", frame.f_locals.get("clip_value")))
+    return None
+
+
 def calling_line() -> str:
     """The line of the running call, or of the recorded one that is being replayed."""
     return _replayed.get() or next((_line(f) for f, _, is_users in _frames() if is_users), _UNKNOWN)

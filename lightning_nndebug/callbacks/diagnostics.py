@@ -16,12 +16,15 @@ from lightning_nndebug.checks.data.rules import (
 )
 from lightning_nndebug.checks.data.scale import input_scale, target_scale
 from lightning_nndebug.checks.evaluation.rules import eval_mode, overfitting, validation_not_finite
+from lightning_nndebug.checks.feeding.rules import FEEDING_RULES
 from lightning_nndebug.checks.gradients.flow import gradients_not_zeroed
 from lightning_nndebug.checks.loss.rules import double_softmax, loss_broadcast, softmax_mismatch
 from lightning_nndebug.checks.optimizer.rules import constant_clipping, lr_too_high, lr_too_low
 from lightning_nndebug.checks.optimizer.schedule import lr_schedule
+from lightning_nndebug.checks.order.rules import borrowed_gradient, clipping_moment
 from lightning_nndebug.checks.progress.rules import (
     labels_unrelated,
+    latent_ignored,
     loss_constant,
     loss_diverges,
     loss_oscillates,
@@ -37,6 +40,7 @@ from lightning_nndebug.checks.ranks.rules import (
     rank_loss,
 )
 from lightning_nndebug.checks.resources.rules import data_wait, graph_retained
+from lightning_nndebug.checks.splits.rules import statistics_misfit
 from lightning_nndebug.checks.steps.rules import IN_THE_LOSS, IN_THE_MODEL
 from lightning_nndebug.checks.units.rules import dead_units, saturated_units, symmetric_init
 from lightning_nndebug.core.fit import Fit
@@ -53,7 +57,10 @@ class DataCheck(DebugCallback):
     ``repeated-batch`` and ``data-wait``.
     """
 
-    rules = (input_scale, target_scale, constant_target, target_leak, repeated_batch, data_wait)
+    rules = (
+        input_scale, target_scale, constant_target, target_leak, repeated_batch, data_wait,
+        statistics_misfit, *FEEDING_RULES,
+    )  # fmt: skip
 
     def probes(self, fit: Fit) -> list[Probe]:
         return [FingerprintProbe(fit)]
@@ -79,7 +86,7 @@ class LossCheck(DebugCallback):
 
     rules = (
         double_softmax, softmax_mismatch, loss_broadcast, labels_unrelated, validation_not_finite,
-        overfitting, loss_diverges, loss_oscillates, loss_constant, *IN_THE_LOSS,
+        overfitting, loss_diverges, loss_oscillates, loss_constant, latent_ignored, *IN_THE_LOSS,
     )  # fmt: skip
 
 
@@ -90,7 +97,10 @@ class OptimizerCheck(DebugCallback):
     ``constant-clipping``.
     """
 
-    rules = (gradients_not_zeroed, lr_schedule, lr_too_high, lr_too_low, constant_clipping)
+    rules = (
+        gradients_not_zeroed, lr_schedule, lr_too_high, lr_too_low, constant_clipping,
+        clipping_moment, borrowed_gradient,
+    )  # fmt: skip
 
 
 class DeadReLU(DebugCallback):

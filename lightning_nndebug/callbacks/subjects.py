@@ -7,6 +7,7 @@ from torch import nn
 
 from lightning_nndebug.callbacks.base import DebugCallback
 from lightning_nndebug.checks.copies.rules import COPY_RULES
+from lightning_nndebug.checks.evaluation.rules import eval_mode_in_a_test
 from lightning_nndebug.checks.scores.bookkeeping import (
     monitor_direction,
     rows_dropped,
@@ -17,6 +18,7 @@ from lightning_nndebug.checks.scores.bookkeeping import (
 )
 from lightning_nndebug.checks.scores.rules import class_numbering, wrong_score
 from lightning_nndebug.checks.splits.rules import (
+    split_of_the_test,
     validation_changes,
     validation_constant,
     validation_scale,
@@ -41,11 +43,13 @@ class EvalCheck(DebugCallback):
     rules = (
         wrong_score, stale_metric, rows_dropped, monitor_direction, class_numbering,
         validation_scale, validation_changes, validation_constant, score_formula, score_stuck,
-        validation_skipped,
+        validation_skipped, split_of_the_test,
     )  # fmt: skip
 
     def rules_in(self, fit: Fit) -> Sequence[Rule]:
-        return super().rules_in(fit) if fit.evaluates else ()
+        if not fit.trains:
+            return [*super().rules_in(fit), eval_mode_in_a_test]
+        return [rule for rule in self.rules if fit.evaluates and rule is not split_of_the_test]
 
 
 class TokenCheck(DebugCallback):

@@ -2,6 +2,8 @@
 
 from lightning_nndebug.checks.activations.rules import activation_scale
 from lightning_nndebug.checks.copies.rules import (
+    best_not_kept,
+    copy_is_live,
     copy_out_of_step,
     freeze_without_effect,
     frozen_statistics,
@@ -14,6 +16,7 @@ from lightning_nndebug.checks.data.rules import (
 )
 from lightning_nndebug.checks.data.scale import input_scale, target_scale
 from lightning_nndebug.checks.evaluation.rules import eval_mode, overfitting, validation_not_finite
+from lightning_nndebug.checks.feeding import rules as feeding
 from lightning_nndebug.checks.gradients.flow import (
     gradients_not_zeroed,
     no_gradient,
@@ -27,10 +30,12 @@ from lightning_nndebug.checks.optimizer.rules import constant_clipping, lr_too_h
 from lightning_nndebug.checks.optimizer.scaler import LOOP_RULES
 from lightning_nndebug.checks.optimizer.schedule import lr_schedule
 from lightning_nndebug.checks.optimizer.updates import updates_rounded_away, weights_frozen
+from lightning_nndebug.checks.order.rules import borrowed_gradient, clipping_moment
 from lightning_nndebug.checks.parameters.rules import unregistered_parameter, weight_scale
 from lightning_nndebug.checks.preflight.rules import batch_mixing, cannot_overfit, future_leak
 from lightning_nndebug.checks.progress.rules import (
     labels_unrelated,
+    latent_ignored,
     loss_constant,
     loss_diverges,
     loss_oscillates,
@@ -47,6 +52,8 @@ from lightning_nndebug.checks.scores.bookkeeping import (
 )
 from lightning_nndebug.checks.scores.rules import class_numbering, wrong_score
 from lightning_nndebug.checks.splits.rules import (
+    split_of_the_test,
+    statistics_misfit,
     validation_changes,
     validation_constant,
     validation_scale,
@@ -60,23 +67,27 @@ from lightning_nndebug.core.rule import Rule
 _BY_PRECEDENCE = (
     # Exact faults.
     *RANK_RULES, *LOOP_RULES,
-    repeated_batch, constant_target, softmax_mismatch, future_leak, steps.target_overwritten,
-    target_leak, *TOKEN_RULES, steps.narrow_type, steps.output_range, input_scale, target_scale,
+    repeated_batch, constant_target, feeding.data_changes, feeding.mask_misaligned,
+    softmax_mismatch, future_leak, steps.target_overwritten, target_leak, *TOKEN_RULES,
+    steps.narrow_type, steps.output_range, statistics_misfit, input_scale, target_scale,
     steps.softmax_axis, steps.wrong_distribution, batch_mixing, steps.reshape_for_transpose,
-    double_softmax, loss_broadcast, steps.same_operands, steps.unused_result,
-    unregistered_parameter, not_in_optimizer, symmetric_init, gradients_not_zeroed, lr_schedule,
-    eval_mode, lost_state, freeze_without_effect, copy_out_of_step,
+    double_softmax, loss_broadcast, steps.rows_mispaired, copy_is_live, steps.same_operands,
+    steps.unused_result,
+    unregistered_parameter, not_in_optimizer, symmetric_init, gradients_not_zeroed,
+    borrowed_gradient, lr_schedule, eval_mode, lost_state, freeze_without_effect, copy_out_of_step,
     # A bad start.
-    saturated_units, dead_units, activation_scale,
+    latent_ignored, saturated_units, dead_units, activation_scale,
     no_gradient, steps.term_without_gradient, steps.target_gradient, steps.weights_after_mean,
-    exploding_gradient, vanishing_gradient,
+    clipping_moment, exploding_gradient, vanishing_gradient,
     # The learning rate and the updates.
     updates_rounded_away, weights_frozen, lr_too_high, gradient_spike,
     # Outcomes.
     non_finite, validation_not_finite, constant_clipping, weight_scale, frozen_statistics,
+    feeding.fixed_randomness, feeding.samples_dropped,
     # Numbers that mislead.
-    monitor_direction, validation_skipped, stale_metric, score_formula, wrong_score, rows_dropped,
-    validation_changes, validation_scale, class_numbering, validation_constant, score_stuck,
+    monitor_direction, best_not_kept, validation_skipped, stale_metric, score_formula, wrong_score,
+    rows_dropped, validation_changes, validation_scale, split_of_the_test, class_numbering,
+    validation_constant, score_stuck,
     # What the curves show.
     loss_constant, cannot_overfit, lr_too_low, loss_diverges, loss_oscillates, labels_unrelated,
     overfitting,

@@ -11,11 +11,13 @@ class Fact:
         seen_in: Where in a forward pass it is measured, which compiled code may hide.
         is_given: Whether only a certain callback or loop supplies it, so that no rule can ask for
             it to be measured: the outcome of an experiment, or what a guard has done.
+        outlives_fit: Whether a later ``validate`` or ``test`` of the same loop begins with it.
     """
 
     missing: ClassVar[str] = "no step was sampled"
     seen_in: ClassVar[Literal["layers", "loss"] | None] = None
     is_given: ClassVar[bool] = False
+    outlives_fit: ClassVar[bool] = False
 
 
 F = TypeVar("F", bound=Fact)
@@ -46,6 +48,9 @@ class Facts:
     def get(self, kind: type[F]) -> F | None:
         """For a kind that has no empty form."""
         return cast("F | None", self._by_kind.get(kind))
+
+    def outliving(self) -> list[Fact]:
+        return [fact for fact in self._by_kind.values() if fact.outlives_fit]
 
     def put(self, fact: Fact) -> None:
         self._by_kind[type(fact)] = fact

@@ -139,6 +139,10 @@ class Fit:
         """The kind, the metric and the mode of each callback that looks for a best value."""
         return []
 
+    def attendants(self) -> dict[str, object]:
+        """The user's own callbacks, by their names."""
+        return {}
+
     def validates_by(self, epochs: int) -> bool:
         """Whether a validation should have run once so many epochs of this fit are over."""
         return False

@@ -78,7 +78,7 @@ class Monitor:
         self.phase = Phase.NEW
         self.updated: set[int] = set()
         self.summary: Summary | None = None
-        self._next_sample = 0
+        self._next_sample, self._epoch = 0, -1
         self._judging = cadence.judging()
         self._publisher = Publisher(fit, self.sampler, self.reporter)
         self._began_at = self._ended_at = self._waited = 0.0
@@ -102,6 +102,9 @@ class Monitor:
             self._begin()
         if sampler.forward is not None:  # The last batch was cut short.
             sampler.end_forward()
+        if run.epochs != self._epoch:
+            self._epoch = run.epochs
+            sampler.each(Probe.begin_epoch, batch)
         if sampler.every_batch:
             sampler.on_batch(batch)
         is_due = run.age >= self._next_sample

@@ -65,6 +65,9 @@ class Probe(Stateful):
     def in_opening(self) -> bool:
         return self.run.age < OPENING_STEPS
 
+    def begin_epoch(self, batch: Batch) -> None:
+        """Before the first batch of every epoch."""
+
     def on_batch(self, batch: Batch) -> None:
         """Before every training batch."""
 

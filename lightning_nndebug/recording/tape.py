@@ -133,7 +133,7 @@ class Recording:
 
     Attributes:
         batch: The slots of the batch's tensors, in their order.
-        losses: Each loss as the user gave it, with its real value. In an evaluation, what it logged.
+        losses: Each loss as the user gave it, with its real value. Or what an evaluation logged.
         logged: The names of those values.
         constants: The leaves that are no parameter, no buffer and no part of the batch.
         measured: The slots whose shape the step's Python read.

@@ -11,6 +11,7 @@ from torch.nn.parameter import is_lazy
 
 from lightning_nndebug.backends.batch import fingerprint
 from lightning_nndebug.backends.private import BatchNorm
+from lightning_nndebug.checks.copies.kept import KeptProbe as KeptProbe
 from lightning_nndebug.checks.copies.rules import Freezing, Twin, Twins
 from lightning_nndebug.checks.copies.stored import StoredProbe as StoredProbe
 from lightning_nndebug.core.cadence import OPENING_STEPS, copy_checks

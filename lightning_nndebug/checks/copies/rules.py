@@ -1,7 +1,10 @@
 """Weights that should stay, follow or be stored, and do not."""
 
 from dataclasses import dataclass, field
+from statistics import median
 
+from lightning_nndebug.checks.evaluation.rules import ValidationLosses
+from lightning_nndebug.checks.loss.learning import PLAIN_GAIN
 from lightning_nndebug.core.cadence import OPENING_STEPS
 from lightning_nndebug.core.facts import Fact
 from lightning_nndebug.core.rule import Rung, rule
@@ -12,6 +15,7 @@ from lightning_nndebug.names import common_prefix, counted, place, some
 _RUNG: Rung = "copies and checkpoints"
 # A target network that is synchronised more rarely than this would have a longer run.
 _STEPS_WITHOUT_A_SYNC = 200
+_STEPS_BEFORE, _STEPS_AFTER, _LOST = 10, 3, 0.5
 
 
 @dataclass
@@ -67,6 +71,87 @@ class Stored(Fact):
     lost: list[str] = field(default_factory=list)
     lost_moments: list[str] = field(default_factory=list)
     restarted: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Kept(Fact):
+    """Attributes of the model or of a callback.
+
+    Attributes:
+        aliases: Those named like a copy, each with the trained weights that it is.
+        unbeatable: Best scores that no score can beat.
+    """
+
+    missing = "the fit was too short"
+
+    aliases: dict[str, str] = field(default_factory=dict)
+    unbeatable: dict[str, float] = field(default_factory=dict)
+
+
+@rule(
+    "copy-is-live", _RUNG, "fact", needs=(Kept,), harms=False,
+    explains=("loss-constant", "same-operands"),
+)  # fmt: skip
+def copy_is_live(run: Run, kept: Kept) -> Finding | None:
+    """A snapshot, a reference or a target network is the live model, and no copy of it.
+
+    Evidence:
+        An attribute of the model or of a callback has a name such as ``best_state``, ``ema`` or
+        ``ref_model``, and holds the very tensors that are being trained.
+
+    Fix:
+        Use ``copy.deepcopy``. ``state_dict()`` and ``.data`` copy no values.
+
+    False alarms:
+        A second name that is meant for the same weights.
+    """
+    for name in run.not_ignored(kept.aliases):
+        return Finding(
+            where=name,
+            message=f"{name} shares its memory with {kept.aliases[name]}, so it changes with every "
+            "step.",
+            fix="Take copy.deepcopy of it. state_dict() and .data copy no values.",
+        )
+    return None
+
+
+@rule("best-not-kept", _RUNG, "fact", needs=(Kept,), harms=False)
+def best_not_kept(run: Run, kept: Kept, validation: ValidationLosses) -> Finding | None:
+    """A best score of your own starts where nothing can beat it.
+
+    Evidence:
+        After two validations, an attribute such as ``best_score`` is still infinity, or one such as
+        ``best_loss`` zero or minus infinity, while the validation loss is positive.
+
+    Fix:
+        Start a score at minus infinity, and a loss at infinity.
+
+    False alarms:
+        An attribute that is not used.
+    """
+    is_due = len(validation.losses) > 1 and all(loss > 0 for _, loss in validation.losses)
+    for name in run.not_ignored(kept.unbeatable) if is_due else ():
+        return Finding(
+            where=name,
+            message=f"After {len(validation.losses)} validations {name} is still "
+            f"{kept.unbeatable[name]}, so no epoch has counted as the best.",
+            fix="Start a score at minus infinity and a loss at infinity, and check the comparison.",
+        )
+    return None
+
+
+def _jump(run: Run) -> tuple[float, float] | None:
+    """The loss before a resume and after it, if half of what had been gained is gone."""
+    if not run.resumed or len(run.tracks) != 1 or not _STEPS_AFTER <= run.age <= OPENING_STEPS:
+        return None
+    (track,) = run.tracks
+    losses = [step.loss for step in track.typical]
+    before, after = losses[: -run.age][-_STEPS_BEFORE:], losses[-run.age :][:_STEPS_AFTER]
+    if len(before) < _STEPS_BEFORE or min(after) <= max(before):
+        return None
+    start, then, now = track.first[0].loss, median(before), median(after)
+    has_gained = start - then > PLAIN_GAIN * abs(start)
+    return (then, now) if has_gained and now - then > _LOST * (start - then) else None
 
 
 @rule("frozen-statistics", _RUNG, "fact", needs=(Freezing,), harms=False, min_steps=OPENING_STEPS)
@@ -172,14 +257,14 @@ def lost_state(run: Run, stored: Stored) -> Finding | None:
     Evidence:
         A tensor that an optimizer updates is not in the checkpoint's weights. Or, after resuming,
         such a tensor hashes otherwise than at the save, an optimizer's state is empty, or a
-        scheduler is back at its start.
+        scheduler is back at its start, or the loss has gone half of the way back to its first value.
 
     Fix:
         Check any override of ``state_dict``, and what runs after loading.
 
     False alarms:
         Weights that are stored in a file of their own or swapped after loading, and a warm start
-        with a new schedule. What the model's own ``on_save_checkpoint`` removes shows only on
+        with a new schedule or on other data. What the model's own ``on_save_checkpoint`` removes shows only on
         resuming.
     """
     evidence = {name: value[:MOST_LISTED] for name, value in vars(stored).items() if value}
@@ -195,9 +280,16 @@ def lost_state(run: Run, stored: Stored) -> Finding | None:
         lost += [f"{kind} is back at its start" for kind in stored.restarted]
         what = f"After resuming, {some(lost)}."
         fix = "Do not build the optimizer or the scheduler again after the checkpoint is loaded."
+    elif jump := _jump(run):
+        what = f"On resuming, the loss jumped from {jump[0]:.3g} to {jump[1]:.3g}."
+        fix = "Check what is built again and is in no checkpoint: a vocabulary, a table of "
+        fix += "classes, a scaler, or a tensor that is no buffer."
     else:
         return None
     return Finding(where=place(names) if names else None, message=what, fix=fix, evidence=evidence)
 
 
-COPY_RULES = lost_state, copy_out_of_step, freeze_without_effect, frozen_statistics
+COPY_RULES = (
+    lost_state, copy_is_live, copy_out_of_step, best_not_kept, freeze_without_effect,
+    frozen_statistics,
+)  # fmt: skip

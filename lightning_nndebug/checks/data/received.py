@@ -29,6 +29,12 @@ def _hashes(tensors: list[Tensor]) -> list[int]:
     return [hash(row) for row in zip(*columns, strict=False)]
 
 
+def _is_flattened(target: Tensor, lineage: Lineage, leaves: frozenset[int], count: int) -> bool:
+    """Whether it holds a label for each position of each row, or for all but one of them."""
+    sizes = (lineage.leaves[n].numel() for n in leaves if lineage.leaves[n].ndim > 1)
+    return target.ndim == 1 and any(size - len(target) in (0, count) for size in sizes)
+
+
 class Received:
     """The inputs and targets of some batches, hashed."""
 
@@ -45,6 +51,8 @@ class Received:
         self._add(self._inputs, inputs, rows, count)
         for compared in lineage.ends.comparisons[:1]:
             target = torch.atleast_1d(compared.target)
+            if not compared.masks and _is_flattened(target, lineage, compared.leaves, count):
+                target = target.reshape(count, -1)
             masks = [mask for mask in compared.masks if mask.shape[:1] == target.shape[:1]]
             self.is_masked |= bool(masks) or len(target) != count
             # A label alone does not tell which sample it belongs to.

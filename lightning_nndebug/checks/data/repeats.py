@@ -18,7 +18,7 @@ from lightning_nndebug.backends.batch import all_tensors, digest, fingerprint
 from lightning_nndebug.backends.values import computable, dense_values
 from lightning_nndebug.checks.data.hashes import row_hashes, shared_length
 from lightning_nndebug.checks.data.received import Received
-from lightning_nndebug.checks.data.rules import Repeats, ValidationRows
+from lightning_nndebug.checks.data.rules import KnownRows, Repeats, ValidationRows
 from lightning_nndebug.core.events import Batch, Evaluation, EvaluationBatch
 from lightning_nndebug.core.fit import Fit
 from lightning_nndebug.core.forward import ForwardPass
@@ -53,16 +53,24 @@ def _is_unbatched(loader: Any) -> bool:
     return loader.batch_sampler is None and type(loader.sampler) in _PLAIN_SAMPLERS
 
 
+def _is_own_stream(loader: Any) -> bool:
+    is_stream = isinstance(loader, DataLoader) and isinstance(loader.dataset, IterableDataset)
+    return is_stream and not loader.num_workers
+
+
 class RepeatProbe(Probe):
     """Counts batches that come twice in an epoch, and validation rows that are training rows."""
 
-    makes = Repeats, ValidationRows
+    makes = Repeats, ValidationRows, KnownRows
 
     def __init__(self, fit: Fit) -> None:
         super().__init__(fit)
         self.wants_every_batch = True
         self._epoch_batches: set[tuple[int, ...]] = set()
-        self._rows: set[int] = set()
+        self._known = known = self.facts[KnownRows]
+        known.tested = known.in_training = known.in_validation = 0
+        self._rows = known.training
+        self._latest: tuple[int, ...] = ()
         self._first_epoch_rows = 0
         self._previous: Callable[[], Tensor | None] = lambda: None
         self._can_coincide = True
@@ -87,7 +95,9 @@ class RepeatProbe(Probe):
         key = key or tuple(map(digest, all_tensors(data)))
         if key:
             repeats.repeated += key in self._epoch_batches
+            repeats.reused += key == self._latest and _is_own_stream(self.fit.loader())
             self._epoch_batches.add(key)
+            self._latest = key
             self._note_one_item(all_tensors(data)[0])
             self.facts.touch(Repeats)
         repeats.batches += 1
@@ -116,13 +126,24 @@ class RepeatProbe(Probe):
 
     def end_epoch(self) -> None:
         self._epoch_batches.clear()
+        self._latest = ()
+
+    def begin_evaluation_batch(self, batch: EvaluationBatch) -> None:
+        known = self._known
+        if batch.stage == "test" and self._rows and known.tested < _VALIDATION_ROWS:
+            hashes = row_hashes(batch.data)
+            known.tested += len(hashes)
+            known.in_training += sum(row in known.training for row in hashes)
+            known.in_validation += sum(row in known.validation for row in hashes)
+            self.facts.touch(KnownRows)
 
     def evaluation_interest(self, batch: EvaluationBatch) -> Interest | None:
-        rows = self._validation if batch.stage != "test" and self._rows else None
+        rows = self._validation if self.fit.trains and self._rows else None
         if rows is None or rows.validation_rows >= _VALIDATION_ROWS:
             return None
         hashes = row_hashes(batch.data)
         rows.validation_rows += len(hashes)
+        self._known.validation.update(hashes)
         rows.shared_rows += sum(row in self._rows for row in hashes)
         # The step may cut the split itself. A run without shared rows is never traced.
         if self._in_training.rows.isdisjoint(hashes) or self._traced >= _TRACED_VALIDATION_BATCHES:
@@ -147,6 +168,12 @@ class RepeatProbe(Probe):
         size = self.run.plan.dataset_size
         rows.coverage = min(1.0, self._first_epoch_rows / size) if size else 1.0
         self.facts.put(rows)
+        if rows.are_received is False:  # The step cuts the splits itself.
+            self._known.by_chance = 1.0
+
+    def finish(self) -> None:
+        if self._can_coincide and self._first_epoch_rows:
+            self._known.by_chance += 2 * (1 - len(self._rows) / self._first_epoch_rows)
 
 
 class FingerprintProbe(Probe):

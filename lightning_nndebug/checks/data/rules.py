@@ -1,6 +1,6 @@
 """Targets that are constant or given away, and batches that come again."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import isfinite, sqrt
 
 from lightning_nndebug.backends.capability import Capability
@@ -26,6 +26,7 @@ _FEWEST_SHARED_ROWS, _LEAST_SHARED = 5, 0.1
 _MARGIN_OVER_CHANCE = 2  # Where training rows coincide, some validation rows must as well.
 # Sampling with replacement repeats a small batch now and then. Two workers repeat every other one.
 _FEWEST_REPEATS, _LEAST_REPEATED = 3, 0.25
+_LONGEST_REUSE = 20
 
 
 @dataclass
@@ -68,6 +69,7 @@ class Repeats(Fact):
 
     Attributes:
         repeated: Batches equal to an earlier one of the same epoch.
+        reused: Those of them that a stream without workers gave again at once, as for PPO's epochs.
         is_one_item: Whether a data set of whole batches returns the same one at every index.
     """
 
@@ -75,6 +77,7 @@ class Repeats(Fact):
 
     batches: int = 0
     repeated: int = 0
+    reused: int = 0
     is_one_item: bool = False
 
 
@@ -94,6 +97,20 @@ class ValidationRows(Fact):
     validation_rows: int = 0
     shared_rows: int = 0
     are_received: bool | None = True
+
+
+@dataclass
+class KnownRows(Fact):
+    """Hashes of a fit's first rows, and how many rows of a later test were among them."""
+
+    outlives_fit = True
+
+    training: set[int] = field(default_factory=set)
+    validation: set[int] = field(default_factory=set)
+    by_chance: float = 0.0
+    tested: int = 0
+    in_training: int = 0
+    in_validation: int = 0
 
 
 @rule(
@@ -242,7 +259,10 @@ def repeated_batch(run: Run, repeats: Repeats, graph: Graph) -> Finding | None:
     """
     if run.plan.repeats_on_purpose or repeats.is_one_item or not graph.uses_batch:
         return None
-    if repeats.repeated < max(_FEWEST_REPEATS, _LEAST_REPEATED * repeats.batches):
+    is_stuck = repeats.repeated + 1 == repeats.batches >= _LONGEST_REUSE
+    if repeats.repeated - repeats.reused * (not is_stuck) < max(
+        _FEWEST_REPEATS, _LEAST_REPEATED * repeats.batches
+    ):
         return None
     return Finding(
         message=f"{repeats.repeated} of the first {repeats.batches} batches hold the very rows of "

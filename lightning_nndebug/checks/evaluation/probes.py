@@ -112,7 +112,9 @@ class ValidationModeProbe(Probe):
             if isinstance(self.fit.modules.get(name), BatchNorm)
             or not (is_sampling or self._was_picked(name))
         ]
-        self.facts.put(ValidationMode(active))
+        self.facts.put(
+            ValidationMode(active, "the test" if batch.stage == "test" else "validation")
+        )
 
     def _was_picked(self, name: str) -> bool:
         """A layer is in train mode within a module in eval mode only if someone has seen to it."""

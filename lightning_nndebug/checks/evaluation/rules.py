@@ -1,7 +1,7 @@
 """The validation loss, and the mode that the model runs in."""
 
 from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import isfinite
 
 from lightning_nndebug.backends.capability import Capability
@@ -49,6 +49,19 @@ class ValidationMode(Fact):
     """The layers whose dropout or batch statistics were active in the first validation batch."""
 
     active: list[str] = field(default_factory=list)
+    stage: str = "validation"
+
+
+def _still_active(run: Run, mode: ValidationMode) -> Finding | None:
+    if not (active := run.not_ignored(mode.active)):
+        return None
+    return Finding(
+        where=common_prefix(active) or active[0] or None,
+        message=f"Dropout or batch statistics stay active during {mode.stage}, in "
+        f"{some([name or 'the model itself' for name in active])}.",
+        fix="Pass training=self.training to F.dropout, and do not call .train() in validation.",
+        evidence={"layers": active},
+    )
 
 
 @rule(
@@ -73,15 +86,8 @@ def eval_mode(
         Dropout switched off through eval mode on purpose. Frozen modules, single frozen
         BatchNorm layers and Monte Carlo dropout are recognised.
     """
-    active = run.not_ignored(mode.active)
-    if active:
-        return Finding(
-            where=common_prefix(active) or active[0] or None,
-            message=f"Dropout or batch statistics stay active during validation, in "
-            f"{some([name or 'the model itself' for name in active])}.",
-            fix="Pass training=self.training to F.dropout, and do not call .train() in validation.",
-            evidence={"layers": active},
-        )
+    if active := _still_active(run, mode):
+        return active
     idle = dict.fromkeys([*wiring.idle_layers, *sorted(graph.idle_dropout)])
     for root in run.not_ignored(wiring.eval_roots):
         layers = [name for name in idle if is_within(name, root)]
@@ -98,6 +104,15 @@ def eval_mode(
                 evidence={"layers": layers[:MOST_LISTED], "trained_elements": trained},
             )
     return None
+
+
+eval_mode_in_a_test = replace(
+    eval_mode,
+    function=_still_active,
+    needs=(ValidationMode,),
+    searches=(),
+    works="without training",
+)
 
 
 def _training_is_ruined(run: Run, nans: NonFinite) -> bool:

@@ -1,5 +1,6 @@
 """Whether gradients reach the parameters, are used by an optimizer, and are cleared."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -57,7 +58,8 @@ def _is_cut(finding: Finding) -> bool:
 @rule(
     "no-gradient", "gradients", "fact", needs=(Gradients, Wiring), provisional=True,
     disproved=_has_woken, searches=(Graph,),
-    explains=("weights-frozen", "vanishing-gradient", "term-without-gradient"), stands_alone=_is_cut,
+    explains=("weights-frozen", "vanishing-gradient", "term-without-gradient"),
+    stands_alone=_is_cut,
 )  # fmt: skip
 def no_gradient(
     run: Run,
@@ -133,7 +135,32 @@ def no_gradient(
     idle = [name for name, seen in absent.items() if seen.steps >= _SAMPLES_FOR_UNUSED]
     idle = [name for name in idle if name not in on_purpose]
     has_matrix = any(parameters[name].is_matrix for name in idle)
-    return _unused(run, wiring, graph, gradients, idle) if has_matrix else None
+    if not has_matrix:
+        return None
+    return _replaced(wiring, graph, idle) or _unused(run, wiring, graph, gradients, idle)
+
+
+def _replaced(wiring: Wiring, graph: Graph, idle: list[str]) -> Finding | None:
+    """A layer that never runs, while its numbered sibling runs more often than the others do."""
+    usual = min(graph.calls.values(), default=0)
+    sizes = {owner(name): p.size for name, p in wiring.matrices.items()}
+    repeated = {_stem(name): name for name, count in graph.calls.items() if count > usual}
+    for layer in (owner(name) for name in idle if owner(name) not in graph.order):
+        sibling = repeated.get(_stem(layer))
+        if sibling and layer in sizes and sizes[layer] == sizes.get(sibling):
+            return Finding(
+                where=layer,
+                message=f"{layer} never runs, while {sibling} runs {graph.calls[sibling]} times in "
+                "each step.",
+                fix=f"Check whether a call of {sibling} was meant for {layer}.",
+                evidence={"gradient": "unused", "parameters": idle[:MOST_LISTED]},
+            )
+    return None
+
+
+def _stem(name: str) -> str:
+    """Without the numbers that the user gave it. Those of a list are an expert's or a task's."""
+    return re.sub(r"(?<=[a-zA-Z_])\d+", "", name)
 
 
 def _are_copies(wiring: Wiring, initial: InitialWeights, names: Iterable[str]) -> bool:

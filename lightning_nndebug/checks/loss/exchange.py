@@ -94,6 +94,8 @@ class ExchangeProbe(ReplayingProbe):
         return self._learning.objective.is_dense or not (loss.baseline and loss.is_learning)
 
     def interest(self) -> Interest | None:
+        if self.run.age == 0 and not self.fit.cannot_replay():
+            return Interest(recording=True)  # To see whether the model makes its own targets.
         if self.run.age < FIRST_EXCHANGE or self._failures >= _MOST_FAILURES:
             return None
         if not (self._cadence.admits(self.run.age) and self._is_in_doubt()):
@@ -107,6 +109,8 @@ class ExchangeProbe(ReplayingProbe):
         objective, exchanges = self._learning.objective, self._learning.exchanges
         layers = LastLayers(recording)
         exchanges.has_moving_targets |= layers.has_others and objective.criterion is None
+        if self.run.age == 0:
+            return
         try:
             exchanges.latest.append(_exchanged(recording, layers, self.run.age))
         except (Unavailable, torch.OutOfMemoryError) as error:

@@ -110,6 +110,7 @@ class ObjectiveProbe(Probe):
         objective.squashed = objective.squashed or lineage.squashed
         objective.broadcast = objective.broadcast or lineage.broadcast
         self._targets.mismatch = self._targets.mismatch or lineage.ends.mismatch
+        objective.draws_latent |= lineage.draws_latent
         objective.emphasis = max([objective.emphasis, *(c.emphasis for c in lineage.criteria)])
         self.facts.touch(Objective)
         criterion = main_criterion(forward)

@@ -22,6 +22,7 @@ class Objective(Fact):
         emphasis: How many times more its weights make one class count than another.
         first_output_std: Spread of the first batch's predictions; for logits, over the classes.
         reconstructs: Whether the target is made from the input, as in an autoencoder.
+        draws_latent: Whether Gaussian noise is drawn after the batch has met a weight.
         is_dense: Whether a sample has many targets, as with a mask or a sequence.
         ranks_candidates: Whether the classes are candidates, with the right one always first.
         is_rectified: Whether the predictions come straight from a ReLU.
@@ -38,6 +39,7 @@ class Objective(Fact):
     emphasis: float = 1.0
     first_output_std: float | None = None
     reconstructs: bool = False
+    draws_latent: bool = False
     is_dense: bool = False
     ranks_candidates: bool = False
     is_rectified: bool = False

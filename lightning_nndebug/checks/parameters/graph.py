@@ -28,6 +28,7 @@ DROPOUT_FUNCTIONS = {
 _TO_PYTHON = {"item", "tolist", "numpy", "__float__", "__int__", "__array__"}
 # These look at a tensor, or take its type, without passing its values on.
 _INSPECTING = {"isnan", "isinf", "isfinite", "grad", "type_as"}
+_SAMPLING = "multinomial", "bernoulli", "normal", "torch.no_grad"
 _TRACED_STEPS = 2
 _RECURRENT_CALLS = 6
 
@@ -128,10 +129,11 @@ class GraphProbe(Probe):
     def end_forward(self, forward: ForwardPass) -> None:
         graph = self.facts[Graph]
         graph.without_autograd = graph.order.keys() - self._with_autograd
-        graph.was_seen = True
+        graph.was_seen, graph.calls = True, dict(+self._calls)
         graph.uses_batch |= forward.lineage.uses_batch
         visited: set[Any] = set()
-        for start, description in self._cuts:
+        # An action that is sampled from the outputs is seldom the way that was meant.
+        for start, description in sorted(self._cuts, key=lambda cut: cut[1].startswith(_SAMPLING)):
             for node in upstream(start, visited):
                 # Sharded engines put temporary tensors into the graph, so modules count too.
                 parameter = forward.names.of_parameter.get(id(getattr(node, "variable", None)))

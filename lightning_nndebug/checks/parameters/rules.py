@@ -74,6 +74,7 @@ class Graph(Fact):
 
     Attributes:
         order: Modules by the order of their first call.
+        calls: How often each layer with a matrix ran in one pass.
         cuts: For a parameter upstream of an operation that leaves autograd, where that happens.
         without_autograd: Modules that only ever ran with autograd off.
         foreign: By caller, the type of a trainable module that is neither part of the model, nor
@@ -89,6 +90,7 @@ class Graph(Fact):
     seen_in = "layers"
 
     order: dict[str, int] = field(default_factory=dict)
+    calls: dict[str, int] = field(default_factory=dict)
     cuts: dict[str, str] = field(default_factory=dict)
     without_autograd: set[str] = field(default_factory=set)
     foreign: dict[str, str] = field(default_factory=dict)

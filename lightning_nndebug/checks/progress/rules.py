@@ -196,6 +196,37 @@ def labels_unrelated(
 
 
 @rule(
+    "latent-ignored", "course of the run", "heuristic", needs=(Run, Exchanges),
+    explains=("dead-units", "vanishing-gradient"), requires=Capability.LOSS,
+)  # fmt: skip
+def latent_ignored(learning: Learning) -> Finding | None:
+    """A variational autoencoder gives the average sample whatever its input: its code has collapsed.
+
+    Evidence:
+        The step samples a latent and reconstructs its input, and the run is stuck at the loss of
+        the best constant output.
+
+    Fix:
+        Sum the error over the features as the KL term is summed, or lower that term's weight.
+
+    False alarms:
+        A run that is stuck for another reason.
+    """
+    loss, objective = learning.stuck, learning.objective
+    if loss is None or not (objective.draws_latent and objective.reconstructs):
+        return None
+    if not is_past_doubt(learning.run, loss.track):
+        return None
+    averaged = " The error is a mean over all features." if objective.terms == 1 else ""
+    return Finding(
+        message=f"The reconstructions are no better than the average sample: {loss}. So the decoder "
+        f"ignores the sampled latent, as it does when the KL term weighs too much.{averaged}",
+        fix="Sum the error over each sample's features, or lower the KL term's weight or warm it up.",
+        evidence=dict(loss.evidence),
+    )
+
+
+@rule(
     "loss-constant", "loss", "fact", needs=(Run,), min_steps=_EQUAL_STEPS, harms=False,
     requires=Capability.LOSS,
 )  # fmt: skip

@@ -2,9 +2,16 @@
 
 from torch import Tensor
 
-from lightning_nndebug.backends.batch import fingerprint, named_tensors, row_count, thin
+from lightning_nndebug.backends.batch import (
+    fingerprint,
+    named_tensors,
+    row_count,
+    telling_labels,
+    thin,
+)
 from lightning_nndebug.backends.values import computable, whole_values
 from lightning_nndebug.checks.splits.rules import Revisits, SplitInputs, Spread
+from lightning_nndebug.checks.splits.statistics import StatisticsProbe as StatisticsProbe
 from lightning_nndebug.core.events import EvaluationBatch
 from lightning_nndebug.core.fit import Fit
 from lightning_nndebug.core.forward import ForwardPass
@@ -12,7 +19,6 @@ from lightning_nndebug.core.probe import Interest, Probe
 
 _BATCHES, _MOST_LAYERS, _MOST_VALUES = 3, 8, 4096
 _MOST_VISITS = 3
-_FEWEST_CHANGES = 6  # From one label to the next. Sorted labels tell no batch from another.
 _ON_A_LINE = 1e-6  # The share of the variance that rounding leaves unexplained.
 
 
@@ -32,7 +38,11 @@ def _note(forward: ForwardPass, spreads: dict[str, list[Spread]]) -> None:
 class SplitProbe(Probe):
     makes = (SplitInputs,)
     has_cadence = False
-    _traced = 0
+
+    def __init__(self, fit: Fit) -> None:
+        super().__init__(fit)
+        self._traced = 0
+        self.facts[SplitInputs].afterwards = {}
 
     def interest(self) -> Interest | None:
         return Interest(lineage=True) if self.run.age < _BATCHES else None
@@ -41,13 +51,14 @@ class SplitProbe(Probe):
         _note(forward, self.facts[SplitInputs].training)
 
     def evaluation_interest(self, batch: EvaluationBatch) -> Interest | None:
-        is_wanted = batch.stage == "validation" and not batch.loader and self._traced < _BATCHES
+        is_wanted = batch.stage != "sanity_check" and not batch.loader and self._traced < _BATCHES
         return Interest(lineage=True) if is_wanted else None
 
     def end_evaluation_forward(self, forward: ForwardPass, batch: EvaluationBatch) -> None:
         self._traced += 1
-        _note(forward, self.facts[SplitInputs].validation)
-        if self.facts[SplitInputs].validation:
+        inputs = self.facts[SplitInputs]
+        _note(forward, inputs.validation if self.fit.trains else inputs.afterwards)
+        if inputs.validation or inputs.afterwards:
             self.facts.touch(SplitInputs)
 
 
@@ -70,10 +81,9 @@ class RevisitProbe(Probe):
         given = {name: whole_values(tensor) for name, tensor in named_tensors(batch.data)}
         plain = {name: t for name, t in given.items() if t is not None and not t.is_complex()}
         inputs = {n: _sample(t) for n, t in plain.items() if t.is_floating_point() and t.ndim > 1}
-        labels = [t for t in plain.values() if t.ndim == 1 and not t.is_floating_point()]
-        is_telling = any((t[1:] != t[:-1]).sum() >= _FEWEST_CHANGES for t in labels)
+        labels = telling_labels(batch.data)
         # Several inputs for one row are views, or an input and its noise.
-        if not (is_telling and len(inputs) == 1 and row_count(batch.data)):
+        if not (labels and len(inputs) == 1 and row_count(batch.data)):
             return
         known, self._labels = self._labels, fingerprint(labels)
         earlier, self._inputs = self._inputs, inputs

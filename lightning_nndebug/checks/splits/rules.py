@@ -4,10 +4,12 @@ from dataclasses import dataclass, field
 from math import hypot
 from typing import NamedTuple
 
+from lightning_nndebug.checks.data.rules import KnownRows
 from lightning_nndebug.checks.evaluation.rules import ValidationLosses
 from lightning_nndebug.checks.loss.learning import PLAIN_GAIN, Learning
 from lightning_nndebug.core.facts import Fact
 from lightning_nndebug.core.rule import rule
+from lightning_nndebug.core.run import Run, last
 from lightning_nndebug.finding import Finding
 
 # No augmentation, and no later period of a series, changes the size of the inputs so much.
@@ -16,6 +18,10 @@ _OTHER_UNIT = 30
 _BELOW_ZERO, _WIDER = -0.3, 1.8
 _WORSE = 1.25  # The validation loss over the training loss.
 _EQUAL_VALIDATIONS = 3
+# Factors on a std. Another domain's images stay within the first, and one batch within the second.
+_OTHER_SCALE, _MISFIT = 8, 3
+_FAR_WORSE, _STEPS_TO_SETTLE = 3, 100
+_LEAST_SHARED, _FEWEST_SHARED = 0.1, 5
 
 
 class Spread(NamedTuple):
@@ -40,12 +46,36 @@ class Spread(NamedTuple):
 
 @dataclass
 class SplitInputs(Fact):
-    """By first layer, for a few batches of each split."""
+    """By first layer, for a few batches of each split, and of a later ``validate`` or ``test``."""
 
+    outlives_fit = True
     missing = "no validation batch was seen to enter a layer"
 
     training: dict[str, list[Spread]] = field(default_factory=dict)
     validation: dict[str, list[Spread]] = field(default_factory=dict)
+    afterwards: dict[str, list[Spread]] = field(default_factory=dict)
+
+
+class Misfit(NamedTuple):
+    """A BatchNorm layer, and how many times wider its input is than its statistics expect."""
+
+    where: str
+    factor: float
+
+    @property
+    def size(self) -> float:
+        return max(self.factor, 1 / self.factor)
+
+    def __str__(self) -> str:
+        return f"{self.size:.2g} times {'larger' if self.factor > 1 else 'smaller'}"
+
+
+@dataclass
+class RunningStatistics(Fact):
+    """The first layer's if it came trained, and the worst of a validation that went badly."""
+
+    at_first: Misfit | None = None
+    in_validation: Misfit | None = None
 
 
 @dataclass
@@ -165,3 +195,95 @@ def validation_constant(learning: Learning, validation: ValidationLosses) -> Fin
         "never be updated.",
         evidence={"validation_loss": latest[0][1], "since_step": latest[0][0]},
     )
+
+
+def is_far_worse(run: Run, validation: ValidationLosses) -> bool:
+    """Whether validation gives several times the training loss, and more than half of its first."""
+    if len(run.tracks) != 1 or run.age < _STEPS_TO_SETTLE or not validation.losses:
+        return False
+    (track,), held_out = run.tracks, validation.losses[-1][1]
+    now = max((step.loss for step in last(track.typical, _EQUAL_VALIDATIONS)), default=0.0)
+    return held_out > _FAR_WORSE * now > 0 and held_out + held_out > track.first[0].loss
+
+
+@rule(
+    "statistics-misfit", "data", "fact", needs=(RunningStatistics,),
+    explains=("input-scale", "overfitting", "frozen-statistics"),
+)  # fmt: skip
+def statistics_misfit(
+    run: Run, statistics: RunningStatistics, validation: ValidationLosses
+) -> Finding | None:
+    """What a BatchNorm layer gets does not fit its running statistics.
+
+    Evidence:
+        At the first step, a pretrained model's first such layer gets values eight times larger or
+        smaller than it was trained on. Or, after 100 steps, validation is far worse than training,
+        and some layer's input in it is off by a factor of three.
+
+    Fix:
+        Preprocess as in pretraining. torch's ``momentum`` is the share of the new batch, so 0.1.
+
+    False alarms:
+        A model that is moved to data of another scale on purpose, and fine-tuned whole.
+    """
+    if (first := statistics.at_first) and first.size > _OTHER_SCALE:
+        return Finding(
+            where=first.where,
+            message=f"This layer comes trained, and its input is {first} than what it was trained "
+            "on.",
+            fix="Scale and normalise the inputs as in pretraining.",
+            evidence={"factor": first.factor},
+        )
+    worst = statistics.in_validation
+    if worst is None or worst.size < _MISFIT or not is_far_worse(run, validation):
+        return None
+    return Finding(
+        where=worst.where,
+        message=f"In validation its input is {worst} than its running statistics expect, and the "
+        f"loss is {validation.losses[-1][1]:.3g}, far over training's.",
+        fix="Check its momentum, which in torch is the share of the new batch, that the layer is not "
+        "shared by inputs of different kinds, and that both splits are prepared alike.",
+        evidence={"factor": worst.factor},
+        derived=True,
+    )
+
+
+@rule(
+    "test-split", "evaluation", "heuristic", needs=(SplitInputs,), harms=False,
+    works="without training",
+)  # fmt: skip
+def split_of_the_test(inputs: SplitInputs, rows: KnownRows) -> Finding | None:
+    """The test data is prepared otherwise than the fit's, or was a part of it.
+
+    Evidence:
+        In ``test`` or ``validate`` with the Trainer that made the fit: the inputs are on another
+        scale than both of the fit's splits, or a tenth of the test rows hash like training rows.
+        Test rows that are the validation rows are information.
+
+    Fix:
+        Give all splits the same normalisation, and keep the test rows apart.
+
+    False alarms:
+        Scoring the training set on purpose with ``test``. A new Trainer knows nothing of the fit.
+    """
+    for where, tested in inputs.afterwards.items():
+        known = inputs.training.get(where, []) + inputs.validation.get(where, [])
+        if known and all(_differ(one, other) for one in known for other in tested):
+            return Finding(
+                where=where or None,
+                message=f"Here the inputs have {tested[0]}, and in the fit they had {known[0]}.",
+                fix="Give this data the training data's normalisation.",
+            )
+    least = max(_FEWEST_SHARED, (_LEAST_SHARED + rows.by_chance) * rows.tested)
+    if rows.in_training >= least:
+        return Finding(
+            message=f"{rows.in_training} of {rows.tested} test rows are also training rows.",
+            fix="Split the data once, and give each loader its own part.",
+        )
+    if rows.in_validation >= least:
+        return Finding(
+            severity="info",
+            message=f"{rows.in_validation} of {rows.tested} test rows are the validation's.",
+            fix="If validation chose the checkpoint or the settings, report a score on other rows.",
+        )
+    return None

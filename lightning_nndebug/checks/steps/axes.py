@@ -1,7 +1,7 @@
 """Reads softmaxes and reshapes that give the right shape and the wrong values."""
 
 from collections.abc import Iterator
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from operator import mul
 
 from lightning_nndebug.checks.steps.step import Step
@@ -72,7 +72,7 @@ def softmax_axis(step: Step) -> Iterator[Finding]:
 def _spans(shape: tuple[int, ...]) -> list[tuple[int, int]]:
     """Each axis as its stride, and that of the next outer one."""
     bounds = [1, *accumulate(reversed([size for size in shape if size > 1]), mul)]
-    return list(zip(bounds, bounds[1:], strict=False))
+    return list(pairwise(bounds))
 
 
 def _torn(shape: tuple[int, ...], other: tuple[int, ...]) -> set[int]:

@@ -6,7 +6,7 @@ from contextlib import suppress
 import torch
 
 from lightning_nndebug.backends import private
-from lightning_nndebug.checks.steps import axes, ranges, rules, terms, unused
+from lightning_nndebug.checks.steps import axes, ranges, rows, rules, terms, unused
 from lightning_nndebug.checks.steps.rules import Slips
 from lightning_nndebug.checks.steps.step import Step
 from lightning_nndebug.core.events import EvaluationBatch, Update
@@ -27,6 +27,7 @@ _READERS: dict[str, Callable[[Step], Iterator[Finding]]] = {
     rules.unused_result.id: unused.unused_result,
     rules.output_range.id: ranges.output_range,
     rules.wrong_distribution.id: ranges.wrong_distribution,
+    rules.rows_mispaired.id: rows.rows_mispaired,
     rules.narrow_type.id: ranges.narrow_type,
 }
 _IN_EVALUATION = [rule.id for rule in rules.STEP_RULES if rule.works == "without training"]

@@ -224,9 +224,30 @@ def narrow_type(slips: Slips) -> Finding | None:
     return slips.found.get("narrow-type")
 
 
+@rule(
+    "rows-mispaired", "loss", "experiment", needs=(Slips,), explains=(*_OUTCOMES, "dead-units"),
+)  # fmt: skip
+def rows_mispaired(slips: Slips) -> Finding | None:
+    """Rows meet the wrong partners, or are treated by their place in the batch.
+
+    Evidence:
+        The step repeats or sorts rows, or adds a table with one entry for each, and a replay with
+        the rows in another order gives another loss. Or stored soft targets agree with the labels
+        no more than by chance.
+
+    Fix:
+        Repeat, sort and index all tensors of the batch alike.
+
+    False alarms:
+        Negatives that may belong to any row, and soft targets for other classes. A step with noise,
+        or one that rolls, flips or splits the batch, is not judged.
+    """
+    return slips.found.get("rows-mispaired")
+
+
 IN_THE_LOSS = (
     same_operands, target_overwritten, output_range, wrong_distribution, term_without_gradient,
-    target_gradient, weights_after_mean,
+    target_gradient, weights_after_mean, rows_mispaired,
 )  # fmt: skip
 IN_THE_MODEL = softmax_axis, reshape_for_transpose, unused_result, narrow_type
 STEP_RULES = *IN_THE_LOSS, *IN_THE_MODEL

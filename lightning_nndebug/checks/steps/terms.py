@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import partial
 from itertools import combinations
 
 from lightning_nndebug.checks.steps.step import (
@@ -60,7 +61,7 @@ def same_operands(step: Step) -> Iterator[Finding]:
             if one.line != other.line and one.is_attached and are_same(one, other):
                 yield step.finding(
                     other,
-                    f"Two terms of the loss ({one.line} and {{line}}) compare the very same values.",
+                    f"Two terms of the loss ({one.line} and {{line}}) compare the same values.",
                     "Check the arguments of the second, which may have been copied from the first.",
                 )
 
@@ -86,7 +87,7 @@ def term_without_gradient(step: Step) -> Iterator[Finding]:
     for end in step.flow.ends:
         terms = summands(end)
         # A Python number is no node of its own.
-        adding = ancestors([end], lambda node: node not in terms)
+        adding = set(ancestors([end], partial(_is_not_among, terms)))
         lost = [
             n for n in adding if n.call and any(i.slot not in n.call.operands for i in n.inputs)
         ]
@@ -108,6 +109,10 @@ def term_without_gradient(step: Step) -> Iterator[Finding]:
                     "Keep the term in differentiable torch operations. If it is only to be shown, "
                     "log it and leave it out of the loss.",
                 )
+
+
+def _is_not_among(terms: list[Node], node: Node) -> bool:
+    return node not in terms
 
 
 def _is_small(node: Node) -> bool:
@@ -148,14 +153,15 @@ def _is_log_probability(node: Node) -> bool:
 def target_gradient(step: Step) -> Iterator[Finding]:
     for node in step.differences:
         value, target = sorted(node.inputs, key=_is_bootstrapped)
-        if _is_bootstrapped(target) and not _is_bootstrapped(value) and value.batch != target.batch:
-            if not _trained_weights(value).isdisjoint(_trained_weights(target)):
-                yield step.finding(
-                    node,
-                    "The target of this loss ({line}) is a reward plus the model's own value, and "
-                    "the gradient flows into that value too.",
-                    "Compute the target under torch.no_grad(), or detach it.",
-                )
+        if not _is_bootstrapped(target) or _is_bootstrapped(value) or value.batch == target.batch:
+            continue
+        if not _trained_weights(value).isdisjoint(_trained_weights(target)):
+            yield step.finding(
+                node,
+                "The target of this loss ({line}) is a reward plus the model's own value, and the "
+                "gradient flows into that value too.",
+                "Compute the target under torch.no_grad(), or detach it.",
+            )
     for node in step.flow.named("mul"):
         if any(map(_is_advantage, node.inputs)) and any(map(_is_log_probability, node.inputs)):
             yield step.finding(

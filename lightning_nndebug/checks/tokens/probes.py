@@ -15,6 +15,7 @@ from lightning_nndebug.checks.tokens.padding import (
     padding_of,
     trailing_padding,
 )
+from lightning_nndebug.checks.tokens.replays import AttendingProbe as AttendingProbe
 from lightning_nndebug.checks.tokens.rules import Supervision, Tokens
 from lightning_nndebug.core.criteria import Criterion
 from lightning_nndebug.core.fit import Fit

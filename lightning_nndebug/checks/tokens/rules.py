@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field
 from statistics import fmean, pstdev
+from typing import NamedTuple
 
 from lightning_nndebug.core.facts import Fact
 from lightning_nndebug.core.rule import rule
@@ -79,6 +80,25 @@ class Pooling(Fact):
 
     rows: int = 0
     deaf_rows: int = 0
+
+
+class Heard(NamedTuple):
+    """How many rows' predictions responded, and whether the batch itself marks those tokens."""
+
+    where: str | None
+    responding: int
+    rows: int
+    is_marked: bool
+
+
+@dataclass
+class Attending(Fact):
+    """Tokens that moved a prediction in a replay, and should not have."""
+
+    missing = "no lookup of token ids was replayed"
+
+    padding: Heard | None = None
+    packed: Heard | None = None
 
 
 @rule("label-shift", "tokens", "fact", needs=(Supervision,), explains=("labels-unrelated",))
@@ -273,22 +293,61 @@ def doubled_start(tokens: Tokens) -> Finding | None:
     )
 
 
+def _heard_padding(heard: Heard) -> Finding:
+    marked = ", although the batch has a mask for it" if heard.is_marked else ""
+    return Finding(
+        where=heard.where,
+        message=f"The predictions of {heard.responding} of {heard.rows} rows depend on their "
+        f"padding{marked}. So they change with the length of the other rows.",
+        fix="Give attention the mask, the right way round. Pool over real tokens only, or at the "
+        "last real one. Pack the sequences for a recurrent layer.",
+        evidence={"responding": heard.responding, "rows": heard.rows},
+    )
+
+
+@rule("packed-attention", "tokens", "experiment", needs=(Attending,), harms=False)
+def packed_attention(attending: Attending) -> Finding | None:
+    """Examples that are packed into one row see each other.
+
+    Evidence:
+        The batch's position ids begin again within a row. In a replay with other tokens in the
+        first example, the last one's prediction changes.
+
+    Fix:
+        Pass a mask with a block for each example, or use an attention that reads the position ids.
+
+    False alarms:
+        Pretraining that accepts it. Rows that are joined without such position ids are not judged.
+    """
+    if attending.packed is None:
+        return None
+    return Finding(
+        message="The position ids mark several examples in a row, and changing the first one's "
+        "tokens changes the last one's prediction.",
+        fix="Pass a mask with a block for each example. transformers makes one from position_ids "
+        "only if it gets no attention_mask and no cache.",
+        evidence={"rows": attending.packed.responding},
+    )
+
+
 @rule(
     "padding-mask", "tokens", "experiment", needs=(Tokens,),
     explains=("labels-unrelated", "no-gradient", "cannot-overfit", "overfitting"),
 )  # fmt: skip
-def padding_mask(tokens: Tokens, pooling: Pooling) -> Finding | None:
-    """The attention mask is inverted, or pooling takes the padding to be on the other side.
+def padding_mask(tokens: Tokens, pooling: Pooling, attending: Attending) -> Finding | None:
+    """The padding mask is missing, ignored or inverted, or pooling takes the wrong side.
 
     Evidence:
-        The batch's ``attention_mask`` is 1 exactly on the padding. Or rows are padded on the left,
-        and in a replay of the first step their prediction does not respond to their last token.
+        The batch's ``attention_mask`` is 1 exactly on the padding. Or, in a replay of the first
+        step, most padded rows' predictions respond to other tokens in place of the padding. Or rows
+        are padded on the left, and their prediction does not respond to their last token.
 
     Fix:
         Pass 1 for real tokens. Find the last token from the mask, or pad on the right.
 
     False alarms:
-        A model of your own whose ``attention_mask`` marks what is to be ignored.
+        A model of your own whose ``attention_mask`` marks what is to be ignored, and one that was
+        pretrained without a mask. Models with convolutions or BatchNorm are not replayed.
     """
     if tokens.inverted_mask is not None:
         return Finding(
@@ -297,7 +356,7 @@ def padding_mask(tokens: Tokens, pooling: Pooling) -> Finding | None:
             fix="Pass 1 for the real tokens. Only torch's key_padding_mask is the other way round.",
         )
     if not pooling.rows or pooling.deaf_rows < _NEARLY_ALL * pooling.rows:
-        return None
+        return attending.padding and _heard_padding(attending.padding)
     return Finding(
         message=f"The rows are padded on the left, and {pooling.deaf_rows} of {pooling.rows} get "
         "the same prediction whatever their last token is.",
@@ -309,5 +368,5 @@ def padding_mask(tokens: Tokens, pooling: Pooling) -> Finding | None:
 
 TOKEN_RULES = (
     label_shift, padding_mask, padding_in_loss, end_token, rows_without_labels, frozen_tokens,
-    doubled_start, token_averaging,
+    packed_attention, doubled_start, token_averaging,
 )  # fmt: skip

@@ -12,6 +12,7 @@ from lightning_nndebug.checks.causes import RULES
 from lightning_nndebug.core.boundary import Boundary, contained
 from lightning_nndebug.core.check import Check
 from lightning_nndebug.core.events import Batch, Evaluation, EvaluationBatch, Load, Loss, Save
+from lightning_nndebug.core.facts import Fact
 from lightning_nndebug.core.fit import Fit
 from lightning_nndebug.core.monitor import Monitor
 from lightning_nndebug.core.stored_state import load, save
@@ -60,6 +61,7 @@ class Driver(AnyCallback):
         self.summary: Summary | None = None
         self.evaluated: dict[tuple[str, str | None], Finding] = {}
         self._state: dict[str, Any] = {}
+        self._outliving: list[Fact] = []
         self._let_go()
 
     def _let_go(self) -> None:
@@ -74,7 +76,7 @@ class Driver(AnyCallback):
         return {name: vars(self)[name] for name in ("checks", "summary", "evaluated", "_state")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        vars(self).update(state, _outliving=[])
         self._let_go()
 
     @property
@@ -233,6 +235,8 @@ class Driver(AnyCallback):
     def _build_for_evaluation(self, trainer: Any) -> None:
         fit = Fit(trainer.lightning_module, [])
         fit.trains, fit.evaluates, fit.run.step = False, True, private.logger_step(trainer)
+        for fact in self._outliving:
+            fit.facts.put(fact)
         sinks = console_only(trainer.is_global_zero, summarises=False)
         self._monitor = self.boundary.monitor = Monitor(fit, self.checks, RULES, sinks)
         self._load(trainer, {})
@@ -284,6 +288,7 @@ class Driver(AnyCallback):
                 self.evaluated |= {(found.rule, found.where): found for found in boundary.findings}
             else:
                 self.summary = boundary.summary
+                self._outliving = boundary.monitor.facts.outliving() if boundary.monitor else []
             self._let_go()
 
 

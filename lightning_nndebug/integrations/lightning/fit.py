@@ -118,10 +118,14 @@ class TrainerFit(Fit):
             if is_named(each, "ModelCheckpoint", "EarlyStopping") and each.monitor
         ]
 
+    def attendants(self) -> dict[str, object]:
+        kinds = {type(each): each for each in self.trainer.callbacks}
+        return {k.__name__: each for k, each in kinds.items() if "lightning" not in k.__module__}
+
     def validates_by(self, epochs: int) -> bool:
         trainer = self.trainer
         spacing = trainer.check_val_every_n_epoch
-        is_by_epochs = spacing and isinstance(trainer.val_check_interval, (float, int))
+        is_by_epochs = spacing and isinstance(trainer.val_check_interval, float)
         has_batches = self.evaluates and any(trainer.num_val_batches)
         # The first may be what a resume had left of it, and the latest may have been cut short.
         return bool(has_batches and is_by_epochs and epochs > spacing + 1)

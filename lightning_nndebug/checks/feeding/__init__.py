@@ -1,0 +1,1 @@
+"""How the loader feeds the model, from one batch and one epoch to the next."""

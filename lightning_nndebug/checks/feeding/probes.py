@@ -1,0 +1,116 @@
+"""Compares the openings of the first epochs, and looks at the data set behind them."""
+
+from collections.abc import Iterator, Mapping
+from itertools import islice, pairwise
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset, IterableDataset, SequentialSampler
+from torch.utils.data.dataloader import default_collate
+
+from lightning_nndebug.backends.batch import fingerprint, row_count, telling_labels, tensors, thin
+from lightning_nndebug.backends.source import calling_line
+from lightning_nndebug.backends.values import is_dense
+from lightning_nndebug.checks.feeding.alignment import AlignmentProbe as AlignmentProbe
+from lightning_nndebug.checks.feeding.rules import Feeding
+from lightning_nndebug.core.events import Batch
+from lightning_nndebug.core.fit import Fit
+from lightning_nndebug.core.forward import ForwardPass
+from lightning_nndebug.core.probe import Interest, Probe
+
+_EPOCHS = _STEPS = 3
+_FEWEST_BATCHES = 4  # With fewer, an epoch may open with the same batch by chance.
+_DEEPEST, _MOST_ARRAYS, _VALUES_READ, _FEWEST_VALUES = 4, 16, 1024, 16
+_RESEMBLES = 0.5  # A correlation. What is drawn or shuffled anew has none.
+_DRAWS = "rand", "randn", "rand_like", "randn_like", "randint", "randperm"
+
+
+def _arrays(value: Any, path: str, depth: int = 0) -> Iterator[tuple[str, np.ndarray]]:
+    """A sample of each. It reads attributes only, so none of the user's code runs."""
+    if type(value) is Tensor and is_dense(value) and not (value.is_meta or value.is_complex()):
+        yield path, thin(value.detach(), _VALUES_READ).cpu().double().numpy().copy()
+    elif type(value) is np.ndarray and value.dtype.kind in "fiu":
+        yield path, value.flat[:: value.size // _VALUES_READ | 1].astype(float)
+    elif depth < _DEEPEST:
+        parts: Any = ()
+        if type(value) in (list, tuple):
+            parts = ((f"[{n}]", item) for n, item in enumerate(value[:2]))
+        elif type(value) is dict:
+            parts = ((f"[{key!r}]", item) for key, item in islice(value.items(), _DEEPEST))
+        elif (isinstance(value, Dataset) or not depth) and not isinstance(value, nn.Module):
+            parts = ((f".{key}", item) for key, item in getattr(value, "__dict__", {}).items())
+        for step, item in parts:
+            yield from _arrays(item, path + step, depth + 1)
+
+
+def _has_drifted(before: np.ndarray, after: np.ndarray) -> bool:
+    if before.shape != after.shape or np.array_equal(before, after, equal_nan=True):
+        return False
+    with np.errstate(all="ignore"):
+        return before.size >= _FEWEST_VALUES and abs(np.corrcoef(before, after)[0, 1]) > _RESEMBLES
+
+
+def _shuffler(loader: DataLoader[Any]) -> str | None:
+    for part in (loader.sampler, loader.batch_sampler, loader.dataset):
+        options: Mapping[str, Any] = getattr(part, "__dict__", {})
+        is_random = "Random" in type(part).__name__ and not isinstance(part, Dataset)
+        is_in_charge = isinstance(part, IterableDataset) or not isinstance(part, Dataset)
+        if is_random or (options.get("shuffle") is True and is_in_charge):
+            return None if isinstance(part, SequentialSampler) else type(part).__name__
+    return None
+
+
+class FeedingProbe(Probe):
+    makes = (Feeding,)
+    has_cadence = False
+
+    def __init__(self, fit: Fit) -> None:
+        super().__init__(fit)
+        self._seen = self.facts[Feeding]
+        self._openings: list[str | None] = []
+        self._stored: list[dict[str, np.ndarray]] = []
+        self._draws: list[tuple[str, str | None]] = []
+
+    def _loader(self) -> DataLoader[Any] | None:
+        loader = self.fit.loader()
+        return loader if isinstance(loader, DataLoader) else None
+
+    def begin_epoch(self, batch: Batch) -> None:
+        if (loader := self._loader()) is None or self.run.epochs >= _EPOCHS or batch.index:
+            return
+        self._openings.append(fingerprint(telling_labels(batch.data) or batch.data))
+        is_long = self.run.age >= _FEWEST_BATCHES * self.run.epochs > 0
+        if is_long and self._openings[-1] and self._openings[-1] in self._openings[:-1]:
+            self._seen.same_order = _shuffler(loader)
+        if not isinstance(loader.dataset, IterableDataset):
+            self._stored.append(dict(islice(_arrays(loader.dataset, "dataset"), _MOST_ARRAYS)))
+        if len(self._stored) == _EPOCHS:
+            stored, self._stored = self._stored, []
+            for name in (name for name in stored[0] if all(name in each for each in stored)):
+                course = [each[name] for each in stored]
+                if all(_has_drifted(*pair) for pair in pairwise(course)):
+                    self._seen.changing = name, float(course[0].std()), float(course[-1].std())
+        self.facts.touch(Feeding)
+
+    def begin_sample(self, batch: Batch) -> None:
+        loader, plan, rows = self._loader(), self.run.plan, row_count(batch.data)
+        is_users = loader is not None and loader.collate_fn is not default_collate
+        is_last = batch.index + 1 >= (self.fit.batches_per_epoch() or 0)
+        # Packing makes fewer rows too, but has no one label for each.
+        is_labelled = any(tensor.ndim == 1 for tensor in tensors(batch.data))
+        if is_users and is_labelled and rows and rows > 1 and plan.batch_size and not is_last:
+            self._seen.sizes.append(rows)
+        self.facts.touch(Feeding)
+
+    def interest(self) -> Interest | None:
+        return Interest(functions=_DRAWS) if len(self._draws) == self.run.age < _STEPS else None
+
+    def on_function(
+        self, forward: ForwardPass, name: str, args: Any, kwargs: Any, result: Any
+    ) -> None:
+        is_telling = result.numel() >= _FEWEST_VALUES and kwargs.get("generator") is None
+        if is_telling and len(self._draws) == self.run.age and result.min() < result.max():
+            self._draws.append((calling_line(), fingerprint(result)))
+            if len(self._draws) == _STEPS and len(set(self._draws)) == 1:
+                self._seen.same_noise = self._draws[0][0]

@@ -1,0 +1,154 @@
+"""An order that stays, a data set that does not, lost samples, and masks that are out of line."""
+
+from dataclasses import dataclass, field
+
+from lightning_nndebug.backends.capability import Capability
+from lightning_nndebug.core.facts import Fact
+from lightning_nndebug.core.rule import rule
+from lightning_nndebug.core.run import Run
+from lightning_nndebug.finding import Finding
+
+_FEWEST_BATCHES, _FEWEST_SAMPLES = 3, 16
+_NEARLY_ALL = 0.8
+_MANY = 0.3  # A flip that only the image gets spoils half of the samples.
+
+
+@dataclass
+class Feeding(Fact):
+    """What the first batches and epochs showed.
+
+    Attributes:
+        same_order: The sampler or data set that is to shuffle, if two epochs opened alike.
+        same_noise: The line of a draw that gave the same values on three steps.
+        changing: The data set's array that changed in two epochs, and its std then and now.
+        sizes: The rows of each opening batch that a collate function of the user's made.
+    """
+
+    missing = "no batch was seen"
+
+    same_order: str | None = None
+    same_noise: str | None = None
+    changing: tuple[str, float, float] | None = None
+    sizes: list[int] = field(default_factory=list)
+
+
+@dataclass
+class Alignment(Fact):
+    """The opening samples with an image and a mask, and those whose mask fits elsewhere."""
+
+    missing = "no batch was seen"
+
+    samples: int = 0
+    shifted: int = 0
+    flipped: int = 0
+
+
+@rule("fixed-randomness", "data", "fact", needs=(Feeding,), harms=False)
+def fixed_randomness(run: Run, feeding: Feeding) -> Finding | None:
+    """What is meant to be random is the same each time.
+
+    Evidence:
+        A loader that is to shuffle opens two epochs with the same batch. Or a draw from the global
+        generator gives the same values on three steps.
+
+    Fix:
+        Seed once, before the fit. Let a sampler's seed depend on the epoch.
+
+    False alarms:
+        An order that is shuffled once on purpose. A loader that does not shuffle is not judged.
+    """
+    if feeding.same_noise:
+        return Finding(
+            message=f"A random draw ({feeding.same_noise}) gives the same values on every step.",
+            fix="Remove the call that sets the seed within the step.",
+        )
+    if feeding.same_order is None or run.plan.repeats_on_purpose:
+        return None
+    return Finding(
+        message=f"{feeding.same_order} is to shuffle, and two epochs began with the same samples.",
+        fix="Call set_epoch on it, and do not set the same seed before each epoch.",
+    )
+
+
+@rule(
+    "data-changes", "data", "fact", needs=(Feeding,), requires=Capability.LOADER,
+    explains=("overfitting", "labels-unrelated", "validation-scale", "input-scale"),
+)  # fmt: skip
+def data_changes(feeding: Feeding) -> Finding | None:
+    """The training set is changed in place, so each epoch works on the last one's result.
+
+    Evidence:
+        An array that the data set holds differs after each of two epochs, and still resembles what
+        it was. What a loader's workers do to their own copies is missed.
+
+    Fix:
+        Clone the sample in ``__getitem__`` before changing it.
+
+    False alarms:
+        Pseudo-labels or priorities that are updated on purpose.
+    """
+    if feeding.changing is None:
+        return None
+    name, then, now = feeding.changing
+    return Finding(
+        message=f"The stored data ({name}) changes with every epoch. Its std has gone from "
+        f"{then:.3g} to {now:.3g}.",
+        fix="Clone the sample in __getitem__ before a transform writes to it.",
+        evidence={"first_std": then, "std": now},
+    )
+
+
+@rule("samples-dropped", "data", "fact", needs=(Feeding,), harms=False, requires=Capability.LOADER)
+def samples_dropped(run: Run, feeding: Feeding) -> Finding | None:
+    """The collate function returns fewer samples than it is given.
+
+    Evidence:
+        Four in five of the opening batches have fewer rows than the loader's ``batch_size``.
+
+    Fix:
+        Check what the collate function filters, slices or overwrites.
+
+    False alarms:
+        A collate function that leaves out unusable samples on purpose.
+    """
+    sizes, full = feeding.sizes, run.plan.batch_size or 0
+    short = [size for size in sizes if size < full]
+    if len(short) < max(_FEWEST_BATCHES, _NEARLY_ALL * len(sizes)):
+        return None
+    return Finding(
+        message=f"The loader gives the collate function {full} samples, and gets {min(short)} to "
+        f"{max(short)} rows back.",
+        fix="Check what the collate function filters, slices or overwrites.",
+        evidence={"rows": sizes},
+    )
+
+
+@rule(
+    "mask-misaligned", "data", "heuristic", needs=(Alignment,),
+    explains=("labels-unrelated", "overfitting"),
+)  # fmt: skip
+def mask_misaligned(seen: Alignment) -> Finding | None:
+    """Images and their masks are out of line.
+
+    Evidence:
+        In a third of the opening samples, the mask's outline fits the image's edges well when it is
+        shifted, flipped or transposed, and far less as it is. Objects without clear edges are missed.
+
+    Fix:
+        Draw each random crop or flip once, and apply it to both.
+
+    False alarms:
+        A mask of where an object will be in a later frame.
+    """
+    moved = seen.shifted + seen.flipped
+    if seen.samples < _FEWEST_SAMPLES or moved < _MANY * seen.samples:
+        return None
+    return Finding(
+        message=f"In {moved} of {seen.samples} samples, the mask fits the image far better when it "
+        "is shifted or flipped.",
+        fix="Draw each random crop, flip or rotation once, and apply it to image and mask alike.",
+        evidence=dict(vars(seen)),
+    )
+
+
+FEEDING_RULES = data_changes, mask_misaligned, fixed_randomness, samples_dropped

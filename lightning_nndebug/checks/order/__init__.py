@@ -1,0 +1,1 @@
+"""The order of backward, clipping and the optimizers' steps."""

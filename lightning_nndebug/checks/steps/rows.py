@@ -1,0 +1,94 @@
+"""Finds rows that are paired wrongly, or treated by their place in the batch."""
+
+from collections.abc import Iterator
+from math import isclose
+
+import torch
+
+from lightning_nndebug.backends.batch import row_count
+from lightning_nndebug.checks.steps.step import CLASSIFYING, Step
+from lightning_nndebug.finding import Finding
+from lightning_nndebug.recording.edits import without_dropout
+from lightning_nndebug.recording.excerpt import values_of
+from lightning_nndebug.recording.flow import Node
+
+_FEWEST_ROWS, _ROWS_FOR_A_SHARE, _FEWEST_CLASSES = 3, 16, 3
+_OVER_CHANCE = 0.15
+_ROUNDING = 2e-5
+# These pair rows by their places on purpose, as for negatives or for mixup.
+_BY_PLACE = "roll", "flip", "chunk", "split", "narrow", "cumsum", "logcumsumexp"
+
+
+def _has_rows(node: Node, rows: int) -> bool:
+    return bool(node.shape and node.shape[0] == rows)
+
+
+def _suspects(step: Step, rows: int) -> Iterator[tuple[Node, str, str]]:
+    for node in step.flow.named("add", "cat"):
+        for table in node.inputs:
+            is_cut = table.name == "getitem" and len(table.shape or ()) == len(node.shape or ()) > 1
+            if is_cut and not table.batch and _has_rows(table, rows) and _has_rows(node, rows):
+                what = "a table is indexed by the row's place in the batch"
+                yield node, what, "Index it by the position in the sequence."
+    for node in step.flow.named("repeat", "tile", "repeat_interleave"):
+        if node.batch and _has_rows(node.inputs[0], rows) and node.shape and node.shape[0] > rows:
+            what = "the rows are repeated in another order than what they are paired with"
+            yield node, what, "repeat gives a, b, a, b, and repeat_interleave a, a, b, b. Use one."
+    for node in step.flow.named("sort", "argsort"):
+        if node.is_data and node.shape == (rows,) and node.dtype == torch.long:
+            what = "the rows are sorted, and not all that belongs to them"
+            yield node, what, "Undo the sort before the loss, or sort the targets too."
+
+
+def _depends_on_order(step: Step, rows: int) -> bool:
+    flow = step.flow
+    is_by_place = any(_has_rows(n.inputs[0], rows) and n.batch for n in flow.named(*_BY_PLACE))
+    if is_by_place or step.recording.casts() or any(end.is_noisy for end in flow.ends):
+        return False
+    # What the step made from a list would stay in its order.
+    constants = (n for n in flow.feeding if not n.inputs and not n.batch and not n.is_weighted)
+    if any(_has_rows(n, rows) and n.name in ("", "tensor", "as_tensor") for n in constants):
+        return False
+    order = torch.randperm(rows, generator=torch.Generator().manual_seed(0))
+    leaves = {n: n.leaf.value for n in flow.feeding if n.leaf and n.batch and n.shape}
+    shuffled = {node: value[order.to(value.device)] for node, value in leaves.items()}
+    losses = (
+        values_of(step.recording, flow.ends[:1], b, [without_dropout]) for b in ({}, shuffled)
+    )
+    before, after = (loss.sum() for (loss,) in losses)
+    is_exact = before.dtype in (torch.float32, torch.float64) and bool(before.isfinite())
+    return is_exact and not isclose(before.item(), after.item(), rel_tol=_ROUNDING, abs_tol=1e-6)
+
+
+def _unrelated_soft_targets(step: Step) -> Iterator[Finding]:
+    for _, output, labels in step.pairs(*CLASSIFYING):
+        if not output.shape or len(output.shape) != 2 or labels.shape != output.shape[:1]:
+            continue
+        for node in step.flow.named("kl_div", "cross_entropy"):
+            target = node.inputs[1]
+            if target.shape != output.shape or target.is_weighted or target.is_noisy:
+                continue
+            soft, hard = step.values(target, labels)
+            said = soft.argmax(1)
+            if len(hard) < _ROWS_FOR_A_SHARE or len(said.unique()) < _FEWEST_CLASSES:
+                continue
+            agreeing, chance = ((said == y).float().mean().item() for y in (hard, hard[:, None]))
+            if agreeing < chance + _OVER_CHANCE:
+                yield step.finding(
+                    node,
+                    f"The soft targets of {node.name} ({{line}}) pick the label in {agreeing:.0%} "
+                    f"of the rows, and chance gives {chance:.0%}. They may be other rows'.",
+                    "Store a teacher's outputs by each sample's index, or run it in the step.",
+                )
+
+
+def rows_mispaired(step: Step) -> Iterator[Finding]:
+    rows = row_count(step.recording.inputs())
+    if rows and rows >= _FEWEST_ROWS and rows == step.fit.run.plan.batch_size:
+        for node, what, fix in list(_suspects(step, rows))[:1]:
+            if _depends_on_order(step, rows):
+                message = (
+                    f"The loss changes when the batch's rows change places: {what} ({{line}})."
+                )
+                yield step.finding(node, message, fix)
+    yield from _unrelated_soft_targets(step)
