@@ -7,11 +7,12 @@ from fnmatch import fnmatchcase
 from itertools import islice
 from math import isfinite
 from statistics import median
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from lightning_nndebug.core.facts import Fact
 from lightning_nndebug.names import is_within
 
+T = TypeVar("T")
 RECENT_STEPS = 1000
 FIRST_STEPS = 100
 CURVE_POINTS = 200
@@ -111,7 +112,7 @@ class Track:
 _ROWS = {"recent": Step, "first": Step, "typical": Step, "curve": Point}
 
 
-def last(steps: deque[Step], count: int) -> list[Step]:
+def last(steps: deque[T], count: int) -> list[T]:
     """The latest ``count`` steps, oldest first."""
     return list(islice(reversed(steps), count))[::-1]
 
@@ -149,6 +150,7 @@ class Run(Fact):
     Attributes:
         step: The current step, on the loggers' x axis.
         age: Steps completed in this fit.
+        epoch: That of the latest batch, from a loop that puts it into each row of its logs.
         finished: Whether the fit is over.
         is_rehearsal: Whether this is the pre-flight's fit on one batch.
         tracks: One for each optimizer.
@@ -163,6 +165,7 @@ class Run(Fact):
     step: int = 0
     age: int = 0
     epochs: int = 0
+    epoch: int | None = None
     resumed: bool = False
     finished: bool = False
     is_rehearsal: bool = False

@@ -79,6 +79,7 @@ class ValidationLossProbe(Probe):
             self.facts[ValidationLosses].losses.append((self.run.step, value))
             self.facts.touch(ValidationLosses)
         elif value is not None:
+            self.facts[ValidationLosses].not_finite.append((self.run.step, value))
             self.facts.unmeasured[ValidationLosses] = "the validation loss was never finite"
 
 

@@ -26,11 +26,14 @@ _OTHER_SCALE = 2.0  # Memorising cannot make the best validation loss that much 
 
 @dataclass
 class ValidationLosses(Fact):
-    """The finite ones, each with its step."""
+    """The finite ones and the others, each with its step."""
 
     missing = "no validation loss was logged or returned"
 
     losses: deque[tuple[int, float]] = field(
+        default_factory=lambda: deque(maxlen=_MOST_VALIDATIONS)
+    )
+    not_finite: deque[tuple[int, float]] = field(
         default_factory=lambda: deque(maxlen=_MOST_VALIDATIONS)
     )
 

@@ -172,6 +172,7 @@ class Driver(AnyCallback):
         self._steps.stepped = False
         self._steps.follow_optimizers()
         self._fit.read_accumulation()
+        self._fit.run.epoch = trainer.current_epoch
         window = self._monitor.window
         if self._logged is not None and window is not None:
             self._mend_logged()
