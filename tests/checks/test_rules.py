@@ -55,7 +55,9 @@ def test_the_course_of_the_loss(rule_id, losses, fires):
     ("norm", "adaptive", "final_loss", "severity"),
     [
         (50.0, False, 2.3, "warning"),
-        (50.0, True, 2.3, "info"),
+        (50.0, True, 2.3, None),
+        (1e6, True, 2.3, "warning"),
+        (3.0, False, 0.5, None),
         (50.0, False, 0.5, "info"),
         (0.5, False, 2.3, None),
     ],

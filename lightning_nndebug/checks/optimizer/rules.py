@@ -224,18 +224,19 @@ def lr_too_low(
     requires=Capability.LOSS, plot="norm",
 )  # fmt: skip
 def constant_clipping(run: Run, learning: Learning) -> Finding | None:
-    """Clipping cuts down nearly every gradient.
+    """Clipping cuts nearly every gradient to a small part of its size.
 
     Evidence:
-        Over 90% of the last hundred steps were above ``gradient_clip_val``. It is a warning if
-        they are cut to under a tenth and the loss is not falling.
+        Over 90% of the last hundred steps were above ``gradient_clip_val``, and the typical one
+        was cut to under a tenth. An adaptive optimizer divides the scale out again, so there it
+        takes a factor of 100,000. It is a warning if the loss is not falling.
 
     Fix:
         Set the limit near the 90th percentile of the norm.
 
     False alarms:
-        Under Adam a limit that always binds is common and mostly harmless, so that is
-        information only.
+        SGD with a high learning rate and a low limit, for steps of a fixed length. While the loss
+        falls, that is information only.
     """
     limit, loss = run.plan.clip_norm, learning.progress
     if limit is None or loss is None:
@@ -244,8 +245,9 @@ def constant_clipping(run: Run, learning: Learning) -> Finding | None:
     if np.quantile(norms, 1 - _NEARLY_ALL) <= limit:
         return None
     typical = median(norms)
-    starves = typical > limit * (_STARVES_ADAM if loss.track.adaptive else _STARVES)
-    starves = starves and loss.is_stuck
+    if typical <= limit * (_STARVES_ADAM if loss.track.adaptive else _STARVES):
+        return None
+    starves = loss.is_stuck
     return Finding(
         severity="warning" if starves else "info",
         message=f"Nearly every step is clipped: the typical norm is {typical:.3g} and the limit "
