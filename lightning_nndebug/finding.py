@@ -9,6 +9,7 @@ Severity = Literal["info", "warning", "error"]
 Verdict = Literal["pass", "fail", "inconclusive"]
 SEVERITIES: tuple[Severity, ...] = ("info", "warning", "error")
 MOST_LISTED = 20  # Of the names and numbers in one finding's evidence.
+BEYOND_RULES = "No rule can know if a formula, sign, constant or label is the one you meant."
 _COLOURS = {"info": "#1f6feb", "warning": "#d97706", "error": "#dc2626"}
 
 
@@ -60,6 +61,11 @@ class Finding:
         place = f" in {self.where}" if self.where else ""
         rule = f" [{self.rule}]" if self.rule else ""
         return f"{self.severity}{rule}{place}, step {self.step}"
+
+    @property
+    def in_one_line(self) -> str:
+        """What was seen, and then the fix."""
+        return f"{self.heading}: {self.message}" + (f" Fix: {self.fix}" if self.fix else "")
 
     @property
     def details(self) -> list[str]:
@@ -142,6 +148,14 @@ def not_checked_lines(reasons: dict[str, str]) -> list[str]:
     return [f"Not checked: {', '.join(rules)} ({why})." for why, rules in by_reason.items()]
 
 
+def problems(count: int) -> str:
+    return {0: "no problem", 1: "1 problem"}.get(count, f"{count} problems")
+
+
+class Notice(str):
+    """A note on something that no healthy fit has, such as a skipped step. It is always printed."""
+
+
 @dataclass(frozen=True)
 class Summary:
     """How a fit ended.
@@ -182,7 +196,6 @@ class Summary:
 
     @property
     def verdict(self) -> str:
-        count = len(self.alarms)
-        found = {0: "no problem", 1: "1 problem"}.get(count, f"{count} problems")
+        found = problems(len(self.alarms))
         ended = f", until the fit raised {self.error}" if self.error else ""
         return f"{found} found in {self.steps} step{'s' * (self.steps != 1)}{ended}"

@@ -16,7 +16,7 @@ torch.set_num_threads(1)
 QUICK_ENGINES = ("ddp", "fsdp2")
 # The tests that really draw. The others get blank pictures.
 DRAWING = re.compile(
-    r"tests/output/|test_(demo|sweep|examine_docs|stored_formats)\.py|test_lifecycle\.py.*together"
+    r"tests/output/(?!test_(loggers|trackers|console))|test_(demo|sweep|examine_docs|stored_formats)\.py|test_lifecycle\.py.*together"
 )
 
 

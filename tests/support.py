@@ -15,6 +15,8 @@ from torch.utils._pytree import tree_flatten
 from torch.utils.data import DataLoader, TensorDataset
 
 import lightning_nndebug as nnd
+from lightning_nndebug.integrations.lightning.driver import driver_of
+from lightning_nndebug.output.console import summary_lines
 
 ROOT = Path(__file__).parent.parent
 
@@ -97,6 +99,11 @@ def told(trainer, rule):
     """The findings of one rule, also as information or as another's symptom."""
     found = (each for cause in nnd.findings(trainer) for each in (cause, *cause.symptoms))
     return [finding for finding in found if finding.rule == rule]
+
+
+def whole_summary(trainer):
+    """With the notes and the reasons that a fit leaves to its report."""
+    return "\n".join(summary_lines(driver_of(trainer).summary))
 
 
 def training_state(trainer):

@@ -1,6 +1,6 @@
 """Decides which sampled steps are logged and recorded."""
 
-from lightning_nndebug.core.cadence import DENSE_STEPS, is_due, next_recorded
+from lightning_nndebug.core.cadence import DENSE_STEPS, is_due, next_due, next_recorded
 from lightning_nndebug.core.fit import Fit
 from lightning_nndebug.core.probe import Probe
 from lightning_nndebug.core.reporter import Reporter
@@ -32,8 +32,15 @@ class Publisher:
             self._reporter.each(Sink.record, sample)
             if len(shown) == len(self._unlogged):
                 self._assembled = sample
-        if run.age == 0:  # How the model started is worth a point of its own.
+        # How the model started is worth a point of its own.
+        if run.age == 0 or self._is_last_of_window():
             self.log()
+
+    def _is_last_of_window(self) -> bool:
+        """If so it is written now. Later, its step would lie behind what has been logged since."""
+        run, spacing = self._fit.run, self._fit.log_every_n_steps
+        steps_left = -(run.step + 1) % spacing if spacing else 0
+        return 0 < steps_left <= next_due(run.age + 1, run.step + 1, self._sampler.spacings)
 
     def _is_time_to_record(self) -> bool:
         age, step = self._fit.run.age, self._fit.run.step

@@ -8,7 +8,7 @@ from lightning_nndebug.core.facts import Facts
 from lightning_nndebug.core.listeners import Listeners
 from lightning_nndebug.core.probe import Probe
 from lightning_nndebug.core.run import Run
-from lightning_nndebug.core.sink import Sink
+from lightning_nndebug.core.sink import PROBLEMS, Sink
 from lightning_nndebug.errors import describe, raise_if_asked
 from lightning_nndebug.finding import Finding, Findings, Summary
 
@@ -19,7 +19,7 @@ class Reporter(Listeners[Sink]):
     """The diagnosis and the sinks of one fit.
 
     Attributes:
-        notes: Lines for the summary.
+        notes: Lines for the report. The console shows those that are a ``Notice``.
     """
 
     def __init__(self, facts: Facts, order: Order, sinks: Sequence[Sink]) -> None:
@@ -31,6 +31,8 @@ class Reporter(Listeners[Sink]):
         self._run = facts[Run]
         self._failures: dict[str, str] = {}
         self._first_failure = 0
+        self._counted: tuple[int, int] | None = None
+        self._standing: list[str] = []
 
     @property
     def findings(self) -> Findings:
@@ -54,6 +56,20 @@ class Reporter(Listeners[Sink]):
 
     def status(self, text: str) -> None:
         self.each(Sink.status, text)
+
+    def progress(self, text: str) -> None:
+        self.each(Sink.progress, text)
+
+    def log(self, values: dict[str, float]) -> None:
+        """Write a logging window's scalars, and with them the count of problems."""
+        self._log(values, sum(finding.is_alarm for finding in self.findings))
+
+    def _log(self, values: dict[str, float], problems: int) -> None:
+        if self._counted != (self._run.step, problems):
+            self._counted = self._run.step, problems
+            values = {**values, PROBLEMS: problems}
+        if values:
+            self.each(Sink.scalars, self._run.step, values)
 
     def drop(self, member: Sink, error: Exception) -> None:
         super().drop(member, error)
@@ -102,6 +118,13 @@ class Reporter(Listeners[Sink]):
             for finding in (cause, *cause.symptoms):
                 if order[finding.rule].key(finding) in fresh:
                     self.each(Sink.finding, finding, finding is cause)
+        if fresh:
+            self._tell_standing([finding for finding in self.findings if finding.is_alarm])
+
+    def _tell_standing(self, alarms: list[Finding]) -> None:
+        if (headings := [alarm.heading for alarm in alarms]) != self._standing:
+            self._standing = headings
+            self.each(Sink.standing, alarms)
 
     def conclude(self, error: BaseException | None) -> Summary:
         """Write the summary. ``error`` is what ended the fit, if anything did."""
@@ -115,5 +138,7 @@ class Reporter(Listeners[Sink]):
         run, notes = self._run, list(dict.fromkeys(self.notes))
         failure = None if error is None else describe(error)
         summary = Summary(run.age, run.step, findings, checked, not_checked, notes, failure)
+        if self._counted is not None:  # Other ranks, or an error of ours, may have added to it.
+            self._log({}, len(summary.alarms))
         self.each(Sink.finish, summary)
         return summary

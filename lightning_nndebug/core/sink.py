@@ -1,12 +1,14 @@
 """The interface of a place that a fit's results go to."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from lightning_nndebug.core.facts import Fact, Facts
 from lightning_nndebug.finding import Finding, Summary
+
+PROBLEMS = "nndebug/problems"
 
 
 @dataclass
@@ -53,7 +55,13 @@ class Sink:
     def finding(self, finding: Finding, is_cause: bool) -> None:
         """A finding that is new, graver or withdrawn. A symptom has ``is_cause`` false."""
 
+    def standing(self, alarms: Sequence[Finding]) -> None:
+        """The warnings and errors that now hold, root cause first, whenever they have changed."""
+
     def status(self, text: str) -> None:
+        """A line that the user must see at once, such as that a guard cannot guard."""
+
+    def progress(self, text: str) -> None:
         """A line on long work, such as the pre-flight."""
 
     def result(self, fact: Fact) -> None:

@@ -12,12 +12,15 @@ from rich.text import Text
 from tqdm.auto import tqdm
 
 from lightning_nndebug.core.sink import Sink
-from lightning_nndebug.finding import Finding, Summary, not_checked_lines
-from lightning_nndebug.names import counted
+from lightning_nndebug.finding import BEYOND_RULES, Finding, Notice, Summary, not_checked_lines
+from lightning_nndebug.names import counted, some
+from lightning_nndebug.output.redaction import redacted_text
 from lightning_nndebug.output.report_file import ReportSink
 from lightning_nndebug.output.text import NOTEBOOK_WIDTH, printable, wrapped
+from lightning_nndebug.storage.location import Location
 
 _STYLES = {"info": "cyan", "warning": "bold yellow", "error": "bold red"}
+_MOST_NAMED = 2
 
 
 def say(heading: str, details: list[str] | None = None, style: str = "") -> None:
@@ -68,16 +71,45 @@ def _indented(text: str, indent: str, width: int) -> str:
 
 
 def summary_lines(summary: Summary) -> list[str]:
-    lines = [f"{position}. {f.heading}: {f.fix}" for position, f in enumerate(summary.alarms, 1)]
+    """All that there is to say."""
+    lines = _numbered(summary)
     lines += [f"Note [{f.rule}]: {f.message}" for f in summary.findings if not f.is_alarm]
     lines += summary.notes
     if summary.checked:
         lines.append(f"Checked: {counted(len(summary.checked), 'rule')}.")
-    return lines + not_checked_lines(summary.not_checked)
+    return [*lines, *not_checked_lines(summary.not_checked), BEYOND_RULES]
+
+
+def _numbered(summary: Summary) -> list[str]:
+    return [f"{position}. {f.in_one_line}" for position, f in enumerate(summary.alarms, 1)]
+
+
+def _short_lines(summary: Summary, report: Location) -> list[str]:
+    """One line for a healthy fit. The report has the rest."""
+    last = []
+    if noted := list(dict.fromkeys(f.rule for f in summary.findings if not f.is_alarm)):
+        last.append(f"Notes: {some(noted, _MOST_NAMED)}.")
+    if summary.not_checked:
+        last.append(_not_checked(summary.not_checked))
+    notices = [note for note in summary.notes if isinstance(note, Notice)]
+    return [*_numbered(summary), *notices, " ".join([*last, f"Report: {report}"])]
+
+
+def _not_checked(reasons: dict[str, str]) -> str:
+    """With a reason that holds for all, or that quotes an exception, which the report may not."""
+    distinct = list(dict.fromkeys(reasons.values()))
+    shown = distinct if len(distinct) == 1 else [r for r in distinct if redacted_text(r) != r]
+    rules = sorted(reasons, key=lambda rule: reasons[rule] not in shown)
+    why = f" ({'; '.join(shown)})" if shown else ""
+    return f"Not checked: {some(rules, _MOST_NAMED)}{why}."
 
 
 class ConsoleSink(Sink):
-    """Shows each cause once, when it is found. Information waits for the summary."""
+    """Shows each cause once, when it is found. Information waits for the summary.
+
+    Args:
+        report: With one, routine results and the reasons for what was not checked are left to it.
+    """
 
     def __init__(self, report: ReportSink | None = None, summarises: bool = True) -> None:
         self._summarises = summarises
@@ -92,13 +124,18 @@ class ConsoleSink(Sink):
     def status(self, text: str) -> None:
         say(text, style="dim")
 
+    def progress(self, text: str) -> None:
+        if self._report is None:
+            self.status(text)
+
     def internal_error(self, what: str, error: Exception) -> None:
         details = [str(error)] if isinstance(error, OSError) else traceback.format_exception(error)
         heading = f"{what} failed and is now off. Training goes on."
         say(heading, "".join(details).splitlines(), _STYLES["error"])
 
     def finish(self, summary: Summary) -> None:
-        if self._summarises:
-            say(summary.verdict, summary_lines(summary), "bold")
         if self._report is not None and self._report.path is not None:
-            say(f"report in {self._report.path}")
+            limit = "" if summary.alarms or summary.error else f". {BEYOND_RULES}"
+            say(summary.verdict + limit, _short_lines(summary, self._report.path), "bold")
+        elif self._summarises:
+            say(summary.verdict, summary_lines(summary), "bold")

@@ -1,23 +1,19 @@
 """Scalars for every Lightning logger."""
 
-import re
-from functools import lru_cache
+from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
 from lightning_nndebug.core.cadence import DENSE_STEPS, LAYERS_SECONDS, layer_series
+from lightning_nndebug.core.run import Run
 from lightning_nndebug.core.sink import Sample, Sink
 from lightning_nndebug.finding import Summary
 from lightning_nndebug.names import spread_evenly
+from lightning_nndebug.output.histories import History, stock_method
 from lightning_nndebug.output.redaction import redacted_sample
+from lightning_nndebug.output.tags import LayerTags
 
 MOST_SERIES = 32
-
-
-@lru_cache(maxsize=4096)
-def layer_tag(topic: str, name: str) -> str:
-    """A tag that every logger accepts. MLflow is the strictest."""
-    return f"nndebug_{topic}/" + re.sub(r"[^\w.\- ]", "_", name)
 
 
 class ScalarSink(Sink):
@@ -29,6 +25,7 @@ class ScalarSink(Sink):
     """
 
     def __init__(self, thins: bool = False) -> None:
+        self._tags = LayerTags()
         self._chosen: dict[str, set[str]] = {}
         self._thinning = layer_series() if thins else None
         self._written_at = 0.0
@@ -62,7 +59,7 @@ class ScalarSink(Sink):
             if not topic.startswith("activation"):
                 chosen = self._choose(topic, names)
                 pairs = [(name, value) for name, value in pairs if name in chosen and not value < 0]
-            values.update({layer_tag(topic, name): value for name, value in pairs})
+            values.update({self._tags.of(topic, name): value for name, value in pairs})
         return values
 
     def _choose(self, topic: str, names: list[str]) -> set[str]:
@@ -81,6 +78,20 @@ class LoggerSink(ScalarSink):
     def __init__(self, logger: Any, thins: bool = False) -> None:
         super().__init__(thins)
         self._logger = logger
+        self._log: Callable[..., None] | None = self._log_first
 
     def scalars(self, step: int, values: dict[str, float]) -> None:
-        self._logger.log_metrics(dict(values), step=step)
+        run = self.facts[Run]
+        epoch = {} if run.epoch is None else {"epoch": run.epoch}
+        if self._log is not None:
+            # What the end of the fit has left over goes to its last step. W&B has one axis for all
+            # series, and takes its latest value for the run's.
+            self._log(values | epoch, step=max(step, run.step))
+
+    def _log_first(self, values: dict[str, float], step: int) -> None:
+        """A logger that turns out to keep a history gets the rest past it, or not at all."""
+        logger, history = self._logger, History(self._logger, values)
+        try:
+            logger.log_metrics(values, step=step)
+        finally:
+            self._log = stock_method(logger) if history.take_back() else logger.log_metrics

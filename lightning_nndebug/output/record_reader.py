@@ -70,6 +70,12 @@ class RecordedRun:
     end: Summary | None = None
 
     @property
+    def training_settings(self) -> dict[str, Any]:
+        """With the versions. Thresholds and ignored names change only what is reported."""
+        settings = self.settings | self.versions
+        return {name: settings[name] for name in settings if name not in ("thresholds", "ignore")}
+
+    @property
     def summary(self) -> Summary:
         """Without a last line, nothing counts as checked."""
         if self.end is not None:

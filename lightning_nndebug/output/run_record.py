@@ -84,6 +84,8 @@ class RecordSink(Sink):
         # A resumed fit starts with the steps of the checkpoint, which the earlier record has.
         self._inherited = Counter(dict(enumerate(track.count for track in self.facts[Run].tracks)))
         self._written = self._inherited.copy()
+        if batch_size := self.facts[Run].plan.batch_size:  # Known only once the loader is.
+            self._settings = {**self._settings, "batch_size": batch_size}
         self._open()
 
     def record(self, sample: Sample) -> None:
@@ -125,9 +127,9 @@ class RecordSink(Sink):
                 odd = {s: why for s, why in zip(steps, outcomes, strict=True) if why != APPLIED}
                 columns = {"step": steps, "loss": losses, "norm": norms, "rate": rates}
                 self._write("steps", optimizer=index, **columns, not_applied=odd)
-        validations = self.facts[ValidationLosses].losses
-        if validations and validations[-1][0] > self._validated_at:
-            fresh = [pair for pair in validations if pair[0] > self._validated_at]
+        validations = self.facts[ValidationLosses]
+        latest = (*last(validations.losses, most), *last(validations.not_finite, most))
+        if fresh := sorted(pair for pair in latest if pair[0] > self._validated_at):
             self._validated_at = fresh[-1][0]
             self._write("validation", losses=fresh[-most:])
 

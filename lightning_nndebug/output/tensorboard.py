@@ -1,6 +1,5 @@
 """Scalars, a dashboard, histograms, text and pictures for TensorBoard."""
 
-import re
 from time import monotonic
 from typing import Any
 
@@ -11,26 +10,17 @@ from lightning_nndebug.checks.parameters.rules import Graph
 from lightning_nndebug.checks.preflight.rules import Overfit
 from lightning_nndebug.core import cadence
 from lightning_nndebug.core.facts import Fact
-from lightning_nndebug.core.sink import Sample
+from lightning_nndebug.core.sink import PROBLEMS, Sample
 from lightning_nndebug.finding import Finding, Summary
 from lightning_nndebug.output.console import summary_lines
-from lightning_nndebug.output.loggers import ScalarSink, layer_tag
+from lightning_nndebug.output.dashboard import Dashboard
+from lightning_nndebug.output.loggers import ScalarSink
 from lightning_nndebug.output.redaction import redacted_finding, redacted_sample, redacted_summary
 from lightning_nndebug.output.report import plots
 from lightning_nndebug.output.report.timeline import PICTURED, Timeline
 from lightning_nndebug.output.text import markdown_text
 
 _HISTOGRAM_BINS = 24
-_ANY_OPTIMIZER = r"nndebug(_optimizer\d+)?"
-_CHARTS = {
-    "Gradient norm: max, mean, last": f"{_ANY_OPTIMIZER}/grad_norm_(max|mean|last)",
-    "Share of steps clipped": f"{_ANY_OPTIMIZER}/clipped_share",
-    "Skipped steps": "nndebug/(skipped_steps|scaler_overflows)",
-    "Update / weight, median layer": "nndebug/update_ratio",
-    "Dead units, worst layer": "nndebug/dead_units_max",
-    "Learning rate": f"{_ANY_OPTIMIZER}/learning_rate",
-    "Pre-flight loss on one batch": "nndebug_preflight/loss",
-}
 
 
 class TensorBoardSink(ScalarSink):
@@ -50,12 +40,7 @@ class TensorBoardSink(ScalarSink):
         self._undrawn: int | None = None
         self._pause, self._longest_pause = cadence.PICTURES_SECONDS
         self._drawn_at = monotonic()
-        # TensorBoard shows a run's latest layout. Written this early, ours yields to the user's.
-        charts = {
-            title: ["Multiline", [f"^{re.escape(prefix)}{tags}$"]]
-            for title, tags in _CHARTS.items()
-        }
-        writer.add_custom_scalars({"nndebug": charts})
+        self._dashboard = Dashboard(prefix)
 
     def _write(self, event: Event, step: int) -> None:
         self._writer._get_file_writer().add_summary(event, step)
@@ -67,6 +52,9 @@ class TensorBoardSink(ScalarSink):
         for tag, value in values.items():
             add(tag=self._prefix + tag, simple_value=value)
         self._write(event, step)
+        self._dashboard.note(values)
+        if PROBLEMS in values:  # Once per logging window. By the first, most charts have data.
+            self._dashboard.update(self._writer._get_file_writer())
 
     def sample(self, sample: Sample) -> None:
         super().sample(sample)
@@ -74,7 +62,7 @@ class TensorBoardSink(ScalarSink):
             event = Event()
             for name, elements in redacted_sample(sample).histograms.items():
                 if len(elements):
-                    tag = self._prefix + layer_tag("activations", name)
+                    tag = self._prefix + self._tags.of("activations", name)
                     _fill_histogram(event.value.add(tag=tag).histo, elements.astype(float))
             self._write(event, sample.step)
 
@@ -113,6 +101,7 @@ class TensorBoardSink(ScalarSink):
         summary = redacted_summary(summary)
         self._text("nndebug/summary", summary.verdict, summary_lines(summary), summary.last_step)
         self._draw()
+        self._dashboard.update(self._writer._get_file_writer())
         self._writer.flush()
 
     def _text(self, tag: str, heading: str, lines: list[str], step: int) -> None:

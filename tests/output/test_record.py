@@ -232,7 +232,7 @@ def test_a_long_run_stays_within_the_stated_size():
     reporter = Reporter(Facts(course), RULES, [RecordSink(Path("nndebug"), {})])
     reporter.each(Sink.begin)
     sampler = SimpleNamespace(shown=[None], members=[], show=lambda step, probes: Sample(step))
-    publisher = Publisher(SimpleNamespace(run=course), sampler, reporter)
+    publisher = Publisher(SimpleNamespace(run=course, log_every_n_steps=0), sampler, reporter)
     for step in range(steps):
         course.step = course.age = step
         track.add(Step(step, 1 / 3, 1 / 7, 1e-3 / 3))

@@ -79,6 +79,13 @@ def test_a_fault_fails_its_rung_and_what_did_not_run_is_not_checked(faulty, caps
     assert command(capsys, faulty, "--fail-on", "warning")[0] == 1
 
 
+def test_the_banner_says_what_was_seen_before_the_fix_and_what_no_rule_knows(healthy, faulty):
+    good, bad = (re.search("<header.*</header>", page(run), re.S)[0] for run in (healthy, faulty))
+
+    assert bad.index("No optimizer holds") < bad.index("Give them to the optimizer")
+    assert "No rule can know if a formula, sign, constant or label" in good
+
+
 def unchecked(capsys, run):
     rungs = json.loads(command(capsys, run, "--json")[1])["ladder"]
     return {rule: why for rung in rungs for rule, why in rung["not_checked"].items()}

@@ -16,6 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
+from lightning_nndebug.output.report.labels import distinct_labels
 from lightning_nndebug.output.report.plots import curve_svg, depth_png, heat_map_png, heat_map_svg
 from lightning_nndebug.output.report.timeline import ABSENT, Grid, Timeline, by_depth
 
@@ -161,6 +162,22 @@ def test_long_names_are_shortened_to_what_tells_them_apart():
     labels = [text for text in drawn if "self_at" in text]
 
     assert len(set(labels)) == 12 and all(label.endswith("q_proj") for label in labels)
+
+
+def test_rows_that_would_be_shortened_alike_keep_what_differs():
+    stacks = [f"model.{s}.layers.0.self_attn.q_proj.weight" for s in ("encoder", "decoder")]
+    adapters = [f"base.model.h.3.attention.{n}_proj.lora_A.default.weight" for n in "qv"]
+
+    drawn = texts(heat_map_svg(Grid(stacks + adapters, [0], np.ones((4, 1))), "norm"))
+
+    assert {"encoder.0.q_proj", "decoder.0.q_proj", "3.q_proj.default"} <= set(drawn)
+
+
+@given(st.lists(st.text("a0.", max_size=2), min_size=2, max_size=12, unique=True))
+def test_no_two_rows_have_one_label(middles):
+    labels = distinct_labels([f"{'x' * 20}{middle}{'y' * 20}.weight" for middle in middles])
+
+    assert len(set(labels)) == len(middles) and max(map(len, labels)) <= 22
 
 
 @pytest.mark.filterwarnings("error")

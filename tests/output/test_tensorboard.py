@@ -30,26 +30,44 @@ def layouts(found):
     return [Layout.FromString(value.tensor.string_val[0]) for _, value in stored]
 
 
-@pytest.mark.parametrize("prefix", ["", "run(1)"])
-def test_every_chart_of_the_dashboard_has_data(prefix):
+@pytest.mark.parametrize(("prefix", "limit"), [("", 1.0), ("run(1)", None)])
+def test_every_chart_of_the_dashboard_has_data(prefix, limit):
     logger = TensorBoardLogger("logs", prefix=prefix)
-    found = logged(callbacks=nnd.default_callbacks(), logger=logger, gradient_clip_val=1.0)
+    callbacks = nnd.default_callbacks(preflight=bool(limit))
 
-    (layout,) = layouts(found)
+    found = logged(callbacks=callbacks, logger=logger, gradient_clip_val=limit)
+
+    (category,) = layouts(found)[-1].category
     tags = list(scalars("logs"))
     matches = [
-        sum(bool(re.match(chart.multiline.tag[0], tag)) for tag in tags)
-        for chart in layout.category[0].chart
+        sum(bool(re.match(chart.multiline.tag[0], tag)) for tag in tags) for chart in category.chart
     ]
-    assert matches == [3, 1, 1, 1, 1, 1, 1]
+    assert matches == [1, 3] + [1] * (6 if limit else 4)
 
 
-def test_a_layout_of_the_user_comes_after_ours():
+@pytest.mark.parametrize(
+    ("step", "titles"),
+    [(None, ["mine", "nndebug"]), (0, ["mine", "nndebug"]), (3, ["mine"])],
+    ids=["in an earlier file", "before ours", "after ours"],
+)
+def test_a_layout_of_the_user_stays(step, titles):
+    mine = {"mine": {"a": ["Multiline", ["loss"]]}}
+
     class Own(Classifier):
-        def on_fit_start(self):
-            self.logger.experiment.add_custom_scalars({"mine": {"a": ["Multiline", ["loss"]]}})
+        def on_train_batch_start(self, batch, batch_idx):
+            if batch_idx == step:
+                self.logger.experiment.add_custom_scalars(mine)
 
-    assert layouts(logged(Own(), steps=1))[-1].category[0].title == "mine"
+    logger = TensorBoardLogger("logs")
+    if step is None:
+        logger.experiment.add_custom_scalars(mine)
+        logger.finalize("success")
+
+    found = logged(Own(), 4, [nnd.LossCheck()], logger, log_every_n_steps=2)
+
+    latest = layouts(found)[-1]
+    assert [category.title for category in latest.category] == titles
+    assert latest.category[0].chart[0].multiline.tag == ["loss"]
 
 
 def test_a_finding_is_text_at_its_step():

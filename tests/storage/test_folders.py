@@ -202,7 +202,9 @@ def test_mlflows_store_stays_its_own(monkeypatch, caplog):
     short_fit(4)
 
     assert not [*Path("mlruns").rglob("*.jsonl"), *Path("mlruns").glob("nndebug")]
-    assert reports() == {
+    artifacts = {path: steps for path, steps in reports().items() if "/artifacts/" in path}
+    assert sorted(artifacts.values()) == [2, 3]
+    assert reports() == artifacts | {
         f"nndebug/{loggers[0].run_id}/report.html": 2,
         f"nndebug/{loggers[1].run_id}/report.html": 3,
         "nndebug/report.html": 4,

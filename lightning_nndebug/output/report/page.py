@@ -7,6 +7,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 from markupsafe import Markup
 
+from lightning_nndebug.finding import BEYOND_RULES
 from lightning_nndebug.output.record_reader import RecordedRun
 from lightning_nndebug.output.report.figures import Figures
 from lightning_nndebug.output.report.layer_table import layer_tables
@@ -43,6 +44,7 @@ def to_html(run: RecordedRun) -> str:
     return _template().render(
         run=run,
         not_asked=NOT_ASKED,
+        beyond_rules=BEYOND_RULES,
         verdict=judge(run),
         figures=Figures(run),
         tables=layer_tables(run),

@@ -1,9 +1,10 @@
 """The report as JSON and as short Markdown. Neither holds a row of the training data."""
 
 from dataclasses import asdict
+from math import isfinite
 from typing import Any
 
-from lightning_nndebug.finding import Finding, not_checked_lines
+from lightning_nndebug.finding import BEYOND_RULES, Finding, not_checked_lines
 from lightning_nndebug.names import spread_evenly
 from lightning_nndebug.output.record_reader import RecordedRun
 from lightning_nndebug.output.report.layer_table import layer_tables
@@ -83,7 +84,7 @@ def _by_name(table: Table) -> dict[object, dict[str, object]]:
 
 def to_markdown(run: RecordedRun, verdict: Verdict) -> str:
     summary = verdict.summary
-    blocks = [f"## nndebug: {markdown_text(verdict.headline)}"]
+    blocks = [f"## nndebug: {markdown_text(verdict.headline)}", BEYOND_RULES]
     blocks += map(_finding, summary.findings)
     rungs = [
         (rung.name, rung.state, " ".join(d for d in rung_details(rung) if "Passed:" not in d))
@@ -95,9 +96,19 @@ def to_markdown(run: RecordedRun, verdict: Verdict) -> str:
         heading = f"Step (optimizer {index})" if len(run.steps) > 1 else "Step"
         rows = [(step.step, step.loss, step.norm, step.rate) for step in chosen]
         blocks.append(_table((heading, "Loss", "Gradient norm", "Learning rate"), rows))
+    if run.validation:
+        blocks.append(_table(("Step", "Validation loss"), _validations(run.validation)))
     versions = ", ".join(f"{name} {version}" for name, version in run.versions.items())
     lines = [*summary.notes, f"Versions: {versions}", f"Settings: {_pairs(notable_settings(run))}"]
     return "\n\n".join([*blocks, _bullets(lines)])
+
+
+def _validations(losses: dict[int, float]) -> list[tuple[int, float]]:
+    """A few, and the best among them."""
+    steps = set(map(int, spread_evenly(list(map(str, losses)), _COURSE_ROWS)))
+    finite = [step for step, loss in losses.items() if isfinite(loss)]
+    steps.update(sorted(finite, key=losses.__getitem__)[:1])
+    return [(step, losses[step]) for step in sorted(steps)]
 
 
 def _finding(finding: Finding) -> str:

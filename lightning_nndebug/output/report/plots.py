@@ -12,13 +12,14 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from html import escape
 from io import BytesIO, StringIO
-from itertools import dropwhile, pairwise
+from itertools import pairwise
 from math import ceil
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from lightning_nndebug.output.report.labels import distinct_labels
 from lightning_nndebug.output.report.timeline import IDLE, Grid
 from lightning_nndebug.output.text import printable
 from lightning_nndebug.recording.patches import muted_warnings
@@ -41,7 +42,7 @@ _STYLE = {
     "legend.frameon": False,
 }
 _MOST_POINTS, _MOST_DOTS, _MOST_ROWS = 400, 30, 220
-_MOST_LABELS, _SPARSE_LABELS, _LONGEST_LABEL = 16, 8, 22
+_MOST_LABELS, _SPARSE_LABELS = 16, 8
 _LARGEST = 1e100  # Far beyond it, matplotlib's scales overflow.
 # Two fits that end at once in two threads would each put back the other's style.
 _DRAWING = threading.Lock()
@@ -122,10 +123,13 @@ def _set_ticks(axis: Any, is_log: bool, most: int, whole: bool = False) -> None:
     if is_log:
         axis.set_major_formatter("{x:.3g}")
     axis.set_minor_locator(ticker.NullLocator())
+    low, high = sorted(axis.get_view_interval())
+    # One tick gives no scale, and under two decades there may be only one power of ten.
+    between = (1, 3) if high < 100 * low else (1,)
     axis.set_major_locator(
-        ticker.LogLocator(numticks=most + 1)
+        ticker.LogLocator(subs=between, numticks=most + 1)
         if is_log
-        else ticker.MaxNLocator(most, steps=[1, 2, 5, 10], integer=whole, min_n_ticks=1)
+        else ticker.MaxNLocator(most, steps=[1, 2, 5, 10], integer=whole, min_n_ticks=2 - whole)
     )
 
 
@@ -260,10 +264,9 @@ def _by_layer(
 ) -> Iterator[Any]:
     """With the layers' names down the left side, the first on top."""
     rows = _spread(len(names), _MOST_LABELS if len(names) <= _MOST_LABELS else _SPARSE_LABELS)
-    labels = [names[row] for row in rows]
     if size == PNG_SIZE:  # Its font would show one and the same box for every Chinese character.
-        labels = [label.encode("unicode_escape").decode() for label in labels]
-    labels = [_shortened(printable(label)) for label in labels]
+        names = [name.encode("unicode_escape").decode() for name in names]
+    labels = distinct_labels(list(map(printable, names)))[rows.start :: rows.step]
     longest = max(len(label) + sum(not letter.isascii() for letter in label) for label in labels)
     with _axes(size, 16 + 6.5 * max(longest, 4), bottom, name) as axes:
         axes.set(yticks=[], ylim=(len(names) - 0.5, -0.5))
@@ -272,15 +275,6 @@ def _by_layer(
                 -0.02, row, label, ha="right", va="center", transform=axes.get_yaxis_transform()
             )
         yield axes
-
-
-def _shortened(name: str) -> str:
-    """Keeps what tells layers apart: the number of the block, and the end."""
-    if len(name) > _LONGEST_LABEL:
-        name = name.removesuffix(".weight")
-    if len(name) > _LONGEST_LABEL:
-        name = ".".join(dropwhile(lambda part: not part.isdigit(), name.split("."))) or name
-    return name if len(name) <= _LONGEST_LABEL else f"{name[:10]}..{name[12 - _LONGEST_LABEL :]}"
 
 
 def _spread(count: int, most: int) -> range:

@@ -8,7 +8,7 @@ from lightning_nndebug.checks.optimizer.scaler import LOOP_RULES
 from lightning_nndebug.checks.preflight.rules import cannot_overfit
 from lightning_nndebug.checks.ranks.rules import RANK_RULES
 from lightning_nndebug.core.rule import RUNGS, Rule
-from lightning_nndebug.finding import Summary
+from lightning_nndebug.finding import SEVERITIES, Severity, Summary
 from lightning_nndebug.names import counted
 from lightning_nndebug.output.record_reader import RecordedRun
 
@@ -48,6 +48,15 @@ class Verdict:
     completed: bool
     summary: Summary
     ladder: list[Rung]
+
+    def fails(self, gate: Severity | None) -> bool:
+        """On a finding this grave, and on a fit that is incomplete. None is no gate."""
+        found = [f for cause in self.summary.findings for f in (cause, *cause.symptoms)]
+        return gate is not None and (
+            self.status == "incomplete"
+            or not self.completed
+            or any(SEVERITIES.index(f.severity) >= SEVERITIES.index(gate) for f in found)
+        )
 
 
 def judge(run: RecordedRun) -> Verdict:
