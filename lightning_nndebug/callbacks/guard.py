@@ -7,6 +7,7 @@ from lightning_nndebug.core.check import Check
 from lightning_nndebug.core.fit import Fit
 from lightning_nndebug.core.monitor import Monitor
 from lightning_nndebug.core.run import OVERFLOW
+from lightning_nndebug.finding import Notice
 from lightning_nndebug.thresholds import Thresholds
 
 
@@ -50,12 +51,12 @@ class Guard(Check):
 
     def conclude(self, monitor: Monitor) -> list[str]:
         tracks = monitor.run.tracks
-        counts = {
-            "Steps skipped": sum(track.skipped for track in tracks),
-            "Overflows that the loss scaler handled": sum(t.outcomes[OVERFLOW] for t in tracks),
-        }
-        return [
-            *(f"{what}: {count}." for what, count in counts.items() if count),
+        skipped = sum(track.skipped for track in tracks)
+        overflows = sum(track.outcomes[OVERFLOW] for track in tracks)
+        notices = [
+            *([f"Steps skipped: {skipped}."] if skipped else []),
             *(f"Training data of a bad step is saved in {s.path}." for s in self._saved if s.path),
             *(f"A bad step could not be saved: {s.failure}." for s in self._saved if s.failure),
         ]
+        routine = [f"Overflows that the loss scaler handled: {overflows}."] if overflows else []
+        return [*map(Notice, notices), *routine]

@@ -25,6 +25,7 @@ from lightning_nndebug.core.monitor import Monitor
 from lightning_nndebug.core.probe import Probe
 from lightning_nndebug.core.run import NON_FINITE, OVERFLOW
 from lightning_nndebug.errors import NonFiniteError
+from lightning_nndebug.finding import Notice
 from lightning_nndebug.thresholds import Thresholds, require_choice
 
 
@@ -199,7 +200,7 @@ class NonFiniteGuard(Guard, DebugCallback):
     def conclude(self, monitor: Monitor) -> list[str]:
         lines, repaired = super().conclude(monitor), monitor.updates.repaired
         if repaired:
-            lines.append(f"Steps whose gradients your own code made finite: {repaired}.")
+            lines.append(Notice(f"Steps whose gradients your own code made finite: {repaired}."))
         if self._bypass is not None and self._bypass.is_total:
             lines.append(f"NonFiniteGuard could not guard: {UNSEEN_UPDATES}.")
         return lines

@@ -39,6 +39,10 @@ _BEFORE_BACKWARD = Phase.NEW, Phase.FIRST_BATCH
 _IN_BATCH = Phase.FIRST_BATCH, Phase.BATCH
 
 
+def _merged(parts: list[dict[str, float]]) -> dict[str, float]:
+    return {tag: value for part in parts for tag, value in part.items()}
+
+
 class Monitor:
     """The events of a batch, in order: ``begin_batch``, ``before_backward``, at the end of a
     window ``before_update`` and ``after_update`` for each optimizer, and ``end_batch``.
@@ -244,12 +248,8 @@ class Monitor:
 
     def _log(self) -> None:
         self.meter.drain()
-        self._log_scalars(self.roster.each(Check.window_scalars, self.fit))
+        self.reporter.log(_merged(self.roster.each(Check.window_scalars, self.fit)))
         self._publisher.log()
-
-    def _log_scalars(self, parts: list[dict[str, float]]) -> None:
-        if values := {tag: value for part in parts for tag, value in part.items()}:
-            self.reporter.each(Sink.scalars, self.run.step, values)
 
     def begin_evaluation_batch(self, batch: EvaluationBatch) -> None:
         self.sampler.begin_evaluation_batch(batch)
@@ -275,8 +275,10 @@ class Monitor:
         self._interrupt()
         self.run.epochs += 1
         self.sampler.each(Probe.end_epoch)
-        if self.fit.log_every_n_steps:
-            self._log_scalars(self.roster.each(Check.epoch_scalars, self.fit))
+        if self.fit.log_every_n_steps and (
+            values := _merged(self.roster.each(Check.epoch_scalars, self.fit))
+        ):
+            self.reporter.each(Sink.scalars, self.run.step, values)
 
     def finish(self, error: BaseException | None = None) -> None:
         """Take the last measurements, run the rules once more and remove every hook."""

@@ -6,6 +6,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import lightning_nndebug as nnd
+from lightning_nndebug.output.record_reader import read_run
 from tests.support import Classifier, alarms, blobs, events, fit, loader, rules, scalars, told
 
 
@@ -134,9 +135,13 @@ def test_layers_are_chosen_by_pattern_or_type(layers, expected):
     assert set(first_statistics(net, layers)) == expected
 
 
-def test_a_choice_that_matches_nothing_is_not_a_pass(capsys):
+def test_a_choice_that_matches_nothing_is_not_a_pass():
     assert first_statistics(None, ["encoder.*"]) == {}
-    assert "Not checked: activation-scale (no layer that" in capsys.readouterr().out
+    assert (
+        read_run("logs/lightning_logs/version_0")
+        .end.not_checked["activation-scale"]
+        .startswith("no layer that")
+    )
 
 
 def killed(layer, count):

@@ -9,7 +9,7 @@ from torch import nn
 import lightning_nndebug as nnd
 from lightning_nndebug.checks.causes import RULES
 from lightning_nndebug.checks.units.probes import RectifierProbe
-from tests.support import Classifier, alarms, fit, mlp, rules, told
+from tests.support import Classifier, alarms, fit, mlp, rules, told, whole_summary
 
 FIELDS = [field.name for field in dataclasses.fields(nnd.Thresholds)]
 
@@ -93,7 +93,7 @@ def test_an_internal_error_turns_one_check_off_once_and_loudly(monkeypatch, caps
     printed = capsys.readouterr().out
     assert (trainer.global_step, rules(trainer)) == (32, ["not-in-optimizer", "internal-error"])
     assert printed.count("Traceback") == 1
-    assert "Not checked: dead-units (turned off after an internal error" in printed
+    assert "Not checked: dead-units (turned off after an internal error" in whole_summary(trainer)
 
 
 def test_the_suite_runs_every_rule_that_applies_to_a_trainer():

@@ -28,6 +28,7 @@ from tests.support import (
     scalars,
     script,
     training_state,
+    whole_summary,
 )
 
 KINDS = [*map(type, nnd.default_callbacks()), nnd.GradSpikeGuard]
@@ -306,13 +307,12 @@ def test_special_trainer_modes(options):
     assert rules(trainer) == []
 
 
-def test_a_resume_in_mid_epoch_keeps_the_epochs_totals_and_skips_the_preflight(capsys):
+def test_a_resume_in_mid_epoch_keeps_the_epochs_totals_and_skips_the_preflight():
     saver = ModelCheckpoint("saved", "step", every_n_train_steps=10)
     options = {"max_epochs": 1, "enable_checkpointing": True}
     fit(Classifier(), None, [*nnd.default_callbacks(), saver], **options)
-    capsys.readouterr()
 
-    fit(
+    trainer = fit(
         Classifier(),
         None,
         nnd.default_callbacks(),
@@ -324,7 +324,7 @@ def test_a_resume_in_mid_epoch_keeps_the_epochs_totals_and_skips_the_preflight(c
     logged = scalars("logs")
     assert logged["nndebug_epoch/grad_norm_count"] == [(15, 16)]
     assert logged["nndebug/grad_norm_count"] == [(15, 6)]
-    assert "a resumed fit skips the pre-flight" in capsys.readouterr().out
+    assert "a resumed fit skips the pre-flight" in whole_summary(trainer)
 
 
 def test_state_from_a_newer_release_is_refused_by_name():

@@ -7,7 +7,7 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from torch import nn
 
 import lightning_nndebug as nnd
-from tests.support import Classifier, alarms, blobs, fit, loader, rules, scalars
+from tests.support import Classifier, alarms, blobs, fit, loader, rules, scalars, whole_summary
 
 
 @pytest.mark.parametrize("fused", [False, True])
@@ -45,7 +45,7 @@ def test_scales_are_exact_and_updates_are_seen_for_large_and_small_tensors_in_an
         assert logged[f"nndebug_update_ratio/{name}"] > 0
 
 
-def test_one_changed_row_of_a_large_table_counts_as_changed(capsys):
+def test_one_changed_row_of_a_large_table_counts_as_changed():
     x, y = blobs(64)
     net = nn.Sequential(nn.EmbeddingBag(200_000, 2), nn.Linear(2, 3))
     net.unused = nn.Parameter(torch.ones(100_000))
@@ -55,7 +55,7 @@ def test_one_changed_row_of_a_large_table_counts_as_changed(capsys):
         Classifier(net, torch.optim.SGD), loader(tokens, y), [nnd.WeightDeltaCheck()], max_steps=12
     )
 
-    assert "3 of 4 tensors changed" in capsys.readouterr().out
+    assert "3 of 4 tensors changed" in whole_summary(trainer)
     assert rules(trainer) == []
 
 
@@ -117,9 +117,9 @@ def test_saved_weights_show_in_the_diff(tmp_path):
 
 
 @pytest.mark.parametrize("step", [1, -1])
-def test_its_limit_holds_whichever_callback_comes_first(step, capsys):
+def test_its_limit_holds_whichever_callback_comes_first(step):
     check = nnd.WeightDeltaCheck(nnd.Thresholds(min_weight_change=10.0))
 
-    fit(Classifier(), None, [nnd.OptimizerCheck(), check][::step], max_steps=3)
+    trainer = fit(Classifier(), None, [nnd.OptimizerCheck(), check][::step], max_steps=3)
 
-    assert "0 of 6 tensors changed" in capsys.readouterr().out
+    assert "0 of 6 tensors changed" in whole_summary(trainer)

@@ -16,7 +16,16 @@ from lightning_nndebug.checks.loss.learning import LEAST_GAIN, Learning
 from lightning_nndebug.checks.loss.rules import Baseline, Exchanges, Objective
 from lightning_nndebug.checks.loss.sequential import BLOCKS, ERROR_RATE, bounds
 from lightning_nndebug.core.run import Plan, Run, Step, Track
-from tests.support import Classifier, assert_identical, blobs, fit, loader, rules, training_state
+from tests.support import (
+    Classifier,
+    assert_identical,
+    blobs,
+    fit,
+    loader,
+    rules,
+    training_state,
+    whole_summary,
+)
 
 NOISES = {
     "normal": lambda rng, n: 1 + 0.2 * rng.standard_normal(n),
@@ -163,7 +172,7 @@ def test_a_loss_that_rises_with_the_targets_of_a_lagging_copy_is_no_fault(loss):
 
 
 @pytest.mark.parametrize(("planned", "found"), [(200, ["labels-unrelated"]), (20_000, [])])
-def test_a_run_that_is_stopped_early_has_proved_nothing(planned, found, capsys):
+def test_a_run_that_is_stopped_early_has_proved_nothing(planned, found):
     class Stop(L.Callback):
         def on_train_batch_end(self, trainer, *args):
             assert rules(trainer) == []
@@ -174,7 +183,7 @@ def test_a_run_that_is_stopped_early_has_proved_nothing(planned, found, capsys):
     trainer = fit(Classifier(), loader(x, y.roll(1)), [nnd.LossCheck(), Stop()], max_steps=planned)
 
     assert rules(trainer) == found
-    assert ("too short to tell" in capsys.readouterr().out) == (not found)
+    assert ("too short to tell" in whole_summary(trainer)) == (not found)
 
 
 def test_a_slow_start_is_no_failure_of_the_overfit_test():

@@ -23,6 +23,7 @@ from tests.support import (
     random_state,
     rules,
     training_state,
+    whole_summary,
 )
 
 
@@ -216,13 +217,13 @@ def test_batches_of_any_shape_and_a_datamodule(container):
     assert result.findings[0].rule == "batch-mixing"
 
 
-def test_no_room_for_a_copy_is_not_checked(monkeypatch, capsys):
+def test_no_room_for_a_copy_is_not_checked(monkeypatch):
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=100))
 
     trainer = fit(Classifier(), None, [nnd.OverfitBatchSanity()], max_steps=2)
 
     assert (trainer.global_step, rules(trainer)) == (2, [])
-    assert "Not checked: cannot-overfit (no room for a copy" in capsys.readouterr().out
+    assert "Not checked: cannot-overfit (no room for a copy" in whole_summary(trainer)
 
 
 def test_only_the_run_on_request_needs_a_model_that_can_be_copied():

@@ -7,7 +7,8 @@ from torch import nn
 from torch.utils.data import DataLoader, StackDataset
 
 import lightning_nndebug as nnd
-from tests.support import Classifier, fit, rules, told
+from lightning_nndebug.output.record_reader import read_run
+from tests.support import Classifier, fit, rules, told, whole_summary
 
 PAD, START, END, WORDS, WIDTH = 0, 1, 2, 24, 16
 
@@ -47,21 +48,21 @@ def found(data, model=None, **options):
     return rules(fit(model or Bigram(), data, [nnd.TokenCheck()], max_steps=10, **options))
 
 
-def test_a_sound_run_is_silent_and_its_shares_are_given(capsys):
+def test_a_sound_run_is_silent_and_its_shares_are_given():
     ids, mask = texts()
     model = Bigram()
     model.net[0].requires_grad_(False)
 
     assert found(batches(ids, mask), model) == []
     share = mask[:160, 1:].float().mean()
-    said = " ".join(capsys.readouterr().out.split())
+    said = read_run(".").end.notes
     assert f"{share:.0%} of the first tokens had a label; 50.0% of the weights train." in said
 
 
-def test_a_model_without_an_embedding_lists_no_rule_as_not_checked(capsys):
-    fit(Classifier(), None, [nnd.TokenCheck(), nnd.ModelCheck()])
+def test_a_model_without_an_embedding_lists_no_rule_as_not_checked():
+    trainer = fit(Classifier(), None, [nnd.TokenCheck(), nnd.ModelCheck()])
 
-    assert "label-shift" not in capsys.readouterr().out
+    assert "label-shift" not in whole_summary(trainer)
 
 
 def test_labels_that_are_shifted_twice():

@@ -123,7 +123,7 @@ def test_a_replay_never_sets_the_generator_that_threads_share():
                 thread.start()
                 thread.join()
 
-            monitor.reporter.members[-1].status = draw
+            monitor.reporter.members[-1].progress = draw
             super().after_first_backward(monitor)
 
     fit(Classifier(), None, [Drawing()], max_steps=1)

@@ -100,7 +100,7 @@ def run_preflight(
         kinds = FirstStepProbe.makes
         replay = _attempt(facts, kinds, lambda: stack.enter_context(replaying(recording)))
         if replay is not None:
-            exact = _experiment(fit, replay, limits, reporter.status)
+            exact = _experiment(fit, replay, limits, reporter.progress)
             stack.callback(give_back_memory, fit.device)
 
     tried = facts.get(Overfit)
@@ -124,5 +124,5 @@ def run_preflight(
         {r: unchecked[r] for r in _RULE_IDS if r in unchecked},
         findings=Findings(f for c in reporter.diagnosis.findings for f in (c, *c.symptoms)),
     )
-    reporter.status(result.headline)
+    reporter.progress(result.headline)
     return result

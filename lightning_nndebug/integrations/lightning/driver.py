@@ -16,7 +16,7 @@ from lightning_nndebug.core.fit import Fit
 from lightning_nndebug.core.monitor import Monitor
 from lightning_nndebug.core.stored_state import load, save
 from lightning_nndebug.errors import describe
-from lightning_nndebug.finding import Finding, Findings, Summary
+from lightning_nndebug.finding import Finding, Findings, Notice, Summary
 from lightning_nndebug.integrations.lightning import private
 from lightning_nndebug.integrations.lightning.any_callback import AnyCallback
 from lightning_nndebug.integrations.lightning.fit import TrainerFit, stage_of
@@ -25,7 +25,7 @@ from lightning_nndebug.integrations.lightning.spawn import hand_over, ignore_ter
 from lightning_nndebug.integrations.lightning.steps import TrainerSteps, real_optimizers
 from lightning_nndebug.integrations.outputs import console_only, loggers_and_writers
 
-_NO_LOGGED_VALUES = (
+_NO_LOGGED_VALUES = Notice(
     "This release of Lightning keeps what self.log gets out of our sight: it was not checked, and "
     "keeps the NaN of a skipped step."
 )
