@@ -9,6 +9,7 @@ MLflow's file store     ``nndebug/<run id>/``, beside the store
 """
 
 import os
+import re
 from collections.abc import Iterable
 from contextlib import suppress
 from itertools import count
@@ -20,6 +21,7 @@ from lightning_nndebug.storage.location import Location, children, modified
 
 FOLDER = "nndebug"
 _LATEST_REPORT = "report.html"
+_DEEPEST_RUN = 6  # As in Hydra's <date>/<time>/<job>/lightning_logs/<version>/nndebug.
 
 
 def beside(store: Path) -> Path:
@@ -105,27 +107,55 @@ def _folders_of_mlflow_runs(store: Location) -> list[Location]:
     return [folder for folder in children(beside(store) / FOLDER) if folder.name in ids]
 
 
-def _newest_record(folders: list[Location]) -> Location | None:
-    records = [record for record in map(_latest_record, folders) if record is not None]
-    return max(records, key=modified) if len(records) > 1 else next(iter(records), None)
+def _latest_records(folders: list[Location]) -> list[Location]:
+    return _in_order(record for record in map(_latest_record, folders) if record is not None)
+
+
+def _in_order(records: Iterable[Location]) -> list[Location]:
+    """By name, with ``version_10`` after ``version_9``."""
+    return sorted(records, key=lambda r: re.sub(r"\d+", lambda n: n[0].zfill(20), str(r)))
+
+
+def own_records(place: Location) -> list[Location]:
+    """The latest record of a log folder or an ``nndebug`` folder; a tracker's has one per run."""
+    ours = place / FOLDER
+    return (
+        _latest_records([ours, *children(ours)])
+        or _latest_records([place, *(children(place) if place.name == FOLDER else ())])
+        or _latest_records(_folders_of_mlflow_runs(place))
+    )
+
+
+def records_below(place: Location, every_fit: bool = False) -> list[Location]:
+    """The latest record of each run under this folder, or all of them."""
+    folders, level = [place, *_folders_of_mlflow_runs(place)], [place]
+    for _ in range(_DEEPEST_RUN):
+        inner = (child for folder in level for child in children(folder))
+        level = [child for child in inner if not child.name.startswith(".") and child.is_dir()]
+        folders += level
+    # A link such as `latest` leads to a run that is there under its own name too.
+    real = {f.resolve() if isinstance(f, Path) else f: f for f in sorted(folders, key=_is_direct)}
+    if not every_fit:
+        return _latest_records(list(real.values()))
+    return _in_order(record for folder in real.values() for record in _records(folder).values())
+
+
+def _is_direct(folder: Location) -> bool:
+    return not (isinstance(folder, Path) and any(p.is_symlink() for p in (folder, *folder.parents)))
+
+
+def _newest(records: list[Location]) -> Location:
+    return max(records, key=modified) if len(records) > 1 else records[0]
 
 
 def find_record(place: Location) -> Location:
     """The file itself, or the record of the latest fit in a log folder or an ``nndebug`` folder."""
     if not place.is_dir():
         return place
-    ours = place / FOLDER
-    record = (
-        _newest_record([ours, *children(ours)])
-        or _newest_record([place, *(children(place) if place.name == FOLDER else ())])
-        or _newest_record(_folders_of_mlflow_runs(place))
-    )
-    if record is not None:
-        return record
-    below = children(place)
-    below += [inner for outer in below for inner in children(outer)]
-    record = _newest_record([folder / FOLDER for folder in below])
-    if record is None:
+    if records := own_records(place):
+        return _newest(records)
+    if not (records := records_below(place)):
         raise InputError(f"{place} holds no run record (nndebug/record-*.jsonl)")
-    newest = record.parent.parent
+    newest = _newest(records).parent
+    newest = newest.parent if newest.name == FOLDER else newest
     raise InputError(f"{place} is not one run's folder; the latest run in it is {newest}")

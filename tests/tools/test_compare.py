@@ -2,9 +2,11 @@
 
 import json
 import math
+import re
 
 import numpy as np
 import pytest
+import torch.nn.functional as F
 
 import lightning_nndebug as nnd
 from lightning_nndebug.cli import main
@@ -220,3 +222,53 @@ def test_what_a_record_lacks_is_not_passed_off_as_equal():
         fit(Classifier(), callbacks=[nnd.NonFiniteGuard()], max_steps=3, default_root_dir=name)
 
     assert "layers" in nnd.compare("a", "b").not_compared
+
+
+class Validated(Classifier):
+    """Its validation loss is multiplied by ``factor`` from the second epoch on."""
+
+    def __init__(self, factor=1.0, lr=1e-2):
+        super().__init__(lr=lr)
+        self.factor = factor
+
+    def validation_step(self, batch, batch_idx):
+        loss = F.cross_entropy(self(batch[0]), batch[1])
+        self.log("val_loss", loss * (self.factor if self.current_epoch else 1))
+
+
+def validated(folder, **changes):
+    data, held_out = loader(*blobs(64)), loader(*blobs(16, seed=1))
+    model, options = Validated(**changes), {"max_epochs": 3, "default_root_dir": folder}
+    return fit(model, data, [nnd.LossCheck()], held_out, **options).callback_metrics["val_loss"]
+
+
+@pytest.mark.parametrize("factor", [100.0, math.nan])
+def test_runs_that_train_alike_and_validate_otherwise_part(factor):
+    validated("a"), validated("same"), validated("b", factor=factor)
+
+    result = nnd.compare("a", "b")
+
+    assert (result.step, result.agreed_until, result.cause.what) == (7, 6, "validation loss")
+    left, right = map(float, result.cause.detail.split(" against "))
+    assert right == pytest.approx(factor * left, nan_ok=True)
+    assert nnd.compare("a", "same").same
+
+
+def test_validation_is_not_blamed_for_what_training_did():
+    validated("a"), validated("b", lr=0.1)
+    fit(Classifier(), loader(*blobs(64)), [nnd.LossCheck()], default_root_dir="none")
+
+    result = nnd.compare("a", "b")
+
+    assert (result.cause.what, result.others[-1].what) == ("learning rate", "validation loss")
+    assert "validation" in nnd.compare("a", "none").not_compared
+
+
+def test_markdown_has_the_validation_losses(capsys):
+    final = validated("a")
+
+    main(["report", "a", "--markdown"])
+
+    table = capsys.readouterr().out.partition("| Step | Validation loss |")[2]
+    assert re.findall(r"^\| (\d+) ", table, re.M) == ["3", "7", "11"]
+    assert f"| 11 | {final:.4g} |" in table

@@ -39,12 +39,17 @@ def compare(
     pairs = [LayerPair(s, others[s.step], tolerance) for s in a.samples if s.step in others]
     partings: dict[What, Parting] = {}
     found = [*_data(pairs), *_columns(a, b, tolerance), *_layers(pairs)]
-    for parting in sorted(found, key=lambda parting: parting.step):
+    validation = _validation(a, b, tolerance)
+    for parting in sorted([*found, *validation], key=lambda parting: parting.step):
         partings.setdefault(parting.what, parting)
     step = min((parting.step for parting in found), default=None)
+    is_validation_first = bool(validation) and _is_before(validation[0].step, step, common)
+    step = validation[0].step if is_validation_first else step
     agreed_until = max((s for s in common if step is None or s < step), default=None)
     cause = None
-    if step is not None:
+    if is_validation_first:
+        cause = validation[0]
+    elif step is not None:
         other_model = _model(a, b, step) if agreed_until is None else None
         cause = other_model or _cause(step, agreed_until, partings, pairs)
     return Comparison(
@@ -55,7 +60,7 @@ def compare(
         cause=cause,
         others=[p for p in partings.values() if cause and p.what not in (cause.what, "layer")],
         settings=_settings(a, b),
-        not_compared=_lacking(pairs),
+        not_compared=_lacking(a, b, pairs),
     )
 
 
@@ -82,6 +87,21 @@ def _cause(
     if not layer and pair and pair.a.step == step and not follows_gap:
         layer = pair.first_output()
     return layer or early or now["layer"]
+
+
+def _is_before(validated_at: int, parted_at: int | None, common: list[int]) -> bool:
+    """Whether training is seen to agree at that validation, or at a recorded step after it."""
+    return parted_at is None or any(validated_at <= step < parted_at for step in common)
+
+
+def _validation(a: RecordedRun, b: RecordedRun, tolerance: float) -> list[Parting]:
+    """The first validation, of those at the same step, whose losses differ."""
+    steps = sorted(a.validation.keys() & b.validation.keys())
+    left, right = (np.array([run.validation[step] for step in steps]) for run in (a, b))
+    return [
+        Parting("validation loss", steps[at], f"{left[at]:.7g} against {right[at]:.7g}")
+        for at in np.flatnonzero(gaps(left, right) > tolerance)[:1]
+    ]
 
 
 def _model(a: RecordedRun, b: RecordedRun, step: int) -> Parting | None:
@@ -134,15 +154,15 @@ def _columns(a: RecordedRun, b: RecordedRun, tolerance: float) -> Iterator[Parti
 
 
 def _settings(a: RecordedRun, b: RecordedRun) -> dict[str, tuple[object, object]]:
-    """Thresholds and ignored names change what is reported, and not the training."""
-    left, right = (run.versions | run.settings for run in (a, b))
-    names = [name for name in left | right if name not in ("thresholds", "ignore")]
-    return {n: (left.get(n), right.get(n)) for n in names if left.get(n) != right.get(n)}
+    left, right = a.training_settings, b.training_settings
+    return {n: (left.get(n), right.get(n)) for n in left | right if left.get(n) != right.get(n)}
 
 
-def _lacking(pairs: list[LayerPair]) -> list[str]:
+def _lacking(a: RecordedRun, b: RecordedRun, pairs: list[LayerPair]) -> list[str]:
     has = {
         "data": any(pair.a.batch and pair.b.batch for pair in pairs),
         "layers": any(pair.a.layers.keys() & pair.b.layers.keys() for pair in pairs),
+        "validation": bool(a.validation.keys() & b.validation.keys())
+        or not (a.validation or b.validation),
     }
     return [what for what, present in has.items() if not present]

@@ -7,10 +7,13 @@ from lightning_nndebug.output.text import printable
 from lightning_nndebug.storage import json_text
 
 JSON_VERSION = 1
-What = Literal["model", "data", "learning rate", "layer", "loss", "gradient norm", "update"]
+What = Literal[
+    "model", "data", "learning rate", "layer", "loss", "gradient norm", "update", "validation loss"
+]
 _HINTS = {
     "loss": "Look at the weights, the seed, the loss's code, and batches between two samples.",
     "gradient norm": "Look at hooks, accumulation, and kernels that are not deterministic.",
+    "validation loss": "Look at the validation data, its scaling, the mode, and how it is scored.",
 }
 
 
