@@ -54,7 +54,7 @@ def _replay(args: argparse.Namespace) -> int:
 def _report(args: argparse.Namespace) -> int:
     from lightning_nndebug.tools.report import report
 
-    text, failed = report(args.run, args.format, args.fail_on)
+    text, failed = report(args.run, args.format, args.fail_on, args.all)
     print(text)
     return int(failed)
 
@@ -111,9 +111,10 @@ def _parser() -> argparse.ArgumentParser:
     source.add_argument("--model", help="import path of the model's class or of a factory")
     source.add_argument("--config", help="a LightningCLI file that describes the model")
 
-    report = command("report", _report, "Rebuild a run's report from its record.")
+    report = command("report", _report, "Rebuild a run's report, or list a folder of runs.")
     report.epilog = "Exit status: 1 if --fail-on applies, 2 on an error, else 0."
-    report.add_argument("run", metavar="RUN", help="a log folder or a record file")
+    report.add_argument("run", metavar="RUN", help="a log folder, a record or a folder of runs")
+    report.add_argument("--all", action="store_true", help="list every fit under the folder")
     report.set_defaults(format="html")
     formats = report.add_mutually_exclusive_group()
     for name, what in (("json", "JSON"), ("markdown", "short Markdown, for a bug report")):
