@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from lightning_nndebug.backends.values import computable, is_dense, pieces, stored
 
 _DEEPEST = 6
-_FEWEST_CHANGES = 6  # From one label to the next. Sorted labels tell no batch from another.
+_FEWEST_TURNS = 3  # Up and down, each. Sorted labels tell no batch from another.
 
 
 def named_tensors(value: Any) -> Iterator[tuple[str, Tensor]]:
@@ -81,7 +81,10 @@ def telling_labels(batch: Any) -> list[Tensor]:
     """The tensors with one label a row, if they vary enough to tell this batch from another."""
     labels = [t for t in tensors(batch) if t.ndim == 1 and type(t) is Tensor]
     labels = [t for t in labels if not (t.is_floating_point() or t.is_complex())]
-    return labels if any((t[1:] != t[:-1]).sum() >= _FEWEST_CHANGES for t in labels) else []
+    is_varied = (
+        min((t[1:] > t[:-1]).sum(), (t[1:] < t[:-1]).sum()) >= _FEWEST_TURNS for t in labels
+    )
+    return labels if any(is_varied) else []
 
 
 def first_rows(batch: Any, count: int) -> Any:

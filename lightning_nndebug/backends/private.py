@@ -115,6 +115,11 @@ def own_buffers(module: nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
+def unsaved(module: nn.Module) -> set[str]:
+    """The names of its buffers that ``state_dict`` leaves out."""
+    return module._non_persistent_buffers_set
+
+
 def own_children(module: nn.Module) -> dict[str, Any]:
     return module._modules
 

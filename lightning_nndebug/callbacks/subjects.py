@@ -23,6 +23,7 @@ from lightning_nndebug.checks.splits.rules import (
     validation_constant,
     validation_scale,
 )
+from lightning_nndebug.checks.steps.rules import evaluation_writes
 from lightning_nndebug.checks.tokens.rules import TOKEN_RULES, Supervision
 from lightning_nndebug.core.fit import Fit
 from lightning_nndebug.core.monitor import Monitor
@@ -43,7 +44,7 @@ class EvalCheck(DebugCallback):
     rules = (
         wrong_score, stale_metric, rows_dropped, monitor_direction, class_numbering,
         validation_scale, validation_changes, validation_constant, score_formula, score_stuck,
-        validation_skipped, split_of_the_test,
+        validation_skipped, split_of_the_test, evaluation_writes,
     )  # fmt: skip
 
     def rules_in(self, fit: Fit) -> Sequence[Rule]:

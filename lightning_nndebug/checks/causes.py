@@ -66,11 +66,11 @@ from lightning_nndebug.core.rule import Rule
 # Causes before their effects.
 _BY_PRECEDENCE = (
     # Exact faults.
-    *RANK_RULES, *LOOP_RULES,
+    feeding.no_batches, *RANK_RULES, *LOOP_RULES,
     repeated_batch, constant_target, feeding.data_changes, feeding.mask_misaligned,
     softmax_mismatch, future_leak, steps.target_overwritten, target_leak, *TOKEN_RULES,
     steps.narrow_type, steps.output_range, statistics_misfit, input_scale, target_scale,
-    steps.softmax_axis, steps.wrong_distribution, batch_mixing, steps.reshape_for_transpose,
+    steps.wrong_distribution, batch_mixing, steps.softmax_axis, steps.reshape_for_transpose,
     double_softmax, loss_broadcast, steps.rows_mispaired, copy_is_live, steps.same_operands,
     steps.unused_result,
     unregistered_parameter, not_in_optimizer, symmetric_init, gradients_not_zeroed,
@@ -86,7 +86,8 @@ _BY_PRECEDENCE = (
     feeding.fixed_randomness, feeding.samples_dropped,
     # Numbers that mislead.
     monitor_direction, best_not_kept, validation_skipped, stale_metric, score_formula, wrong_score,
-    rows_dropped, validation_changes, validation_scale, split_of_the_test, class_numbering,
+    rows_dropped, steps.evaluation_writes, validation_changes, validation_scale,
+    split_of_the_test, class_numbering,
     validation_constant, score_stuck,
     # What the curves show.
     loss_constant, cannot_overfit, lr_too_low, loss_diverges, loss_oscillates, labels_unrelated,

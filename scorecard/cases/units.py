@@ -42,7 +42,7 @@ def relu_on_regression_output(mended=False):
     return make_run(Regressor(net, lr=3e-3), loaders(features=x, target=y - y.min()))
 
 
-@case("dead-units", "net")
+@case("output-range", "net")
 def relu_after_the_class_scores(mended):
     """A loop puts a ReLU after every layer, the last included, and a few classes never score."""
     net = mlp(64, 48, 10)

@@ -3,11 +3,13 @@
 import inspect
 import tempfile
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import lightning as L
 import torch
 
+from lightning_nndebug.errors import NNDebugError
 from scorecard.fitting import QUIET_TRAINER, quiet_lightning
 
 
@@ -37,7 +39,7 @@ class Report:
         self, mended: bool, callbacks: Callable[[], Iterable[L.Callback]] = tuple
     ) -> tuple[dict[str, float], list[L.Trainer]]:
         """Run it from seed 0, with fresh ``callbacks()`` in every Trainer that it makes."""
-        trainers = []
+        trainers, harm = [], {}
         with quiet_lightning(), tempfile.TemporaryDirectory() as root:
 
             def make_trainer(**arguments):
@@ -47,7 +49,8 @@ class Report:
 
             L.seed_everything(0, verbose=False)
             torch.set_num_threads(1)
-            harm = self.program(make_trainer, mended)
+            with suppress(NNDebugError):  # A guard has stopped the fit.
+                harm = self.program(make_trainer, mended)
         return {name: round(float(value), 4) for name, value in harm.items()}, trainers
 
 

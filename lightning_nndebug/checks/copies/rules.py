@@ -257,15 +257,15 @@ def lost_state(run: Run, stored: Stored) -> Finding | None:
     Evidence:
         A tensor that an optimizer updates is not in the checkpoint's weights. Or, after resuming,
         such a tensor hashes otherwise than at the save, an optimizer's state is empty, or a
-        scheduler is back at its start, or the loss has gone half of the way back to its first value.
+        scheduler is back at its start, or the loss has lost half of what it had gained.
 
     Fix:
         Check any override of ``state_dict``, and what runs after loading.
 
     False alarms:
         Weights that are stored in a file of their own or swapped after loading, and a warm start
-        with a new schedule or on other data. What the model's own ``on_save_checkpoint`` removes shows only on
-        resuming.
+        with a new schedule or on other data. What the model's own ``on_save_checkpoint`` removes
+        shows only on resuming.
     """
     evidence = {name: value[:MOST_LISTED] for name, value in vars(stored).items() if value}
     if names := run.not_ignored(stored.lost):

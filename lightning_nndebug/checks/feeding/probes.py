@@ -1,12 +1,12 @@
 """Compares the openings of the first epochs, and looks at the data set behind them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sized
 from itertools import islice, pairwise
 from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, Dataset, IterableDataset, SequentialSampler
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 from torch.utils.data.dataloader import default_collate
 
 from lightning_nndebug.backends.batch import fingerprint, row_count, telling_labels, tensors, thin
@@ -57,7 +57,7 @@ def _shuffler(loader: DataLoader[Any]) -> str | None:
         is_random = "Random" in type(part).__name__ and not isinstance(part, Dataset)
         is_in_charge = isinstance(part, IterableDataset) or not isinstance(part, Dataset)
         if is_random or (options.get("shuffle") is True and is_in_charge):
-            return None if isinstance(part, SequentialSampler) else type(part).__name__
+            return type(part).__name__
     return None
 
 
@@ -80,8 +80,8 @@ class FeedingProbe(Probe):
         if (loader := self._loader()) is None or self.run.epochs >= _EPOCHS or batch.index:
             return
         self._openings.append(fingerprint(telling_labels(batch.data) or batch.data))
-        is_long = self.run.age >= _FEWEST_BATCHES * self.run.epochs > 0
-        if is_long and self._openings[-1] and self._openings[-1] in self._openings[:-1]:
+        is_long = self.run.age >= _FEWEST_BATCHES * self.run.epochs
+        if is_long and self._openings[0] and self._openings == self._openings[:1] * _EPOCHS:
             self._seen.same_order = _shuffler(loader)
         if not isinstance(loader.dataset, IterableDataset):
             self._stored.append(dict(islice(_arrays(loader.dataset, "dataset"), _MOST_ARRAYS)))
@@ -114,3 +114,10 @@ class FeedingProbe(Probe):
             self._draws.append((calling_line(), fingerprint(result)))
             if len(self._draws) == _STEPS and len(set(self._draws)) == 1:
                 self._seen.same_noise = self._draws[0][0]
+
+    def finish(self) -> None:
+        loader = self._loader()
+        data = loader.dataset if self.run.age == 0 and loader is not None else None
+        if loader is not None and isinstance(data, Sized) and len(loader) == 0:
+            self._seen.too_few = len(data), loader.batch_size
+            self.facts.touch(Feeding)

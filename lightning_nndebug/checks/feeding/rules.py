@@ -18,9 +18,10 @@ class Feeding(Fact):
     """What the first batches and epochs showed.
 
     Attributes:
-        same_order: The sampler or data set that is to shuffle, if two epochs opened alike.
+        same_order: The sampler or data set that is to shuffle, if three epochs opened alike.
         same_noise: The line of a draw that gave the same values on three steps.
         changing: The data set's array that changed in two epochs, and its std then and now.
+        too_few: The samples and the batch size of a loader that has no batch.
         sizes: The rows of each opening batch that a collate function of the user's made.
     """
 
@@ -29,6 +30,7 @@ class Feeding(Fact):
     same_order: str | None = None
     same_noise: str | None = None
     changing: tuple[str, float, float] | None = None
+    too_few: tuple[int, int | None] | None = None
     sizes: list[int] = field(default_factory=list)
 
 
@@ -43,12 +45,38 @@ class Alignment(Fact):
     flipped: int = 0
 
 
+@rule("no-batches", "data", "fact", needs=(Feeding,), requires=Capability.LOADER)
+def no_batches(feeding: Feeding) -> Finding | None:
+    """The training loader is empty, so the fit ends without a step.
+
+    Evidence:
+        Its length is zero.
+
+    Fix:
+        Check the data set's path and filter. With ``drop_last=True``, lower the batch size.
+
+    False alarms:
+        None known.
+    """
+    if feeding.too_few is None:
+        return None
+    samples, size = feeding.too_few
+    return Finding(
+        severity="error",
+        message=f"No step was taken: the training set has {samples} samples"
+        + (f", and a batch of {size} that is not full is dropped." if samples else "."),
+        fix="Lower the batch size, or pass drop_last=False."
+        if samples
+        else "Check the data set's path and filter.",
+    )
+
+
 @rule("fixed-randomness", "data", "fact", needs=(Feeding,), harms=False)
 def fixed_randomness(run: Run, feeding: Feeding) -> Finding | None:
     """What is meant to be random is the same each time.
 
     Evidence:
-        A loader that is to shuffle opens two epochs with the same batch. Or a draw from the global
+        A loader that is to shuffle opens three epochs with the same batch. Or a draw from the global
         generator gives the same values on three steps.
 
     Fix:
@@ -65,7 +93,7 @@ def fixed_randomness(run: Run, feeding: Feeding) -> Finding | None:
     if feeding.same_order is None or run.plan.repeats_on_purpose:
         return None
     return Finding(
-        message=f"{feeding.same_order} is to shuffle, and two epochs began with the same samples.",
+        message=f"{feeding.same_order} is to shuffle, and three epochs began with the same samples.",
         fix="Call set_epoch on it, and do not set the same seed before each epoch.",
     )
 
@@ -132,7 +160,7 @@ def mask_misaligned(seen: Alignment) -> Finding | None:
 
     Evidence:
         In a third of the opening samples, the mask's outline fits the image's edges well when it is
-        shifted, flipped or transposed, and far less as it is. Objects without clear edges are missed.
+        shifted or turned, and far less as it is. Objects without clear edges are missed.
 
     Fix:
         Draw each random crop or flip once, and apply it to both.
@@ -151,4 +179,4 @@ def mask_misaligned(seen: Alignment) -> Finding | None:
     )
 
 
-FEEDING_RULES = data_changes, mask_misaligned, fixed_randomness, samples_dropped
+FEEDING_RULES = no_batches, data_changes, mask_misaligned, fixed_randomness, samples_dropped

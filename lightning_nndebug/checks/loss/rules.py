@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from lightning_nndebug.checks.loss.sequential import BLOCKS
+from lightning_nndebug.checks.steps.rules import Slips
 from lightning_nndebug.core.facts import Fact
 from lightning_nndebug.core.operands import Broadcast, SoftmaxMismatch, SquashedInput
 from lightning_nndebug.core.rule import rule
@@ -204,8 +205,8 @@ def double_softmax(objective: Objective) -> Finding | None:
     )
 
 
-@rule("loss-broadcast", "loss", "fact", needs=(Objective,))
-def loss_broadcast(objective: Objective) -> Finding | None:
+@rule("loss-broadcast", "loss", "fact", needs=(Objective,), explains=("score-formula",))
+def loss_broadcast(objective: Objective, slips: Slips) -> Finding | None:
     """Prediction and target differ in shape, so every prediction meets every target.
 
     Evidence:
@@ -222,7 +223,7 @@ def loss_broadcast(objective: Objective) -> Finding | None:
     """
     seen = objective.broadcast
     if seen is None:
-        return None
+        return slips.found.get("loss-broadcast")
     return Finding(
         severity="error" if seen.is_reduced else "warning",
         message=f"A prediction of shape {seen.prediction} meets data of shape {seen.target} "

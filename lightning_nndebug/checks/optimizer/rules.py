@@ -31,7 +31,7 @@ from lightning_nndebug.thresholds import Thresholds
 _NORM_LEAP, _LOSS_LEAP = 20, 100
 _HALVED = 0.5
 _SAME_RATE = 3.0  # Within this factor, what one learning rate did holds for another.
-_BLOWN_UP = 10.0
+_BLOWN_UP, _EXPLODED = 10.0, 1e6
 # A pretrained transformer collapses at this share of the update that a fresh network shrugs off.
 _FRAGILE = 0.05
 _SOUND_UPDATE = 0.02  # Of a matrix's size, in the largest step. Adam's default gives about that.
@@ -92,7 +92,8 @@ def _harm(loss: Progress, nans: NonFinite, ratio: float) -> str | None:
     is_at_once = bad and bad.step < OPENING_STEPS and bad.evidence.get("stage") != "input"
     if bad and (loss.now > loss.risen(_BLOWN_UP) or (is_at_once and ratio > 1)):
         return f"the loss went from {loss.start:.3g} to {loss.now:.3g} and then overflowed"
-    if not (loss.is_stuck or loss.stays_over(loss.risen(RISE), BLOCKS)):
+    has_exploded = loss.run.finished and loss.now > loss.risen(_EXPLODED)
+    if not (has_exploded or loss.is_stuck or loss.stays_over(loss.risen(RISE), BLOCKS)):
         return None
     peak = max(step.loss for step in (*loss.track.first, *loss.track.typical))
     return f"{loss}, with a peak of {peak:.3g}"

@@ -93,7 +93,7 @@ def cannot_overfit(learning: Learning, overfit: Overfit | None) -> Finding | Non
 
 
 @rule("batch-mixing", "forward", "experiment", needs=(BatchMixing,),
-    explains=("no-gradient", "reshape-for-transpose"),
+    explains=("no-gradient", "reshape-for-transpose", "softmax-axis"),
 )  # fmt: skip
 def batch_mixing(mixing: BatchMixing) -> Finding | None:
     """One sample changes another sample's output.

@@ -200,7 +200,7 @@ def labels_unrelated(
     explains=("dead-units", "vanishing-gradient"), requires=Capability.LOSS,
 )  # fmt: skip
 def latent_ignored(learning: Learning) -> Finding | None:
-    """A variational autoencoder gives the average sample whatever its input: its code has collapsed.
+    """A variational autoencoder gives the average sample, whatever its input.
 
     Evidence:
         The step samples a latent and reconstructs its input, and the run is stuck at the loss of
@@ -219,9 +219,9 @@ def latent_ignored(learning: Learning) -> Finding | None:
         return None
     averaged = " The error is a mean over all features." if objective.terms == 1 else ""
     return Finding(
-        message=f"The reconstructions are no better than the average sample: {loss}. So the decoder "
-        f"ignores the sampled latent, as it does when the KL term weighs too much.{averaged}",
-        fix="Sum the error over each sample's features, or lower the KL term's weight or warm it up.",
+        message=f"The reconstructions are no better than the average sample: {loss}. So the "
+        f"decoder ignores the sampled latent, as it does when the KL term weighs too much.{averaged}",
+        fix="Sum the error over each sample's features, or lower the KL term's weight.",
         evidence=dict(loss.evidence),
     )
 

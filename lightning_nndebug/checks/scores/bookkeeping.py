@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from math import isnan
+from math import isclose, isnan
 from typing import NamedTuple
 
 from lightning_nndebug.checks.evaluation.names import ERRORS, better_when, score_named, words
@@ -18,6 +18,8 @@ from lightning_nndebug.names import counted
 _DROPPED_TO_TELL, _DROPPED_TO_WARN = 0.01, 0.05
 _FEWEST_EVALUATIONS = 4
 _NEXT_TO_NOTHING = 1e-3
+_PERCENT, _ALL_WRONG = 100, 0.005
+_INSERTIONS = 2  # They take an error rate over 1. One in percent falls by more on its way there.
 
 
 class Stale(NamedTuple):
@@ -89,6 +91,8 @@ class Formulas(Fact):
 @dataclass
 class Choosers(Fact):
     """The kind, the metric and the mode of each callback that looks for a best value."""
+
+    outlives_fit = True
 
     all: list[tuple[str, str, str]] = field(default_factory=list)
 
@@ -213,7 +217,10 @@ def score_formula(formulas: Formulas) -> Iterator[Finding]:
 
 def _is_at_its_worst(name: str, course: Course) -> bool:
     if words(name) & {"wer", "cer"}:
-        return course.low >= 1
+        is_level = course.high < _INSERTIONS * course.low
+        return is_level and any(
+            isclose(course.low, top, rel_tol=_ALL_WRONG) for top in (1, _PERCENT)
+        )
     is_signed = words(name) & {"reward"}
     return (
         better_when(name) == "max"

@@ -100,12 +100,13 @@ class Source:
     Attributes:
         criterion: The name of that loss function.
         is_sure: Whether there is one, and no other layer's output has that shape.
+        is_read_plainly: Whether the step calls ``item`` on its very result, a plain mean.
     """
 
     def __init__(self) -> None:
         self.layout: Layout | None = None
         self.criterion: str | None = None
-        self.is_sure = False
+        self.is_sure = self.is_read_plainly = False
         self._module: tuple[str, str] | None = None
         self._call: tuple[int, bool] | None = None
         self.begin(None)
@@ -119,7 +120,7 @@ class Source:
         self._shapes: Counter[int] = Counter()
         self._fitting: tuple[str, str, Layout] | None = None
         if self.layout is None:
-            return Interest(modules=None, functions=CRITERIA, lineage=True)
+            return Interest(modules=None, functions={*CRITERIA, "item"}, lineage=True)
         return Interest(self._module[:1]) if self._module else Interest(functions=CRITERIA)
 
     def on_module(self, name: str, module: nn.Module, output: Any) -> None:
@@ -141,8 +142,12 @@ class Source:
             self._pair = Pair(value.clone(), target)  # The step may go on in place.
 
     def on_function(
-        self, forward: ForwardPass, name: str, args: Any, kwargs: Any, result: Tensor
+        self, forward: ForwardPass, name: str, args: Any, kwargs: Any, result: Any
     ) -> None:
+        if name == "item":
+            means = (c.value for c, *_ in self._criteria if c.is_plain and not c.is_sum)
+            self.is_read_plainly |= any(v is not None and v.item() == result for v in means)
+            return
         sides, ordinal = operands(args, kwargs)[:2], self._calls[""]
         self._calls[""] += 1
         if self._call is not None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from math import isfinite
+from math import isclose, isfinite
 
 import numpy as np
 
@@ -21,7 +21,7 @@ _SHARES = (*OF_COUNTS, "AUROC", "average precision")
 _EQUAL = 1e-5  # The rounding of float32, summed over many batches.
 # A score that is off by less changes no decision. One that nothing explains must be off by more.
 _MATERIAL, _UNEXPLAINED = 0.02, 0.05
-_FAR_FROM_ZERO = 0.3
+_FAR_FROM_ZERO, _FAR_LOWER = 0.3, 0.75
 _MOST_OVERLAP = 2  # What Dice comes to at most if its factor is wrong.
 # A class is renumbered if so large a share of so many rows goes to one other, and little else does.
 _CLEARLY, _FEWEST_ROWS, _FEWEST_CLASSES = 0.7, 8, 2
@@ -117,6 +117,16 @@ def _is_settled(kind: str, recount: Recount) -> bool:
     return recount.is_sure or bool(beats_guessing)
 
 
+def _is_too_low(value: float, ours: float, recount: Recount) -> bool:
+    """Further terms would raise a loss, and a root or a round weight may lower it."""
+    if not (recount.is_sure and recount.is_read_plainly and 0 < value < _FAR_LOWER * ours):
+        return False
+    factor = ours / value
+    return abs(factor - round(factor)) > _EQUAL * factor and not isclose(
+        value**2, ours, rel_tol=_UNEXPLAINED
+    )
+
+
 def _second_opinion(name: str, shown: float, recount: Recount) -> Finding | None:
     kind = score_named(name)
     reading = recount.reading(kind) if kind and isfinite(shown) else None
@@ -140,6 +150,9 @@ def _second_opinion(name: str, shown: float, recount: Recount) -> Finding | None
         what, fix, ours = known
     elif kind in _SHARES and value > 1 + _EQUAL and ours > _UNEXPLAINED:
         what, fix = "It cannot be over 1.", "Check the formula, and what it is divided by."
+    elif kind == "loss" and is_bare(name) and _is_too_low(value, ours, recount):
+        what = "It is added up by hand, and no weight explains that."
+        fix = "Check what the total is divided by, and when both are reset."
     elif is_bare(name) and _is_settled(kind, recount):
         means = reading.slips.get(slip.BATCH_MEAN, [])
         if np.abs(usual - value).min() < _UNEXPLAINED or _match(value, means) is not None:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from lightning_nndebug.checks.data.rules import KnownRows
 from lightning_nndebug.checks.evaluation.rules import ValidationLosses
 from lightning_nndebug.checks.loss.learning import PLAIN_GAIN, Learning
+from lightning_nndebug.checks.scores.bookkeeping import Choosers
 from lightning_nndebug.core.facts import Fact
 from lightning_nndebug.core.rule import rule
 from lightning_nndebug.core.run import Run, last
@@ -241,8 +242,8 @@ def statistics_misfit(
         where=worst.where,
         message=f"In validation its input is {worst} than its running statistics expect, and the "
         f"loss is {validation.losses[-1][1]:.3g}, far over training's.",
-        fix="Check its momentum, which in torch is the share of the new batch, that the layer is not "
-        "shared by inputs of different kinds, and that both splits are prepared alike.",
+        fix="Check its momentum, which in torch is the share of the new batch, that the layer is "
+        "not shared by inputs of different kinds, and that both splits are prepared alike.",
         evidence={"factor": worst.factor},
         derived=True,
     )
@@ -252,13 +253,13 @@ def statistics_misfit(
     "test-split", "evaluation", "heuristic", needs=(SplitInputs,), harms=False,
     works="without training",
 )  # fmt: skip
-def split_of_the_test(inputs: SplitInputs, rows: KnownRows) -> Finding | None:
+def split_of_the_test(inputs: SplitInputs, rows: KnownRows, choosers: Choosers) -> Finding | None:
     """The test data is prepared otherwise than the fit's, or was a part of it.
 
     Evidence:
         In ``test`` or ``validate`` with the Trainer that made the fit: the inputs are on another
         scale than both of the fit's splits, or a tenth of the test rows hash like training rows.
-        Test rows that are the validation rows are information.
+        Test rows that are the validation's are information, unless a callback chose by those.
 
     Fix:
         Give all splits the same normalisation, and keep the test rows apart.
@@ -282,8 +283,9 @@ def split_of_the_test(inputs: SplitInputs, rows: KnownRows) -> Finding | None:
         )
     if rows.in_validation >= least:
         return Finding(
-            severity="info",
-            message=f"{rows.in_validation} of {rows.tested} test rows are the validation's.",
-            fix="If validation chose the checkpoint or the settings, report a score on other rows.",
+            severity="warning" if choosers.all else "info",
+            message=f"{rows.in_validation} of {rows.tested} test rows are the validation's."
+            + "".join(f" {kind} chose by {name}." for kind, name, _ in choosers.all),
+            fix="Report a score on rows that had no say in the checkpoint or the settings.",
         )
     return None

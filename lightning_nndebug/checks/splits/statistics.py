@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from lightning_nndebug.backends.batch import leading_rows
@@ -73,9 +72,8 @@ class StatisticsProbe(Probe):
             factor = _factor(args[0], *first[1:]) if where == first[0] else None
             if factor and forward.matrix_calls <= 1:
                 self.facts[RunningStatistics].at_first = Misfit(where, factor)
-        elif not torch.is_grad_enabled() and kwargs.get("training") is False:
-            if args[1] is not None and (factor := _factor(*args[:3])):
-                self._found.append(Misfit(where, factor))
+        elif kwargs.get("training") is False and (factor := _factor(*args[:3])):
+            self._found.append(Misfit(where, factor))
 
     def end_forward(self, forward: ForwardPass) -> None:
         self._first, self._found = None, []

@@ -6,7 +6,8 @@ from contextlib import suppress
 import torch
 
 from lightning_nndebug.backends import private
-from lightning_nndebug.checks.steps import axes, ranges, rows, rules, terms, unused
+from lightning_nndebug.checks.loss.rules import loss_broadcast
+from lightning_nndebug.checks.steps import axes, ranges, rows, rules, state, terms, unused
 from lightning_nndebug.checks.steps.rules import Slips
 from lightning_nndebug.checks.steps.step import Step
 from lightning_nndebug.core.events import EvaluationBatch, Update
@@ -28,9 +29,12 @@ _READERS: dict[str, Callable[[Step], Iterator[Finding]]] = {
     rules.output_range.id: ranges.output_range,
     rules.wrong_distribution.id: ranges.wrong_distribution,
     rules.rows_mispaired.id: rows.rows_mispaired,
+    loss_broadcast.id: rows.all_pairs,
+    rules.evaluation_writes.id: state.evaluation_writes,
     rules.narrow_type.id: ranges.narrow_type,
 }
 _IN_EVALUATION = [rule.id for rule in rules.STEP_RULES if rule.works == "without training"]
+_IN_EVALUATION.append(loss_broadcast.id)
 
 
 class SlipProbe(ReplayingProbe):

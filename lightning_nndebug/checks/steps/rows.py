@@ -82,6 +82,31 @@ def _unrelated_soft_targets(step: Step) -> Iterator[Finding]:
                 )
 
 
+def _is_a_column_by_chance(node: Node) -> bool:
+    """As the batch or a layer gave it, and not made one in order to form all pairs."""
+    while node.inputs and node.name != "linear":
+        alike = [given for given in node.inputs if given.shape == node.shape]
+        if not alike:
+            return False
+        node = alike[0]
+    return bool(node.batch)
+
+
+def all_pairs(step: Step) -> Iterator[Finding]:
+    for node in step.flow.named("add", "sub", "mul", "div", "where", "eq", "minimum", "min"):
+        rows = node.shape[0] if node.shape else 0
+        sides = {given.shape: given for given in node.inputs if given.batch}
+        column, flat = sides.get(torch.Size((rows, 1))), sides.get(torch.Size((rows,)))
+        is_weighed = node.is_weighted and rows == row_count(step.recording.inputs())
+        if rows > 1 and is_weighed and column and flat and _is_a_column_by_chance(column):
+            yield Finding(
+                message=f"Tensors of shapes ({rows}, 1) and ({rows},) meet in {node.name} "
+                f"({node.line}) and broadcast to ({rows}, {rows}), so each sample meets every other.",
+                fix="Give both the same shape, with squeeze or unsqueeze.",
+                evidence={"line": node.line},
+            )
+
+
 def rows_mispaired(step: Step) -> Iterator[Finding]:
     rows = row_count(step.recording.inputs())
     if rows and rows >= _FEWEST_ROWS and rows == step.fit.run.plan.batch_size:

@@ -245,9 +245,29 @@ def rows_mispaired(slips: Slips) -> Finding | None:
     return slips.found.get("rows-mispaired")
 
 
+@rule(
+    "evaluation-writes", "evaluation", "fact", needs=(Slips,), works="without training",
+    harms=False,
+)  # fmt: skip
+def evaluation_writes(slips: Slips) -> Finding | None:
+    """An evaluation changes the model with its own data.
+
+    Evidence:
+        Its first step writes values from the batch into a weight, or into a buffer that is saved
+        and that the output depends on, such as a codebook or a normaliser's mean.
+
+    Fix:
+        Update it only ``if self.training``.
+
+    False alarms:
+        Adaptation at test time, and the state of a recurrence that is kept in a buffer.
+    """
+    return slips.found.get("evaluation-writes")
+
+
 IN_THE_LOSS = (
     same_operands, target_overwritten, output_range, wrong_distribution, term_without_gradient,
     target_gradient, weights_after_mean, rows_mispaired,
 )  # fmt: skip
 IN_THE_MODEL = softmax_axis, reshape_for_transpose, unused_result, narrow_type
-STEP_RULES = *IN_THE_LOSS, *IN_THE_MODEL
+STEP_RULES = *IN_THE_LOSS, *IN_THE_MODEL, evaluation_writes

@@ -18,6 +18,7 @@ from lightning_nndebug.recording.edits import without_dropout
 from lightning_nndebug.recording.excerpt import values_of
 from lightning_nndebug.recording.flow import Node
 from lightning_nndebug.recording.layers import CONVOLUTIONS, SQUASHING_CELLS
+from lightning_nndebug.recording.player import Edit
 from lightning_nndebug.recording.tape import Call, Recording
 
 _MOST_LOOKUPS = 3
@@ -42,14 +43,10 @@ def _lookups(step: Step) -> Iterator[tuple[Node, Tensor]]:
             yield node, ids.cpu().long()
 
 
-def _moves(step: Step, lookup: Node, ids: Tensor, places: Tensor, is_last: bool) -> Tensor | None:
-    """For each row, whether its first or last prediction responds to other tokens at the places."""
-    pairs = [p for p in step.pairs(*CLASSIFYING, *BINARY) if p[1].shape and p[2].size]
-    if not pairs or pairs[0][2].size % len(ids):
-        return None
-    criterion, output, target = pairs[0]
-    common = ids[~places].unique(return_counts=True)
-    first, second = common[0][common[1].argsort(descending=True)[[0, -1]]]
+def _exchanging(lookup: Node, ids: Tensor, places: Tensor) -> Edit:
+    """Only the lookup gets the other tokens, so a mask that is made from the ids stays."""
+    known, counts = ids[~places].unique(return_counts=True)
+    first, second = known[counts.argsort()[[-1, 0]]]
     others = torch.where(places, torch.where(ids == first, second, first), ids)
 
     def exchange(call: Call, args: list[Any], kwargs: dict[str, Any]) -> None:
@@ -57,6 +54,26 @@ def _moves(step: Step, lookup: Node, ids: Tensor, places: Tensor, is_last: bool)
             position = next(n for n, arg in enumerate(args) if not arg.is_floating_point())
             args[position] = others.to(args[position])
 
+    return exchange
+
+
+def _reaches_real_tokens(step: Step, lookup: Node, ids: Tensor, pads: Tensor) -> bool:
+    """Whether more than the pooling is at fault: attention lets it in, or a recurrence runs on."""
+    relating = step.flow.named(*_RELATING)[:1]
+    if not relating or relating[0].name in SQUASHING_CELLS:
+        return bool(relating)
+    edits = [without_dropout], [without_dropout, _exchanging(lookup, ids, pads)]
+    before, after = (values_of(step.recording, relating, edits=each)[0] for each in edits)
+    share = (before != after).any(-1).float().mean()
+    return bool(2 * share > pads.float().mean() + pads.any(1).float().mean())
+
+
+def _moves(step: Step, lookup: Node, ids: Tensor, places: Tensor, is_last: bool) -> Tensor | None:
+    """For each row, whether its first or last prediction responds to other tokens at the places."""
+    pairs = [p for p in step.pairs(*CLASSIFYING, *BINARY) if p[1].shape and p[2].size]
+    if not pairs or pairs[0][2].size % len(ids):
+        return None
+    criterion, output, target = pairs[0]
     counted = (step.values(target)[0] != criterion.argument(4, "ignore_index", -100)).cpu()
     counted = counted.reshape(len(ids), -1)
     ranks = counted * (1 + torch.arange(counted.shape[1]))
@@ -73,7 +90,9 @@ def _moves(step: Step, lookup: Node, ids: Tensor, places: Tensor, is_last: bool)
         return None
     before = predictions()
     spread = before.std(0, correction=0).mean() if len(ids) > 1 else before.std()
-    return ((predictions(exchange) - before).abs().mean(1) > _MATERIAL * spread) & counted.any(1)
+    return (
+        (predictions(_exchanging(lookup, ids, places)) - before).abs().mean(1) > _MATERIAL * spread
+    ) & counted.any(1)
 
 
 def _padding(step: Step, lookup: Node, ids: Tensor) -> Heard | None:
@@ -95,7 +114,9 @@ def _padding(step: Step, lookup: Node, ids: Tensor) -> Heard | None:
     moves, padded = _moves(step, lookup, ids, pads, bool(pads[:, 0].any())), pads.any(1)
     if moves is None or 2 * moves[padded].sum() <= padded.sum():
         return None
-    return Heard(step.name_of(lookup.module), int(moves.sum()), len(ids), found is not None)
+    is_marked = found is not None
+    is_grave = is_marked or _reaches_real_tokens(step, lookup, ids, pads)
+    return Heard(step.name_of(lookup.module), int(moves.sum()), len(ids), is_marked, is_grave)
 
 
 def _packing(step: Step, lookup: Node, ids: Tensor) -> Heard | None:
@@ -110,7 +131,7 @@ def _packing(step: Step, lookup: Node, ids: Tensor) -> Heard | None:
         opening = torch.cat([is_packed[:, None], restarts.cumsum(1) == 0], 1) & is_packed[:, None]
         moves = _moves(step, lookup, ids, opening, is_last=True)
         if moves is not None and 2 * moves[is_packed].sum() > is_packed.sum():
-            return Heard(None, int(moves.sum()), len(ids), True)
+            return Heard(None, int(moves.sum()), len(ids))
     return None
 
 

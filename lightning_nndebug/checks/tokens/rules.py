@@ -83,12 +83,18 @@ class Pooling(Fact):
 
 
 class Heard(NamedTuple):
-    """How many rows' predictions responded, and whether the batch itself marks those tokens."""
+    """How many rows' predictions responded.
+
+    Attributes:
+        is_marked: Whether the batch itself marks those tokens.
+        is_grave: False if they only dilute a mean, which at a fixed length a model can learn.
+    """
 
     where: str | None
     responding: int
     rows: int
-    is_marked: bool
+    is_marked: bool = True
+    is_grave: bool = True
 
 
 @dataclass
@@ -296,6 +302,7 @@ def doubled_start(tokens: Tokens) -> Finding | None:
 def _heard_padding(heard: Heard) -> Finding:
     marked = ", although the batch has a mask for it" if heard.is_marked else ""
     return Finding(
+        severity="warning" if heard.is_grave else "info",
         where=heard.where,
         message=f"The predictions of {heard.responding} of {heard.rows} rows depend on their "
         f"padding{marked}. So they change with the length of the other rows.",
@@ -347,7 +354,8 @@ def padding_mask(tokens: Tokens, pooling: Pooling, attending: Attending) -> Find
 
     False alarms:
         A model of your own whose ``attention_mask`` marks what is to be ignored, and one that was
-        pretrained without a mask. Models with convolutions or BatchNorm are not replayed.
+        pretrained without a mask. Models with convolutions or BatchNorm are not replayed. A mean
+        that takes in the padding is information, unless the batch has a mask.
     """
     if tokens.inverted_mask is not None:
         return Finding(
