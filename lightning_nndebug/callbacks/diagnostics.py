@@ -15,6 +15,7 @@ from lightning_nndebug.checks.data.rules import (
     target_leak,
 )
 from lightning_nndebug.checks.data.scale import input_scale, target_scale
+from lightning_nndebug.checks.decay.rules import decay_exemption
 from lightning_nndebug.checks.evaluation.rules import eval_mode, overfitting, validation_not_finite
 from lightning_nndebug.checks.feeding.rules import FEEDING_RULES
 from lightning_nndebug.checks.gradients.flow import gradients_not_zeroed
@@ -99,7 +100,7 @@ class OptimizerCheck(DebugCallback):
 
     rules = (
         gradients_not_zeroed, lr_schedule, lr_too_high, lr_too_low, constant_clipping,
-        clipping_moment, borrowed_gradient,
+        clipping_moment, borrowed_gradient, decay_exemption,
     )  # fmt: skip
 
 

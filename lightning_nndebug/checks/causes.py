@@ -15,6 +15,7 @@ from lightning_nndebug.checks.data.rules import (
     target_leak,
 )
 from lightning_nndebug.checks.data.scale import input_scale, target_scale
+from lightning_nndebug.checks.decay.rules import decay_exemption
 from lightning_nndebug.checks.evaluation.rules import eval_mode, overfitting, validation_not_finite
 from lightning_nndebug.checks.feeding import rules as feeding
 from lightning_nndebug.checks.gradients.flow import (
@@ -69,10 +70,10 @@ _BY_PRECEDENCE = (
     feeding.no_batches, *RANK_RULES, *LOOP_RULES,
     repeated_batch, constant_target, feeding.data_changes, feeding.mask_misaligned,
     softmax_mismatch, future_leak, steps.target_overwritten, target_leak, *TOKEN_RULES,
-    steps.narrow_type, steps.output_range, statistics_misfit, input_scale, target_scale,
+    steps.narrow_type, statistics_misfit, input_scale, steps.output_range, target_scale,
     steps.wrong_distribution, batch_mixing, steps.softmax_axis, steps.reshape_for_transpose,
     double_softmax, loss_broadcast, steps.rows_mispaired, copy_is_live, steps.same_operands,
-    steps.unused_result,
+    steps.loss_inverted, steps.unused_result,
     unregistered_parameter, not_in_optimizer, symmetric_init, gradients_not_zeroed,
     borrowed_gradient, lr_schedule, eval_mode, lost_state, freeze_without_effect, copy_out_of_step,
     # A bad start.
@@ -83,7 +84,7 @@ _BY_PRECEDENCE = (
     updates_rounded_away, weights_frozen, lr_too_high, gradient_spike,
     # Outcomes.
     non_finite, validation_not_finite, constant_clipping, weight_scale, frozen_statistics,
-    feeding.fixed_randomness, feeding.samples_dropped,
+    decay_exemption, feeding.fixed_randomness, feeding.samples_dropped,
     # Numbers that mislead.
     monitor_direction, best_not_kept, validation_skipped, stale_metric, score_formula, wrong_score,
     rows_dropped, steps.evaluation_writes, validation_changes, validation_scale,

@@ -168,7 +168,7 @@ HEALTHY = {
 PLANTED = {
     "autoencoder_lr": (("lr-too-high",), partial(autoencoder, learning_rate=1.0)),
     "gan_unscaled": (("input-scale",), partial(gan, scale=255)),
-    "backbone_as_published": (("dead-units",), partial(backbone_classifier, is_mended=False)),
+    "backbone_as_published": (("output-range",), partial(backbone_classifier, is_mended=False)),
     "transformer_as_published": (("target-leak", "future-leak"), transformer),
     "ppo_as_published": (("loss-broadcast",), partial(ppo, is_mended=False)),
 }

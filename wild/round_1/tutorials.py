@@ -250,7 +250,7 @@ PLANTED = {
         partial(reverse_sequences, is_scheduled=False),
     ),
     "conv_autoencoder_unscaled": (
-        ("input-scale", "target-scale"),
+        ("input-scale", "target-scale", "output-range"),
         partial(conv_autoencoder, lambda images: 255 * images),
     ),
     "pixel_cnn_leak": (("future-leak", "target-leak"), partial(pixel_cnn, sees_its_pixel=True)),

@@ -1,6 +1,7 @@
 """Looks at what the user's objects keep for later: snapshots of the weights, and a best score."""
 
 from collections.abc import Iterator, Mapping
+from inspect import isfunction
 from math import inf
 from typing import Any
 
@@ -8,8 +9,9 @@ from torch import Tensor, nn
 
 from lightning_nndebug.backends import private
 from lightning_nndebug.checks.copies.rules import Kept
-from lightning_nndebug.checks.evaluation.names import better_when, words
+from lightning_nndebug.checks.evaluation.names import words
 from lightning_nndebug.core.cadence import OPENING_STEPS, copy_checks
+from lightning_nndebug.core.events import Evaluation
 from lightning_nndebug.core.fit import Fit
 from lightning_nndebug.core.probe import Probe
 from lightning_nndebug.names import some
@@ -20,6 +22,7 @@ _OF_A_COPY = {
 }  # fmt: skip
 # So that tied embeddings of a source and a target are none.
 _OF_A_NETWORK = {"model", "net", "network", "q", "critic", "actor", "policy"}
+_OF_A_PLACE = {"epoch", "step", "iter", "iteration", "index", "idx", "count", "wait", "since"}
 _MOST_ITEMS = 4096
 
 
@@ -48,20 +51,32 @@ class KeptProbe(Probe):
         if self._cadence.admits(self.run.epochs):
             self._look()
 
+    def end_evaluation(self, evaluation: Evaluation) -> None:
+        self.facts[Kept].validations += evaluation.stage == "validation"
+
+    def finish(self) -> None:
+        self._look()
+
     def _look(self) -> None:
         kept, attributes = self.facts[Kept], dict(_attributes(self.fit))
-        kept.unbeatable = {}
+        kept.unbeaten = {}
         for name, value in attributes.items():
             said = words(name.rpartition(".")[2])
             if type(value) in (int, float) and "best" in said:
-                direction = better_when(name) or ("max" if "score" in said else None)
-                if direction and (
-                    value == inf if direction == "max" else value <= 0 and value in (0, -inf)
-                ):
-                    kept.unbeatable[name] = value
+                if not said & _OF_A_PLACE and value in (0, inf, -inf) and self._is_read(name):
+                    kept.unbeaten[name] = value
             elif said & _OF_A_COPY and (live := self._live(name, said, value, attributes)):
                 kept.aliases[name] = live
         self.facts.touch(Kept)
+
+    def _is_read(self, name: str) -> bool:
+        """Whether a method other than the constructor names it."""
+        prefix, _, attribute = name.rpartition(".")
+        holder = self.fit.attendants().get(prefix, self.fit.model)
+        methods = (
+            m for kind in type(holder).__mro__ for n, m in vars(kind).items() if n != "__init__"
+        )
+        return any(attribute in m.__code__.co_names for m in methods if isfunction(m))
 
     def _live(self, name: str, said: set[str], value: Any, others: dict[str, Any]) -> str | None:
         """The trained weights that this seeming copy is."""

@@ -3,8 +3,7 @@
 from dataclasses import dataclass, field
 from statistics import median
 
-from lightning_nndebug.checks.evaluation.rules import ValidationLosses
-from lightning_nndebug.checks.loss.learning import PLAIN_GAIN
+from lightning_nndebug.checks.loss.learning import PLAIN_GAIN, has_run_its_course
 from lightning_nndebug.core.cadence import OPENING_STEPS
 from lightning_nndebug.core.facts import Fact
 from lightning_nndebug.core.rule import Rung, rule
@@ -16,6 +15,7 @@ _RUNG: Rung = "copies and checkpoints"
 # A target network that is synchronised more rarely than this would have a longer run.
 _STEPS_WITHOUT_A_SYNC = 200
 _STEPS_BEFORE, _STEPS_AFTER, _LOST = 10, 3, 0.5
+_FEWEST_VALIDATIONS = 3
 
 
 @dataclass
@@ -79,13 +79,14 @@ class Kept(Fact):
 
     Attributes:
         aliases: Those named like a copy, each with the trained weights that it is.
-        unbeatable: Best scores that no score can beat.
+        unbeaten: Best scores that still have a starting value.
     """
 
     missing = "the fit was too short"
 
     aliases: dict[str, str] = field(default_factory=dict)
-    unbeatable: dict[str, float] = field(default_factory=dict)
+    unbeaten: dict[str, float] = field(default_factory=dict)
+    validations: int = 0
 
 
 @rule(
@@ -116,26 +117,28 @@ def copy_is_live(run: Run, kept: Kept) -> Finding | None:
 
 
 @rule("best-not-kept", _RUNG, "fact", needs=(Kept,), harms=False)
-def best_not_kept(run: Run, kept: Kept, validation: ValidationLosses) -> Finding | None:
-    """A best score of your own starts where nothing can beat it.
+def best_not_kept(run: Run, kept: Kept) -> Finding | None:
+    """A best score of your own never leaves its starting value.
 
     Evidence:
-        After two validations, an attribute such as ``best_score`` is still infinity, or one such as
-        ``best_loss`` zero or minus infinity, while the validation loss is positive.
+        At the end of a fit with several validations, an attribute such as ``best_acc`` or
+        ``best_loss`` is still zero or infinite, although a method uses it.
 
     Fix:
-        Start a score at minus infinity, and a loss at infinity.
+        Start a score at minus infinity and a loss at infinity. Check the comparison, and the name
+        that the new best is assigned to.
 
     False alarms:
-        An attribute that is not used.
+        A score that really was zero throughout.
     """
-    is_due = len(validation.losses) > 1 and all(loss > 0 for _, loss in validation.losses)
-    for name in run.not_ignored(kept.unbeatable) if is_due else ():
+    is_due = kept.validations >= _FEWEST_VALIDATIONS and has_run_its_course(run)
+    for name in run.not_ignored(kept.unbeaten) if is_due else ():
         return Finding(
             where=name,
-            message=f"After {len(validation.losses)} validations {name} is still "
-            f"{kept.unbeatable[name]}, so no epoch has counted as the best.",
-            fix="Start a score at minus infinity and a loss at infinity, and check the comparison.",
+            message=f"After {kept.validations} validations {name} is still {kept.unbeaten[name]}, "
+            "so it has not told the best epoch from the others.",
+            fix="Check its starting value, the direction of the comparison, and the name that the "
+            "new best is assigned to.",
         )
     return None
 

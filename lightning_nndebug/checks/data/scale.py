@@ -1,7 +1,7 @@
 """Inputs and targets far from unit scale."""
 
 from dataclasses import dataclass, field
-from math import inf
+from math import inf, prod
 from statistics import median
 from typing import Any
 
@@ -27,6 +27,7 @@ _FAINT, _SLIGHT = 0.01, 0.1
 _SHORT_SAMPLE, _SHARE_OF_AN_OFFSET = 0.5, 0.03
 # Outputs that have reached the targets' level do about as well as guessing, however poor the data.
 _FAR_FROM_GUESSING = 2
+_OTHER_UNIT, _FEW = 100, 32  # Two inputs with so many values alike are of one kind.
 
 
 @dataclass
@@ -50,6 +51,7 @@ class Input:
     sample_norm: float = 0.0
     is_renormalised: bool = False
     has_gates: bool = False
+    shape: tuple[int, ...] = ()
 
     def exceeds(self, most: float) -> bool:
         is_large = self.rms > most or self.largest_column > _ROOM_FOR_ONE_COLUMN * most
@@ -129,7 +131,8 @@ def input_scale(
         The data that meets a layer's weights in each of the first batches, alone or joined to
         embeddings, and over all calls of that layer: its root mean square overall and per column,
         and how far samples differ from each other. It is a warning if the loss starts far too high,
-        the run is stuck, or the values saturate a recurrent layer's gates. Otherwise information.
+        the run is stuck, the values saturate a recurrent layer's gates, or a like input is a
+        hundred times smaller. Otherwise information.
 
     Fix:
         Standardise each column, or divide pixels by 255 exactly once.
@@ -152,6 +155,10 @@ def input_scale(
     # Other layers pass a scale on, and may learn all the same.
     if large and seen.has_gates and seen.rms > limits.max_input_scale:
         severity, message = "warning", f"{message} Such values hold this layer's gates at a bound."
+    alike = (other for other in layers if other.shape == seen.shape and prod(seen.shape) > _FEW)
+    for other in (other for other in alike if large and 0 < _OTHER_UNIT * other.rms < seen.rms):
+        severity = "warning"
+        message += f" {other.where} gets inputs of that shape with one of {other.rms:.3g}."
     where = seen.where or None
     return Finding(severity=severity, where=where, message=message, fix=fix, evidence=seen.evidence)
 

@@ -76,8 +76,8 @@ def fixed_randomness(run: Run, feeding: Feeding) -> Finding | None:
     """What is meant to be random is the same each time.
 
     Evidence:
-        A loader that is to shuffle opens three epochs with the same batch. Or a draw from the global
-        generator gives the same values on three steps.
+        A loader that is to shuffle opens three epochs with the same batch. Or a draw from the
+        global generator gives the same values on three steps.
 
     Fix:
         Seed once, before the fit. Let a sampler's seed depend on the epoch.
@@ -93,7 +93,7 @@ def fixed_randomness(run: Run, feeding: Feeding) -> Finding | None:
     if feeding.same_order is None or run.plan.repeats_on_purpose:
         return None
     return Finding(
-        message=f"{feeding.same_order} is to shuffle, and three epochs began with the same samples.",
+        message=f"{feeding.same_order} is to shuffle, and three epochs began alike.",
         fix="Call set_epoch on it, and do not set the same seed before each epoch.",
     )
 

@@ -219,8 +219,8 @@ def latent_ignored(learning: Learning) -> Finding | None:
         return None
     averaged = " The error is a mean over all features." if objective.terms == 1 else ""
     return Finding(
-        message=f"The reconstructions are no better than the average sample: {loss}. So the "
-        f"decoder ignores the sampled latent, as it does when the KL term weighs too much.{averaged}",
+        message=f"The reconstructions are no better than the average sample: {loss}. The decoder "
+        f"ignores the latent, as it does when the KL term weighs too much.{averaged}",
         fix="Sum the error over each sample's features, or lower the KL term's weight.",
         evidence=dict(loss.evidence),
     )

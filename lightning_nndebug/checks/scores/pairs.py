@@ -47,7 +47,7 @@ def fits(layout: Layout, output: Tensor, target: Tensor) -> bool:
     return _without_ones(tuple(shape)) == _without_ones(tuple(target.shape))
 
 
-def _is_binary(target: Tensor) -> bool:
+def is_binary(target: Tensor) -> bool:
     return bool(((target == 0) | (target == 1)).all())
 
 
@@ -59,7 +59,7 @@ def only_layout(output: Tensor, batch: dict[str, Tensor]) -> tuple[str, Layout] 
             if fits(Layout("classes", axis), output, target) and output.shape[axis] <= MOST_CLASSES:
                 is_class = (target >= 0) & (target < output.shape[axis])
                 found += [(name, Layout("classes", axis))] * bool(is_class.float().mean() > 1 / 2)
-        if fits(Layout("yes or no"), output, target) and _is_binary(target):
+        if fits(Layout("yes or no"), output, target) and is_binary(target):
             found.append((name, Layout("yes or no")))
         elif fits(Layout("numbers"), output, target) and target.is_floating_point():
             found.append((name, Layout("numbers")))
@@ -77,7 +77,7 @@ def _layout_of(criterion: Criterion) -> Layout | None:
     elif not criterion.is_elementwise:
         return None
     else:
-        is_yes_or_no = criterion.classes and _is_binary(criterion.target)
+        is_yes_or_no = criterion.classes and is_binary(criterion.target)
         layout = Layout("yes or no" if is_yes_or_no else "numbers")
     is_plain = not (criterion.prediction.is_meta or criterion.target.is_meta)
     is_whole = is_plain and criterion.target.ndim and criterion.target.numel()
@@ -100,13 +100,14 @@ class Source:
     Attributes:
         criterion: The name of that loss function.
         is_sure: Whether there is one, and no other layer's output has that shape.
+        is_partial: Whether its targets are only some of the batch's.
         is_read_plainly: Whether the step calls ``item`` on its very result, a plain mean.
     """
 
     def __init__(self) -> None:
         self.layout: Layout | None = None
         self.criterion: str | None = None
-        self.is_sure = self.is_read_plainly = False
+        self.is_sure = self.is_read_plainly = self.is_partial = False
         self._module: tuple[str, str] | None = None
         self._call: tuple[int, bool] | None = None
         self.begin(None)
@@ -180,6 +181,7 @@ class Source:
             pair = self._pair = _pair_of(criterion)
             self.layout, self.criterion = layout, criterion.name
             self.is_sure = len(self._criteria) == 1 and self._shapes[pair.output.numel()] <= 1
+            self.is_partial = all(t.numel() != pair.target.numel() for t in self._batch.values())
             same = (n for n, t in self._batch.items() if t.shape == pair.target.shape)
             target = next(
                 (n for n in same if self._batch[n].to(pair.target).equal(pair.target)), ""

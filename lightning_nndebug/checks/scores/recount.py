@@ -97,6 +97,7 @@ class Recount:
     Attributes:
         is_dense: Whether a row has many targets, as a mask has.
         is_sure: Whether the loss function got these outputs, and the model makes no others.
+        is_partial: Whether the step has other targets too, which it may score.
         is_read_plainly: Whether Python took that function's plain mean, and no other loss.
         own: The sums of this rank alone, if there are others.
         earlier: Those of all evaluations before this one, with and without the sanity check.
@@ -107,6 +108,7 @@ class Recount:
     sums: Sums
     is_dense: bool = False
     is_sure: bool = False
+    is_partial: bool = False
     is_read_plainly: bool = False
     own: Sums | None = None
     earlier: list[Sums] = field(default_factory=list)

@@ -108,7 +108,7 @@ def _explained(
 def _is_settled(kind: str, recount: Recount) -> bool:
     """Whether the outputs that we hold leave no room for another reading of this score."""
     sums, accuracy = recount.sums, recount.reading("accuracy")
-    if kind not in _SHARES or accuracy is None or not recount.ranked:
+    if kind not in _SHARES or accuracy is None or recount.is_partial or not recount.ranked:
         return False
     if sums.is_multilabel and kind in OF_COUNTS:
         return False  # It may be taken row by row, or at a threshold for each label.

@@ -105,6 +105,7 @@ class ScoreProbe(Probe):
         tally, source = loader.tally, loader.source
         assert tally is not None
         recount.is_dense, recount.is_sure = tally.is_dense, source.is_sure
+        recount.is_partial = source.is_partial
         recount.is_read_plainly = source.is_read_plainly
         recount.loss_kind = _SCORE_OF_A_LOSS.get(source.criterion or "", "loss")
         trained = getattr(self.fit.loader(), "dataset", None)

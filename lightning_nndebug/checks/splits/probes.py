@@ -32,7 +32,13 @@ def _note(forward: ForwardPass, spreads: dict[str, list[Spread]]) -> None:
         values = _sample(entry.values)
         if len(values) > 1 and values.isfinite().all():
             moments = *values.aminmax(), values.mean(), values.std()
-            spreads.setdefault(where, []).append(Spread(*map(float, moments)))
+            images = entry.values
+            is_colour = entry.channels_first and images.ndim == 4 and images.shape[1] == 3
+            colours = (
+                [_sample(each).mean().item() for each in images.unbind(1)] if is_colour else []
+            )
+            spread = Spread(*map(float, moments))._replace(colours=colours)
+            spreads.setdefault(where, []).append(spread)
 
 
 class SplitProbe(Probe):

@@ -1,5 +1,6 @@
 """Validation data on another scale or that changes, and a validation that does not."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from math import hypot
 from typing import NamedTuple
@@ -17,6 +18,7 @@ from lightning_nndebug.finding import Finding
 _OTHER_UNIT = 30
 # Standardised values go this far under zero, and are spread this much wider than in 0 to 1.
 _BELOW_ZERO, _WIDER = -0.3, 1.8
+_TINT = 0.2  # Red less blue, in stds.
 _WORSE = 1.25  # The validation loss over the training loss.
 _EQUAL_VALIDATIONS = 3
 # Factors on a std. Another domain's images stay within the first, and one batch within the second.
@@ -26,12 +28,13 @@ _LEAST_SHARED, _FEWEST_SHARED = 0.1, 5
 
 
 class Spread(NamedTuple):
-    """Of the data that one layer received."""
+    """Of the data that one layer received. ``colours`` are an image's three means."""
 
     low: float
     high: float
     mean: float
     std: float
+    colours: Sequence[float] = ()
 
     @property
     def size(self) -> float:
@@ -42,7 +45,9 @@ class Spread(NamedTuple):
         return is_unit and other.low < _BELOW_ZERO and other.std > _WIDER * self.std
 
     def __str__(self) -> str:
-        return f"a mean of {self.mean:.2g} and a std of {self.std:.2g}"
+        means = ", ".join(f"{mean:.2g}" for mean in self.colours)
+        means = f"channel means of {means}" if means else f"a mean of {self.mean:.2g}"
+        return f"{means} and a std of {self.std:.2g}"
 
 
 @dataclass
@@ -94,10 +99,25 @@ class Revisits(Fact):
     factor: float | None = None
 
 
+def _look_different(one: Spread, other: Spread) -> bool:
+    """For colour images, whose splits are alike: another contrast, or red and blue exchanged."""
+    if not (one.colours and other.colours):
+        return False
+    (red, _, blue), (other_red, _, other_blue) = one.colours, other.colours
+    tints = (red - blue) / (one.std or 1), (other_blue - other_red) / (other.std or 1)
+    is_exchanged = min(tints) > _TINT or max(tints) < -_TINT
+    return is_exchanged or max(one.std, other.std) > _WIDER * min(one.std, other.std)
+
+
 def _differ(one: Spread, other: Spread) -> bool:
     sizes = sorted([one.size, other.size])
     is_other_unit = 0 < _OTHER_UNIT * sizes[0] < sizes[1]
-    return is_other_unit or one.is_unit_range_beside(other) or other.is_unit_range_beside(one)
+    return (
+        is_other_unit
+        or _look_different(one, other)
+        or one.is_unit_range_beside(other)
+        or other.is_unit_range_beside(one)
+    )
 
 
 @rule(
@@ -112,7 +132,8 @@ def validation_scale(
     Evidence:
         At a first layer, each of a few validation batches is 30 times larger or smaller than each
         of the first training batches. Or one split lies within 0 to 1, and the other looks
-        standardised. It is a warning once the validation loss is a quarter over the training loss.
+        standardised. Or colour images have twice the contrast, or red and blue exchanged. It is a
+        warning once the validation loss is a quarter over the training loss.
 
     Fix:
         Give both splits the same normalisation.

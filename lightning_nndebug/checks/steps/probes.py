@@ -31,6 +31,7 @@ _READERS: dict[str, Callable[[Step], Iterator[Finding]]] = {
     rules.rows_mispaired.id: rows.rows_mispaired,
     loss_broadcast.id: rows.all_pairs,
     rules.evaluation_writes.id: state.evaluation_writes,
+    rules.loss_inverted.id: terms.loss_inverted,
     rules.narrow_type.id: ranges.narrow_type,
 }
 _IN_EVALUATION = [rule.id for rule in rules.STEP_RULES if rule.works == "without training"]
@@ -43,7 +44,8 @@ class SlipProbe(ReplayingProbe):
 
     def __init__(self, fit: Fit) -> None:
         super().__init__(fit)
-        self._stages = {"sanity_check"}
+        self._stages, self._compared = {"sanity_check"}, {"sanity_check"}
+        self._weights: dict[str, str | None] = {}
 
     def _wish(self) -> Interest | None:
         if reason := self.fit.cannot_replay():
@@ -57,6 +59,18 @@ class SlipProbe(ReplayingProbe):
         is_new = batch.stage not in self._stages
         self._stages.add(batch.stage)
         return self._wish() if is_new else None
+
+    def begin_evaluation_batch(self, batch: EvaluationBatch) -> None:
+        # The first batch may mask or normalise a weight, which the next finds done.
+        is_due = batch.index == 1 and batch.stage not in self._compared
+        self._weights = state.hashed_weights(self.fit) if is_due else {}
+
+    def end_evaluation_batch(self, batch: EvaluationBatch) -> None:
+        if self._weights:
+            self._compared.add(batch.stage)
+            for finding in state.trained_in_evaluation(self.fit, self._weights):
+                self.facts[Slips].found.setdefault(rules.evaluation_writes.id, finding)
+                self.facts.touch(Slips)
 
     def use(self, recording: Recording, update: Update) -> None:
         if recording.failure is None:

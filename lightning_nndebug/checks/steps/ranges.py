@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_nndebug.backends.batch import thin
-from lightning_nndebug.checks.steps.step import BINARY, CLASSIFYING, MOVING, Step
+from lightning_nndebug.checks.steps.step import BINARY, CLASSIFYING, MOVING, Step, summands
 from lightning_nndebug.finding import Finding
 from lightning_nndebug.recording.excerpt import values_of
 from lightning_nndebug.recording.flow import Node, ancestors
@@ -86,6 +86,12 @@ def wrong_distribution(step: Step) -> Iterator[Finding]:
             )
         elif target.name == ("softmax" if takes_logs else "log_softmax"):
             what, fix = f"a {target.name} as its target", f"Pass log_target={not takes_logs}."
+        elif node.argument(4, "reduction") == "mean" and len(summands(step.flow.ends[0])) > 1:
+            classes = (node.inputs[0].shape or (1,))[-1]
+            message = f"kl_div ({{line}}) averages over the {classes} classes too, so it counts "
+            message += "that many times less beside the other terms."
+            yield step.finding(node, message, 'Pass reduction="batchmean".')
+            continue
         else:
             continue
         yield step.finding(node, f"kl_div ({{line}}) gets {what}, so it is no divergence.", fix)

@@ -97,11 +97,10 @@ def all_pairs(step: Step) -> Iterator[Finding]:
         rows = node.shape[0] if node.shape else 0
         sides = {given.shape: given for given in node.inputs if given.batch}
         column, flat = sides.get(torch.Size((rows, 1))), sides.get(torch.Size((rows,)))
-        is_weighed = node.is_weighted and rows == row_count(step.recording.inputs())
-        if rows > 1 and is_weighed and column and flat and _is_a_column_by_chance(column):
+        if rows > 1 and node.is_weighted and column and flat and _is_a_column_by_chance(column):
             yield Finding(
                 message=f"Tensors of shapes ({rows}, 1) and ({rows},) meet in {node.name} "
-                f"({node.line}) and broadcast to ({rows}, {rows}), so each sample meets every other.",
+                f"({node.line}) and broadcast to ({rows}, {rows}), so each row meets every other.",
                 fix="Give both the same shape, with squeeze or unsqueeze.",
                 evidence={"line": node.line},
             )

@@ -193,13 +193,14 @@ def wrong_distribution(slips: Slips) -> Finding | None:
 
     Evidence:
         ``kl_div`` gets a layer's raw output, or a target that does not agree with ``log_target``.
-        Or ``log_softmax`` ran over an axis of another size than the loss's classes.
+        Or ``log_softmax`` ran over an axis of another size than the loss's classes. Or ``kl_div``
+        averages over the classes too, beside another term.
 
     Fix:
-        Give it ``log_softmax`` over the classes.
+        Give it ``log_softmax`` over the classes, and ``reduction="batchmean"``.
 
     False alarms:
-        None known.
+        A weight that was tuned for the mean over the classes.
     """
     return slips.found.get("wrong-distribution")
 
@@ -253,8 +254,8 @@ def evaluation_writes(slips: Slips) -> Finding | None:
     """An evaluation changes the model with its own data.
 
     Evidence:
-        Its first step writes values from the batch into a weight, or into a buffer that is saved
-        and that the output depends on, such as a codebook or a normaliser's mean.
+        A step leaves a weight changed. Or it writes values from the batch into a buffer that is
+        saved and that the output depends on, such as a codebook or a normaliser's mean.
 
     Fix:
         Update it only ``if self.training``.
@@ -265,9 +266,29 @@ def evaluation_writes(slips: Slips) -> Finding | None:
     return slips.found.get("evaluation-writes")
 
 
+@rule(
+    "loss-inverted", "loss", "experiment", needs=(Slips,),
+    explains=(*_OUTCOMES, "score-stuck", "saturated-units"),
+)  # fmt: skip
+def loss_inverted(slips: Slips) -> Finding | None:
+    """A hand-written loss is lower for wrong predictions than for right ones.
+
+    Evidence:
+        The first step is replayed from the model's output on, once with perfect predictions and
+        once with wrong ones.
+
+    Fix:
+        Check the sign.
+
+    False alarms:
+        Unlearning, and an attack. A loss that also takes rewards or weights is not judged.
+    """
+    return slips.found.get("loss-inverted")
+
+
 IN_THE_LOSS = (
     same_operands, target_overwritten, output_range, wrong_distribution, term_without_gradient,
-    target_gradient, weights_after_mean, rows_mispaired,
+    target_gradient, weights_after_mean, rows_mispaired, loss_inverted,
 )  # fmt: skip
 IN_THE_MODEL = softmax_axis, reshape_for_transpose, unused_result, narrow_type
 STEP_RULES = *IN_THE_LOSS, *IN_THE_MODEL, evaluation_writes

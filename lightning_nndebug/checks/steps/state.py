@@ -2,11 +2,17 @@
 
 from collections.abc import Iterator
 
+from torch import nn
 from torchmetrics import Metric
 
+from lightning_nndebug.backends.batch import fingerprint, thin
 from lightning_nndebug.backends.private import BatchNorm, own_buffers, own_parameters, unsaved
 from lightning_nndebug.checks.steps.step import Step
+from lightning_nndebug.core.fit import Fit
 from lightning_nndebug.finding import Finding
+from lightning_nndebug.names import owner, place, some, spread_evenly
+
+_MOST_HASHED = 64
 
 
 def _saved_tensors(step: Step) -> dict[int, str]:
@@ -35,3 +41,25 @@ def evaluation_writes(step: Step) -> Iterator[Finding]:
                     "the data that scores it.",
                     "Update it only if self.training.",
                 )
+
+
+def hashed_weights(fit: Fit) -> dict[str, str | None]:
+    """Of some that can be trained. A lookup may rescale the rows of its table."""
+    names = [
+        name
+        for name, p in fit.parameters.items()
+        if type(p) is nn.Parameter and p.requires_grad and not fit.backend.is_sharded(p)
+        if getattr(fit.modules.get(owner(name)), "max_norm", None) is None
+    ]
+    chosen = spread_evenly(names, _MOST_HASHED)
+    return {name: fingerprint(thin(fit.parameters[name].detach(), _MOST_HASHED)) for name in chosen}
+
+
+def trained_in_evaluation(fit: Fit, before: dict[str, str | None]) -> Iterator[Finding]:
+    if names := [n for n, now in hashed_weights(fit).items() if before.get(n, now) != now]:
+        yield Finding(
+            where=place(names),
+            message=f"An evaluation step changes {some(names)}, so the model learns from the data "
+            "that scores it.",
+            fix="Adapt a copy of the weights, or put them back after each step.",
+        )

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from functools import partial
 from itertools import combinations
 
+import torch
+
 from lightning_nndebug.checks.steps.step import (
     BINARY,
     CLASSIFYING,
@@ -13,7 +15,9 @@ from lightning_nndebug.checks.steps.step import (
     Step,
     summands,
 )
+from lightning_nndebug.checks.steps.task import bypasses, task_of
 from lightning_nndebug.finding import Finding
+from lightning_nndebug.recording.excerpt import values_of
 from lightning_nndebug.recording.flow import COPYING, Node, ancestors, are_same
 from lightning_nndebug.recording.layers import WEIGHING
 
@@ -23,6 +27,7 @@ _COMPARING = (
     "kl_div",
 )  # fmt: skip
 _MOST_TERMS = 32
+_CLEARLY = 0.1
 _AS_A_DISTRIBUTION = {"softmax", "log_softmax", "log"}
 _CHOOSING = {"argmax", "argmin", "round", "gt", "ge", "lt", "le", "eq", "ne", "max"}
 
@@ -208,3 +213,25 @@ def target_overwritten(step: Step) -> Iterator[Finding]:
                 f"the loss ({node.line}).",
                 "Clone the target before changing the input.",
             )
+
+
+def loss_inverted(step: Step) -> Iterator[Finding]:
+    """torch's own loss functions are right, and a wrong sign before one shows in the curve."""
+    flow = step.flow
+    if len(flow.ends) != 1 or flow.named(*CLASSIFYING, *BINARY) or step.differences:
+        return
+    (end,), task = flow.ends, task_of(step)
+    if task is None or task.layout.kind == "numbers" or end.size != 1 or bypasses(end, task.cut):
+        return
+    # A further tensor, such as a reward, may well turn the sign.
+    if end.batch != task.cut.batch | task.batch or end.is_noisy:
+        return
+    trials = ({task.cut: task.predictions(torch.tensor([is_wrong]))} for is_wrong in (False, True))
+    right, wrong = (values_of(step.recording, [end], each)[0].item() for each in trials)
+    if right > wrong + _CLEARLY * abs(wrong):
+        yield step.finding(
+            end,
+            f"The loss ({{line}}) is {right:.3g} for perfect predictions and {wrong:.3g} for wrong "
+            "ones, so training makes them wrong.",
+            "Check its sign. An overlap such as Dice is to be subtracted from 1.",
+        )

@@ -1,0 +1,1 @@
+"""Which parameters weight decay applies to."""
