@@ -1,11 +1,9 @@
 """What the user's code does with the value of one of its expressions."""
 
 import dis
-from typing import Literal
+from typing import NamedTuple
 
 from lightning_nndebug.backends.source import Site
-
-_PART_OF_A_CALL = {"CALL", "CACHE", "EXTENDED_ARG"}
 
 
 def _names(step: dis.Instruction) -> tuple[str, ...]:
@@ -31,23 +29,32 @@ def _is_read(name: str, later: list[dis.Instruction], every: list[dis.Instructio
     return False
 
 
-def fate(site: Site) -> Literal["dropped", "never read"] | None:
-    """Whether the expression is a statement by itself, or goes into a variable that is dead."""
+class Fate(NamedTuple):
+    """What becomes of an expression's value.
+
+    Attributes:
+        is_dropped: Whether the expression is a statement by itself.
+        variable: The local one that takes it, unless its name says that it is not needed.
+        is_dead: Whether that is never read.
+    """
+
+    is_dropped: bool = False
+    variable: str | None = None
+    is_dead: bool = False
+
+
+def fate(site: Site) -> Fate:
     steps = list(dis.get_instructions(site.code))
     later = [step for step in steps if step.offset > site.offset]
     # Python 3.11 may make a call from the instruction before it.
     if steps[len(steps) - len(later) - 1].opname == "PRECALL":
         later = later[1:]
-    if not later or later[0].opname in _PART_OF_A_CALL:
-        return None
-    if later[0].opname == "POP_TOP":
-        return "dropped"
-    if later[0].opname not in ("STORE_FAST", "STORE_FAST_LOAD_FAST"):
-        return None
+    if not later or later[0].opname not in ("STORE_FAST", "STORE_FAST_LOAD_FAST"):
+        return Fate(is_dropped=bool(later) and later[0].opname == "POP_TOP")
     name = _names(later[0])[0]
     if name.startswith("_") or {"locals", "vars"}.intersection(site.code.co_names):
-        return None
-    return None if _loads(later[0], name) or _is_read(name, later[1:], steps) else "never read"
+        return Fate()
+    return Fate(False, name, not (_loads(later[0], name) or _is_read(name, later[1:], steps)))
 
 
 def is_installed(site: Site) -> bool:

@@ -85,7 +85,9 @@ def clipping_limit() -> float | None:
         if is_users:
             break
         if frame.f_code.co_name in ("clip_grad_norm_", "clip_grad_value_"):
-            return float(frame.f_locals.get("max_norm", frame.f_locals.get("clip_value")))
+            return float(
+                frame.f_locals["max_norm" if "norm" in frame.f_code.co_name else "clip_value"]
+            )
     return None
 
 

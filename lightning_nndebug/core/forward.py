@@ -97,12 +97,24 @@ class ForwardPass:
         self._listeners = [(p, i) for p, i in interests if i.functions or i.every_function]
         self.recorder: Recorder | None = None
         self.custom_functions: CustomFunctions | None = None
-        if any(interest.recording for _, interest in interests):
-            self.recorder = Recorder(names.root, tensors(batch), self._drop_recording)
-            self.custom_functions = CustomFunctions(self.recorder, self._sees_calls)
+        self._batch = tensors(batch) if self.recorders else []
+        if self.recorders:
+            self._begin_recording()
         needs_mode = self._listeners or self._traces or self.recorder
         self._mode = _Functions(self) if needs_mode else None
         self._mode_position: int | None = None
+
+    def _begin_recording(self) -> None:
+        self.recorder = Recorder(self.names.root, self._batch, self._drop_recording)
+        self.custom_functions = CustomFunctions(self.recorder, self._sees_calls)
+
+    def record_again(self) -> None:
+        """After an update, for the probes that asked for that."""
+        self._interests = [(p, i._replace(recording=i.every_update)) for p, i in self._interests]
+        if self.recorders and self.recorder is None and not self.stack:
+            self._hooks.close()
+            self._begin_recording()
+            self._add_hooks()
 
     @property
     def where(self) -> str | None:
@@ -173,6 +185,7 @@ class ForwardPass:
         self._exit.close()
         # These point back here, and a cycle would keep the logits until a garbage collection.
         self._mode = self.recorder = self.custom_functions = None
+        self._batch = []
 
     def end_recording(self) -> Recording | None:
         """The recording so far, if one is being made. Later calls are left out of it."""

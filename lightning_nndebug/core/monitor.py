@@ -181,7 +181,7 @@ class Monitor:
         self.updates.conclude(index)
         self.updated.add(index)
         if self.sampler.forward is not None:
-            self.sampler.forward.paused = False
+            self.sampler.resume()
 
     def undo(self, ends_batch: bool = False, checks_loss: bool = False) -> None:
         """Put back what a bad batch has done to the buffers, where no backward can need them.

@@ -28,6 +28,7 @@ class Interest(NamedTuple):
         every_function: Whether it is wanted for all.
         lineage: Whether ``ForwardPass.lineage`` is wanted.
         recording: Whether ``on_recording`` is wanted.
+        every_update: Whether also for what the step does after an update, up to the next.
     """
 
     modules: Collection[str] | None = ()
@@ -35,6 +36,7 @@ class Interest(NamedTuple):
     every_function: bool = False
     lineage: bool = False
     recording: bool = False
+    every_update: bool = False
 
 
 class Probe(Stateful):

@@ -156,6 +156,16 @@ class Sampler(Listeners[Probe]):
         self.forward.paused = True
         self._end_recording(self.forward)
 
+    def resume(self) -> None:
+        """After that step. An optimizer that has not had its turn gets a recording of its own."""
+        if (forward := self.forward) is None:
+            return
+        if self.pending and forward.recorder is None:
+            self._let_recording_go()
+            forward.record_again()
+            self._recorded_functions = forward.custom_functions
+        forward.paused = False
+
     def _end_recording(self, forward: ForwardPass) -> None:
         if (recording := forward.end_recording()) is not None:
             self.among(forward.recorders, Probe.on_recording, recording)

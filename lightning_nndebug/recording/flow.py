@@ -123,6 +123,7 @@ class Flow:
     Attributes:
         nodes: In the order in which they were made.
         ends: The losses, or what an evaluation logged.
+        latest: What each slot holds in the end.
         outputs: What each module returned last.
         reads: The values that Python got as numbers, by those.
     """
@@ -131,7 +132,7 @@ class Flow:
         self.nodes: list[Node] = []
         self.outputs: dict[nn.Module, Node] = {}
         self.reads: dict[float, Node] = {}
-        self._current: dict[Slot, Node] = {}
+        self.latest: dict[Slot, Node] = {}
         for slot, leaf in recording.leaves.items():
             self._add_leaf(slot, leaf, recording.batch)
         running: list[nn.Module | None] = [None]
@@ -150,18 +151,25 @@ class Flow:
         self.ends = self._known(slot for slot, _ in recording.losses)
 
     def _known(self, slots: Iterable[Slot | None]) -> list[Node]:
-        return [self._current[slot] for slot in slots if slot is not None and slot in self._current]
+        return [self.latest[slot] for slot in slots if slot is not None and slot in self.latest]
 
     def _add_leaf(self, slot: Slot, leaf: Leaf, batch: list[Slot]) -> None:
         node = Node("", slot, shape_of(leaf.value), leaf.value.dtype, leaf.requires_grad, leaf=leaf)
         node.batch = frozenset(n for n, own in enumerate(batch) if own == slot)
         node.is_weighted = isinstance(leaf.source, nn.Parameter)
+        if leaf.source.grad_fn is not None and not node.batch:  # Made before an earlier update.
+            node.is_weighted, node.batch = True, frozenset({-1})
         node.is_trained = node.is_weighted and leaf.requires_grad
         self._add(node, [])
 
     def _leave(self, event: Leave, position: int, recording: Recording) -> None:
         for output in self._known([event.output]):
-            if output.leaf and output.slot in recording.constants and event.inputs:
+            if (
+                output.leaf
+                and output.slot in recording.constants
+                and event.inputs
+                and not output.batch
+            ):
                 # A fused or compiled layer, whose calls were not seen.
                 output = Node("hidden", output.slot, output.shape, output.dtype, False, position)
                 output.is_weighted = True
@@ -176,7 +184,7 @@ class Flow:
             node.is_trained |= given.is_trained
             node.is_noisy |= given.is_noisy
         self.nodes.append(node)
-        self._current[node.slot] = node
+        self.latest[node.slot] = node
 
     def _add_call(self, call: Call, position: int, module: nn.Module | None) -> None:
         name, inputs = _usual_name(call.name), self._known(effects.valued(call.name, call.operands))

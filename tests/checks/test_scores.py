@@ -14,7 +14,8 @@ from torchmetrics.classification import MulticlassAccuracy
 
 import lightning_nndebug as nnd
 from lightning_nndebug.checks.scores import tally
-from lightning_nndebug.checks.scores.tally import Layout, Tally
+from lightning_nndebug.checks.scores.tally import Tally
+from lightning_nndebug.core.layouts import Layout
 from tests.support import Classifier, alarms, blobs, fit, loader, make_trainer, mlp, rules
 
 REFERENCES = {

@@ -29,7 +29,7 @@ def _correlations(images: Tensor, masks: Tensor) -> Tensor:
 
 
 def _shrunk(values: Tensor) -> Tensor:
-    size = [min(side, _SIDE) for side in values.shape[-2:]]
+    size = min(values.shape[-2], _SIDE), min(values.shape[-1], _SIDE)
     return F.adaptive_avg_pool2d(values[:_ROWS_OF_A_BATCH].float().cpu(), size)
 
 

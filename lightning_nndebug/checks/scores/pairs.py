@@ -1,7 +1,7 @@
 """Finds an evaluation step's predictions and their targets."""
 
 from collections import Counter
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 from weakref import ref
 
 from torch import Tensor, nn
@@ -11,18 +11,17 @@ from lightning_nndebug.backends.batch import first_float, named_tensors
 from lightning_nndebug.backends.values import whole_values
 from lightning_nndebug.core.criteria import CRITERIA, Criterion, read_criterion
 from lightning_nndebug.core.forward import ForwardPass
+from lightning_nndebug.core.layouts import (
+    MOST_CLASSES,
+    Layout,
+    fits,
+    is_binary,
+    only_layout,
+    without_ones,
+)
 from lightning_nndebug.core.lineage import operands
 from lightning_nndebug.core.model import has_matrix
 from lightning_nndebug.core.probe import Interest
-
-MOST_CLASSES = 1024
-
-
-class Layout(NamedTuple):
-    """How an output meets its target. ``axis`` is that of the classes."""
-
-    kind: Literal["classes", "yes or no", "numbers"]
-    axis: int = 1
 
 
 class Pair(NamedTuple):
@@ -31,39 +30,6 @@ class Pair(NamedTuple):
     output: Tensor
     target: Tensor
     loss: Tensor | None = None
-
-
-def _without_ones(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return (*shape[:1], *(size for size in shape[1:] if size != 1))
-
-
-def fits(layout: Layout, output: Tensor, target: Tensor) -> bool:
-    shape = list(output.shape)
-    if layout.kind == "classes":
-        if len(shape) <= layout.axis or target.is_floating_point() or shape.pop(layout.axis) < 2:
-            return False
-    elif layout.kind == "yes or no" and len(shape) > 1 and shape[1] > MOST_CLASSES:
-        return False
-    return _without_ones(tuple(shape)) == _without_ones(tuple(target.shape))
-
-
-def is_binary(target: Tensor) -> bool:
-    return bool(((target == 0) | (target == 1)).all())
-
-
-def only_layout(output: Tensor, batch: dict[str, Tensor]) -> tuple[str, Layout] | None:
-    """None unless exactly one tensor of the batch can be this output's target, in one way."""
-    found = []
-    for name, target in batch.items():
-        for axis in {1, output.ndim - 1} - {0}:
-            if fits(Layout("classes", axis), output, target) and output.shape[axis] <= MOST_CLASSES:
-                is_class = (target >= 0) & (target < output.shape[axis])
-                found += [(name, Layout("classes", axis))] * bool(is_class.float().mean() > 1 / 2)
-        if fits(Layout("yes or no"), output, target) and is_binary(target):
-            found.append((name, Layout("yes or no")))
-        elif fits(Layout("numbers"), output, target) and target.is_floating_point():
-            found.append((name, Layout("numbers")))
-    return found[0] if len(found) == 1 else None
 
 
 def plain_tensors(data: Any) -> dict[str, Tensor]:
@@ -169,7 +135,7 @@ class Source:
         """The outermost module that returned these very values."""
         for name, weak in reversed(self._outputs.items()):
             if (made := weak()) is not None and made.is_contiguous() and output.is_contiguous():
-                is_alike = _without_ones(made.shape) == _without_ones(output.shape)
+                is_alike = without_ones(made.shape) == without_ones(output.shape)
                 if is_alike and type(made) is Tensor and made.data_ptr() == output.data_ptr():
                     return name
         return None

@@ -11,7 +11,10 @@ from lightning_nndebug.checks.scores.conventions import OF_COUNTS, scores, two_c
 from lightning_nndebug.checks.scores.recount import BATCH_MEAN, HARD, LAST_BATCH, Reading
 from lightning_nndebug.recording.patches import muted_warnings
 
-_AREAS = {"AUROC": binary_auroc, "average precision": binary_average_precision}
+_AREAS: dict[str, Callable[..., Tensor]] = {
+    "AUROC": binary_auroc,
+    "average precision": binary_average_precision,
+}
 _TOP_K = 2, 3, 5, 10
 _CUTS = torch.linspace(0.02, 0.98, 49)
 _MOST_LABELS, _MOST_BATCHES = 128, 256
@@ -49,8 +52,9 @@ def ranked(
     kinds: Collection[str], kept: list[tuple[Tensor, Tensor, list[int]]], has_classes: bool
 ) -> dict[str, Reading]:
     """The readings of these kinds. For one that counts answers, only its further fair values."""
-    output, target = (torch.cat([part[side] for part in kept]) for side in (0, 1))
-    sizes, found = [size for *_, each in kept for size in each], {}
+    outputs, targets, parts = zip(*kept, strict=True)
+    output, target, sizes = torch.cat(outputs), torch.cat(targets), [n for p in parts for n in p]
+    found: dict[str, Reading] = {}
     width = output.shape[1]
     if not output.isfinite().all() or (has_classes and (target.min() < 0 or target.max() >= width)):
         return found

@@ -1,7 +1,7 @@
 """What is kept of an evaluation, and each score as it should be and as slips would make it."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,7 +19,7 @@ SWAP, FLATTENED, DIVISOR, OWN_RANK, HARD = "swap", "flattened", "divisor", "own 
 _MISTAKEN_FOR = {"RMSE": "MSE", "MSE": "RMSE", "MAE": "MSE", "IoU": "Dice", "Dice": "IoU"}
 
 
-def _added(one: dict, other: dict) -> dict:  # type: ignore[type-arg]
+def _added(one: dict[Any, Any], other: dict[Any, Any]) -> dict[Any, Any]:
     return {key: one.get(key, 0) + other.get(key, 0) for key in one | other}
 
 

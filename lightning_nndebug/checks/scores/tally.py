@@ -7,8 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_nndebug.checks.scores.conventions import two_classes
-from lightning_nndebug.checks.scores.pairs import MOST_CLASSES, Layout, Pair
+from lightning_nndebug.checks.scores.pairs import Pair
 from lightning_nndebug.checks.scores.recount import Sums
+from lightning_nndebug.core.layouts import MOST_CLASSES, Layout
 
 # Small batches are reduced together, which spares calls and waits for a device.
 _MOST_PENDING_VALUES, _MOST_PENDING_BATCHES = 2**18, 256
@@ -31,8 +32,8 @@ def _table(hits: Tensor, yes: Tensor, true: Tensor, total: Tensor) -> Tensor:
 
 def _yes_or_no(said: Tensor, truth: Tensor, sizes: list[int]) -> Tensor:
     """For a table with a column for each label."""
-    sums = (_by_batch(side, sizes) for side in (said & truth, said, truth))
-    return _table(*sums, total=torch.tensor(sizes)[:, None])
+    hits, yes, true = (_by_batch(side, sizes) for side in (said & truth, said, truth))
+    return _table(hits, yes, true, torch.tensor(sizes)[:, None])
 
 
 def _of_numbers(output: Tensor, target: Tensor, sizes: list[int]) -> dict[str, Tensor]:
@@ -60,9 +61,11 @@ def _of_answers(output: Tensor, target: Tensor, sizes: list[int]) -> dict[str, T
 
 
 class Tally:
-    """Attributes:
-    kept: Outputs, targets and batch sizes, while there is one answer or class for each row and
-        they take little memory.
+    """Takes the batches one by one.
+
+    Attributes:
+        kept: Outputs, targets and batch sizes, while there is one answer or class for each row and
+            they take little memory.
     """
 
     def __init__(self, layout: Layout) -> None:

@@ -31,14 +31,13 @@ def _note(forward: ForwardPass, spreads: dict[str, list[Spread]]) -> None:
     for where, entry in firsts.items():
         values = _sample(entry.values)
         if len(values) > 1 and values.isfinite().all():
-            moments = *values.aminmax(), values.mean(), values.std()
+            low, high, mean, std = map(float, (*values.aminmax(), values.mean(), values.std()))
             images = entry.values
             is_colour = entry.channels_first and images.ndim == 4 and images.shape[1] == 3
             colours = (
                 [_sample(each).mean().item() for each in images.unbind(1)] if is_colour else []
             )
-            spread = Spread(*map(float, moments))._replace(colours=colours)
-            spreads.setdefault(where, []).append(spread)
+            spreads.setdefault(where, []).append(Spread(low, high, mean, std, colours))
 
 
 class SplitProbe(Probe):

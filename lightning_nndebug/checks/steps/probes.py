@@ -6,7 +6,6 @@ from contextlib import suppress
 import torch
 
 from lightning_nndebug.backends import private
-from lightning_nndebug.checks.loss.rules import loss_broadcast
 from lightning_nndebug.checks.steps import axes, ranges, rows, rules, state, terms, unused
 from lightning_nndebug.checks.steps.rules import Slips
 from lightning_nndebug.checks.steps.step import Step
@@ -29,13 +28,13 @@ _READERS: dict[str, Callable[[Step], Iterator[Finding]]] = {
     rules.output_range.id: ranges.output_range,
     rules.wrong_distribution.id: ranges.wrong_distribution,
     rules.rows_mispaired.id: rows.rows_mispaired,
-    loss_broadcast.id: rows.all_pairs,
+    "loss-broadcast": rows.all_pairs,
     rules.evaluation_writes.id: state.evaluation_writes,
     rules.loss_inverted.id: terms.loss_inverted,
     rules.narrow_type.id: ranges.narrow_type,
 }
 _IN_EVALUATION = [rule.id for rule in rules.STEP_RULES if rule.works == "without training"]
-_IN_EVALUATION.append(loss_broadcast.id)
+_IN_EVALUATION.append("loss-broadcast")
 
 
 class SlipProbe(ReplayingProbe):
@@ -50,7 +49,7 @@ class SlipProbe(ReplayingProbe):
     def _wish(self) -> Interest | None:
         if reason := self.fit.cannot_replay():
             self.facts.unmeasured[Slips] = reason
-        return None if reason else Interest(recording=True)
+        return None if reason else Interest(recording=True, every_update=True)
 
     def interest(self) -> Interest | None:
         return None if self.run.age else self._wish()
@@ -75,7 +74,7 @@ class SlipProbe(ReplayingProbe):
     def use(self, recording: Recording, update: Update) -> None:
         if recording.failure is None:
             self._read(Step(self.fit, recording, trains=True), list(_READERS))
-        else:
+        elif Slips not in self.facts.measured:
             self.facts.unmeasured[Slips] = self.facts.incomplete[Slips] = recording.failure
 
     def on_evaluation_recording(self, recording: Recording) -> None:

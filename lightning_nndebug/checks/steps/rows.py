@@ -50,7 +50,7 @@ def _depends_on_order(step: Step, rows: int) -> bool:
     if any(_has_rows(n, rows) and n.name in ("", "tensor", "as_tensor") for n in constants):
         return False
     order = torch.randperm(rows, generator=torch.Generator().manual_seed(0))
-    leaves = {n: n.leaf.value for n in flow.feeding if n.leaf and n.batch and n.shape}
+    leaves = {n: n.leaf.value for n in flow.feeding if n.leaf and n.batch and _has_rows(n, rows)}
     shuffled = {node: value[order.to(value.device)] for node, value in leaves.items()}
     losses = (
         values_of(step.recording, flow.ends[:1], b, [without_dropout]) for b in ({}, shuffled)

@@ -155,6 +155,7 @@ def unused_result(slips: Slips) -> Finding | None:
     Evidence:
         A call such as ``masked_fill``, ``clamp`` or ``dropout`` is a statement by itself. Or a
         layer's output, a sampled latent or a masked tensor goes into a variable that is never read.
+        Or a layer's output or a sum of losses is overwritten before anything has used it.
         Installed libraries are not judged.
 
     Fix:

@@ -41,9 +41,7 @@ def _is_few(node: Node) -> bool:
 
 
 class Step:
-    """Attributes:
-    trains: False for a step of an evaluation.
-    """
+    """``trains`` is False for a step of an evaluation."""
 
     def __init__(self, fit: Fit, recording: Recording, trains: bool) -> None:
         self.fit, self.recording, self.trains = fit, recording, trains
@@ -78,4 +76,4 @@ class Step:
         for node in self.differences + self.flow.named(*criteria):
             sides = sorted(node.inputs[:2], key=lambda side: not side.is_weighted)
             if len(sides) == 2 and sides[0].is_output and not sides[1].is_weighted:
-                yield node, *sides
+                yield node, sides[0], sides[1]

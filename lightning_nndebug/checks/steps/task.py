@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_nndebug.checks.scores.pairs import Layout, fits, is_binary, only_layout
 from lightning_nndebug.checks.steps.step import BINARY, CLASSIFYING, MOVING, Step
+from lightning_nndebug.core.layouts import Layout, fits, is_binary, only_layout
 from lightning_nndebug.recording.excerpt import values_of
 from lightning_nndebug.recording.flow import Node, ancestors
 

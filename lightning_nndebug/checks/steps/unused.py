@@ -1,8 +1,10 @@
 """Finds results that the user's code computes and then drops."""
 
 from collections.abc import Iterator
+from itertools import islice
 
 from lightning_nndebug.backends.bytecode import fate, is_installed
+from lightning_nndebug.backends.source import Site
 from lightning_nndebug.checks.steps.step import Step
 from lightning_nndebug.finding import Finding
 from lightning_nndebug.recording.flow import Node, ancestors
@@ -14,49 +16,86 @@ _TAKEN_FOR_IN_PLACE = {
     "relu", "leaky_relu", "gelu", "silu", "elu", "sigmoid", "tanh", "softmax", "log_softmax",
     "dropout", "normalize", "layer_norm", "batch_norm", "squeeze", "unsqueeze",
 }  # fmt: skip
+_MOST_SITES = 64
 _MEANT_FOR_USE = {"masked_fill", "dropout", "layer_norm", "batch_norm"}
 
 
-def _is_a_loss_to_the_model(step: Step, node: Node, used_weights: set[Node]) -> bool:
-    """Unlike a prediction or a size that is taken and not needed."""
+def _loose_ends(step: Step) -> Iterator[tuple[Node, Site]]:
+    """The values of the user's own expressions that nothing took."""
+    flow, calls = step.flow, list(step.recording.calls())
+    read = {slot for call in calls if call.read is not None for slot in call.operands}
+    # A module of torch's makes many calls for one expression.
+    last_at = {call.site: call.name for call in calls}
+    for call in calls:
+        site = call.site
+        if site is None or call.only_logs or len(call.results) != 1 or is_installed(site):
+            continue
+        node = flow.latest.get(call.results[0])
+        is_loose = node and node not in flow.feeding and not flow.users[node]
+        if (
+            node
+            and node.batch
+            and is_loose
+            and node.slot not in read
+            and last_at[site] == call.name
+        ):
+            yield node, site
+
+
+def _what_is_lost(step: Step, node: Node) -> str | None:
+    """None for a prediction or a size that is taken and not needed."""
+    if not node.is_attached:
+        return None
     lost = list(ancestors([node], lambda each: each not in step.flow.feeding))
-    has_layer = any(each.leaf and each.is_trained and each not in used_weights for each in lost)
+    if any(each.leaf and each.is_trained for each in lost):
+        return "layers"
+    if node.size == 1 and node.name == "add":
+        return "terms"
     is_drawn = node.is_noisy and any(each.is_noisy and not each.inputs for each in lost)
-    is_meant = node.name in _MEANT_FOR_USE and not node.inputs[0].leaf
-    return node.is_attached and (has_layer or is_drawn or is_meant)
+    return (
+        "values" if is_drawn or (node.name in _MEANT_FOR_USE and not node.inputs[0].leaf) else None
+    )
+
+
+def _overwriting(step: Step, node: Node, site: Site, variable: str | None) -> Node | None:
+    """A later value in that variable of that function, which does go into the loss."""
+    later = {
+        n.call.site: n
+        for n in step.flow.feeding
+        if n.event > node.event and n.call and n.call.site and n.call.site.code is site.code
+        if n.shape == node.shape
+    }
+    return next((n for at, n in later.items() if variable and fate(at).variable == variable), None)
 
 
 def unused_result(step: Step) -> Iterator[Finding]:
-    flow = step.flow
-    last_at = {node.call.site: node for node in flow.nodes if node.call}
-    used_weights = {node for node in flow.feeding if node.leaf}
-    is_used = {node.call.site for node in flow.feeding if node.call}
-    read = {
-        slot for call in step.recording.calls() if call.read is not None for slot in call.operands
-    }
-    for site, node in last_at.items():
-        call = node.call
-        if site is None or call is None or site in is_used or flow.users[node] or node.slot in read:
-            continue
-        if call.written or call.only_logs or len(call.results) > 1 or not node.inputs:
-            continue
-        if not node.batch or is_installed(site) or (what := fate(site)) is None:
-            continue
-        if (
-            what == "dropped"
-            and node.name in _TAKEN_FOR_IN_PLACE
-            and node.inputs[0] in flow.feeding
+    # Of a line that runs several times, the first will do.
+    firsts: dict[Site, Node] = {}
+    for node, site in _loose_ends(step):
+        firsts.setdefault(site, node)
+    for site, node in islice(firsts.items(), _MOST_SITES):
+        assert node.call is not None
+        what, name, lost = fate(site), node.call.name, _what_is_lost(step, node)
+        is_pure = node.name in _TAKEN_FOR_IN_PLACE and not node.call.written
+        if what.is_dropped and is_pure and node.inputs[0] in step.flow.feeding:
+            yield step.finding(
+                node,
+                f"The result of {name} ({{line}}) is dropped. It does not work in place, so the "
+                "step goes on with the old values.",
+                "Assign the result.",
+            )
+        elif what.is_dead and lost and not node.call.written:
+            yield step.finding(
+                node,
+                f"`{what.variable}` ({{line}}) is never read, so it has no effect on the loss.",
+                "Check which variable the next lines use, or remove the line.",
+            )
+        elif lost in ("layers", "terms") and (
+            other := _overwriting(step, node, site, what.variable)
         ):
             yield step.finding(
                 node,
-                f"The result of {call.name} ({{line}}) is dropped. It does not work in place, so "
-                "the step goes on with the old values.",
-                "Assign the result.",
-            )
-        elif what == "never read" and _is_a_loss_to_the_model(step, node, used_weights):
-            yield step.finding(
-                node,
-                f"The result of {call.name} ({{line}}) goes into a variable that is never read, so "
-                "it has no effect on the loss.",
-                "Check which variable the next lines use, or remove the line.",
+                f"`{what.variable}` ({{line}}) is overwritten ({other.line}) before anything has "
+                f"used it, so the {lost} that made it have no effect on the loss.",
+                "Add to it, or pass it on to the next layer.",
             )

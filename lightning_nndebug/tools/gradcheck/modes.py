@@ -11,8 +11,9 @@ from torch.overrides import TorchFunctionMode
 from lightning_nndebug.backends import private
 from lightning_nndebug.backends.source import calling_line
 from lightning_nndebug.backends.values import is_dense
-from lightning_nndebug.core.lineage import copies_only_shape, operands
+from lightning_nndebug.core.lineage import operands
 from lightning_nndebug.errors import Unavailable
+from lightning_nndebug.recording.effects import copies_only_shape
 from lightning_nndebug.tools.gradcheck.differences import UNREPEATABLE
 
 _NARROW = (torch.float32, torch.float16, torch.bfloat16)
