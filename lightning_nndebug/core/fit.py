@@ -158,6 +158,10 @@ class Fit:
         """The latest value that the user logged under this name."""
         return None
 
+    def token_labels(self, batch: Mapping[str, Tensor]) -> Tensor | None:
+        """For a loss that is fused or written out: each position's label, if the loop knows it."""
+        return None
+
     def describe_for_replay(self) -> LoopState:
         """What a capture needs to know of the loop."""
         return LoopState()

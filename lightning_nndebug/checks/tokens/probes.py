@@ -105,8 +105,12 @@ class TokenProbe(Probe):
         ids, batch = found
         padding = padding_of(ids, batch.items())
         self._read_inputs(ids, padding)
-        main = main_criterion(forward)
-        for criterion in supervised(forward):
+        main, criteria = main_criterion(forward), supervised(forward)
+        is_hidden = not any(criterion.has_labels for criterion in criteria)
+        if is_hidden and (labels := self.fit.token_labels(batch)) is not None:
+            main = Criterion("cross_entropy", torch.empty(0, 0, device="meta"), labels)
+            criteria = [main]
+        for criterion in criteria:
             if (arranged := _by_row(criterion, len(ids))) is None:
                 continue
             if shift := _shift(ids, *arranged):
