@@ -164,6 +164,11 @@ def rows_dropped(coverage: Coverage, scores: Scores) -> Finding | None:
     )
 
 
+def _direction(kind: str, mode: str | None) -> str:
+    """As the user writes it. transformers has an argument of its own."""
+    return f"greater_is_better={mode == 'max'}" if kind == "TrainingArguments" else f'mode="{mode}"'
+
+
 @rule("monitor-direction", "evaluation", "fact", needs=(Choosers,), harms=False)
 def monitor_direction(choosers: Choosers) -> Iterator[Finding]:
     """A checkpoint or an early stop takes the worst value for the best.
@@ -180,10 +185,11 @@ def monitor_direction(choosers: Choosers) -> Iterator[Finding]:
     """
     for kind, name, mode in choosers.all:
         if (wanted := better_when(name)) not in (None, mode):
+            has, needs = (_direction(kind, each) for each in (mode, wanted))
             yield Finding(
                 where=kind,
-                message=f'{kind} has mode="{mode}" on {name}, so it takes the worst for the best.',
-                fix=f'Pass mode="{wanted}".',
+                message=f"{kind} has {has} on {name}, so it takes the worst for the best.",
+                fix=f"Pass {needs}.",
                 evidence={"monitor": name, "mode": mode},
             )
 
