@@ -6,11 +6,12 @@ from functools import wraps
 from typing import Any, TypeVar
 
 from lightning_nndebug.backends.base import Backend
+from lightning_nndebug.core import outcomes
 from lightning_nndebug.core.check import Check
 from lightning_nndebug.core.diagnosis import Order
 from lightning_nndebug.core.facts import Facts
 from lightning_nndebug.core.monitor import Monitor
-from lightning_nndebug.core.reporter import Reporter
+from lightning_nndebug.core.reporter import INTERNAL_ERROR, Reporter
 from lightning_nndebug.core.run import Run
 from lightning_nndebug.core.sink import Sink
 from lightning_nndebug.errors import InputError, NNDebugError, describe, raise_if_asked
@@ -108,6 +109,12 @@ class Boundary:
                 self._stand_in.diagnosis.add(check.rules, check.thresholds)
         return self._stand_in
 
+    def _is_checked(self, summary: Summary) -> bool:
+        """An evaluation by itself may have nothing to check. A fit that runs to its end has."""
+        is_idle = self.monitor is not None and self.monitor.fit.trains and not summary.checked
+        has_failed = any(finding.rule == INTERNAL_ERROR for finding in summary.findings)
+        return not (has_failed or (is_idle and summary.error is None))
+
     def finish(self, error: BaseException | None = None) -> Summary:
         """End the fit, remove every hook and write the summary. May be called twice."""
         if self.summary is not None:
@@ -126,6 +133,7 @@ class Boundary:
             self.summary = self._reporter().conclude(error)
             if monitor is not None:
                 monitor.summary = self.summary
+            outcomes.tell(self.summary, self._is_checked(self.summary))
         try:
             if error is None and monitor is not None:
                 self.run(monitor.review)
