@@ -26,6 +26,7 @@ __version__: str
 from .callbacks.diagnostics import RankConsistency as RankConsistency
 from .callbacks.stop_on_finding import StopOnFinding as StopOnFinding
 from .callbacks.suite import DebugSuite as DebugSuite
+from .callbacks.transformers_suite import transformers_callback as transformers_callback
 from .callbacks.watch import watch as watch
 from .tools.compare import compare as compare
 from .tools.examine import examine as examine

@@ -28,6 +28,8 @@ class Backend:
         may_average_by_hand: Whether there are other processes, and no wrapper that averages.
         reduces_norms: Whether each step's norms come from a collective.
         broadcasts_buffers: Whether rank 0's buffers replace the others before a forward pass.
+        is_configured_by_loop: Whether the loop itself gives an engine its batch size, tells it
+            when to update, and keeps it from dividing the loss.
     """
 
     rank = 0
@@ -35,7 +37,7 @@ class Backend:
     cannot_copy: str | None = None
     lacks: Mapping[Capability, str] = {}
     engine: Any = None
-    may_average_by_hand = reduces_norms = broadcasts_buffers = False
+    may_average_by_hand = reduces_norms = broadcasts_buffers = is_configured_by_loop = False
 
     def __init__(self, scaler: Any = None) -> None:
         self.scaler = scaler if scaler is not None and scaler.is_enabled() else None

@@ -42,8 +42,10 @@ class DeepSpeed(Sharded):
             self.lacks = FLAT_SHARDS if is_partitioned else hidden
 
     @property
-    def configured_batch(self) -> tuple[int, int]:  # type: ignore[override]
+    def configured_batch(self) -> tuple[int, int] | None:  # type: ignore[override]
         engine = self.engine
+        if self.is_configured_by_loop:
+            return None
         return engine.train_micro_batch_size_per_gpu(), engine.gradient_accumulation_steps()
 
     @property

@@ -42,6 +42,17 @@ class _Attaching(AnyCallback):
             trainer.callbacks.insert(trainer.callbacks.index(self), driver)
         driver.checks = list(checks)
 
+    def on_init_end(self, *args: Any, **kwargs: Any) -> None:
+        """Only transformers' Trainer has this hook and the three below."""
+        raise TypeError(
+            f"{type(self).__name__} is a callback for Lightning. Give transformers.Trainer "
+            "callbacks=[lightning_nndebug.transformers_callback()], which takes a list of ours "
+            "as its own callbacks=."
+        )
+
+    # What reaches one that came through ``add_callback``, in ``train``, ``evaluate`` and ``log``.
+    on_train_begin = on_prediction_step = on_log = on_init_end
+
 
 class DebugCallback(Check, _Attaching):
     """A check that is also a Lightning callback.
@@ -120,11 +131,22 @@ def _kind(callback: DebugCallback) -> type:
     return next(kind for kind in type(callback).__mro__ if DebugCallback in kind.__bases__)
 
 
+def require_ours(callbacks: list[Any]) -> list[Any]:
+    for callback in callbacks:
+        if not isinstance(callback, DebugCallback | Bundle):
+            raise TypeError(f"callbacks must be this package's, got {type(callback).__name__}.")
+    return callbacks
+
+
 def checks_of(trainer: Any) -> list[DebugCallback]:
-    written = one_of_each(c for c in trainer.callbacks if not isinstance(c, FromEnvironment))
+    return checks_among(trainer.callbacks, with_environment=not trainer.barebones)
+
+
+def checks_among(callbacks: list[Any], with_environment: bool = True) -> list[DebugCallback]:
+    written = one_of_each(c for c in callbacks if not isinstance(c, FromEnvironment))
     # Lightning appends to the user's list, so one that served an earlier Trainer holds two.
-    bundles = [c for c in trainer.callbacks if isinstance(c, FromEnvironment)]
-    if not bundles or trainer.barebones:
+    bundles = [c for c in callbacks if isinstance(c, FromEnvironment)]
+    if not (bundles and with_environment):
         return written
     named = {_kind(callback) for callback in written if not callback.is_default}
     # A second suite would bring back what the script's own leaves out, such as the pre-flight.
@@ -141,11 +163,13 @@ def findings(trainer: Any) -> Findings:
     """What the latest fit of this Trainer has found, root cause first.
 
     Works during the fit and after it, also if it raised or ran in spawned processes. Also takes
-    what ``watch`` returned.
+    transformers' Trainer, and what ``watch`` returned.
 
     Raises:
         ValueError: If the Trainer has none of our callbacks, so that nothing was checked.
     """
+    if hasattr(trainer, "callback_handler"):
+        return _findings_under_transformers(trainer)
     if not hasattr(trainer, "callbacks"):
         return trainer.findings
     driver = driver_of(trainer)
@@ -159,3 +183,14 @@ def findings(trainer: Any) -> Findings:
             "callbacks=default_callbacks(), or set NNDEBUG=1 before the Trainer is built."
         )
     return found or Findings()
+
+
+def _findings_under_transformers(trainer: Any) -> Findings:
+    from lightning_nndebug.integrations.transformers import driver  # Keeps our import quick.
+
+    if (found := driver.driver_of(trainer)) is None or not found.is_watching:
+        raise InputError(
+            "No callback of lightning_nndebug has watched this Trainer, so nothing was checked. "
+            "Pass callbacks=[transformers_callback()], or start the script with nndebug run."
+        )
+    return found.findings

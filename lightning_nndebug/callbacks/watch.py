@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from lightning_nndebug.backends.distributed import Distributed
 from lightning_nndebug.backends.roll_call import agree_to_begin
 from lightning_nndebug.backends.select import is_named
-from lightning_nndebug.callbacks.base import Bundle, DebugCallback, one_of_each
+from lightning_nndebug.callbacks.base import Bundle, DebugCallback, one_of_each, require_ours
 from lightning_nndebug.callbacks.suite import default_callbacks
 from lightning_nndebug.checks.causes import RULES
 from lightning_nndebug.core.boundary import Boundary
@@ -63,10 +63,7 @@ def watch(
         ...         optimizer.step()
         ...         optimizer.zero_grad()
     """
-    chosen = default_callbacks() if callbacks is None else listed(callbacks)
-    for callback in chosen:
-        if not isinstance(callback, DebugCallback | Bundle):
-            raise TypeError(f"callbacks must be this package's, got {type(callback).__name__}.")
+    chosen = default_callbacks() if callbacks is None else require_ours(listed(callbacks))
     if step is not None and not callable(step):
         raise TypeError(f"step must be a function of a model and a batch, got {step!r}.")
     if log_every_n_steps != 0:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import wraps
 from typing import Any
+from weakref import ref
 
 
 def _same(value: Any) -> Any:
@@ -48,3 +49,22 @@ class Patch:
             del attributes[self.__name__]
             if self._earlier is not None:
                 attributes[self.__name__] = self._earlier
+
+
+class LastingPatch:
+    """Like ``Patch``, for the owner's whole life. It forms no cycle, so ``del`` frees that."""
+
+    def __init__(self, owner: Any, name: str, replacement: Callable[..., Any]) -> None:
+        self._owner, self._name, self._replacement = ref(owner), name, replacement
+        self._earlier = vars(owner).get(name)
+        vars(owner)[name] = self
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        owner = self._owner()
+        original = self._earlier or getattr(type(owner), self._name).__get__(owner)
+        return self._replacement(original, *args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._earlier is not None:
+            return _same, (self._earlier,)
+        return getattr, (self._owner(), self._name)
