@@ -1,0 +1,1 @@
+"""Weights that were loaded before the fit. Only ``nndebug run`` starts early enough to see that."""
