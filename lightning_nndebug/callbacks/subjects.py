@@ -8,6 +8,8 @@ from torch import nn
 from lightning_nndebug.callbacks.base import DebugCallback
 from lightning_nndebug.checks.copies.rules import COPY_RULES
 from lightning_nndebug.checks.evaluation.rules import eval_mode_in_a_test
+from lightning_nndebug.checks.loading.probes import LoadProbe
+from lightning_nndebug.checks.loading.rules import LOADING_RULES, Loads
 from lightning_nndebug.checks.scores.bookkeeping import (
     monitor_direction,
     rows_dropped,
@@ -27,6 +29,7 @@ from lightning_nndebug.checks.steps.rules import evaluation_writes
 from lightning_nndebug.checks.tokens.rules import TOKEN_RULES, Supervision
 from lightning_nndebug.core.fit import Fit
 from lightning_nndebug.core.monitor import Monitor
+from lightning_nndebug.core.probe import Probe
 from lightning_nndebug.core.rule import Rule
 
 
@@ -86,7 +89,15 @@ class CheckpointCheck(DebugCallback):
     Puts a few hashes into each checkpoint, to compare when a fit resumes from it.
 
     Reports ``lost-state``, ``copy-out-of-step``, ``freeze-without-effect`` and
-    ``frozen-statistics``.
+    ``frozen-statistics``. Under ``nndebug run``, also ``weights-not-loaded`` and
+    ``weights-reinitialised``.
     """
 
-    rules = COPY_RULES
+    rules = (*COPY_RULES, *LOADING_RULES)
+
+    def probes(self, fit: Fit) -> list[Probe]:
+        """All ranks must have the same, and those that Lightning starts follow no loads."""
+        return [LoadProbe(fit)]
+
+    def rules_in(self, fit: Fit) -> Sequence[Rule]:
+        return [r for r in super().rules_in(fit) if Loads.are_followed or r not in LOADING_RULES]

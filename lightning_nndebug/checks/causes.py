@@ -25,6 +25,7 @@ from lightning_nndebug.checks.gradients.flow import (
 )
 from lightning_nndebug.checks.gradients.rules import exploding_gradient, vanishing_gradient
 from lightning_nndebug.checks.gradients.spikes import gradient_spike
+from lightning_nndebug.checks.loading.rules import LOADING_RULES
 from lightning_nndebug.checks.loss.rules import double_softmax, loss_broadcast, softmax_mismatch
 from lightning_nndebug.checks.non_finite.rules import non_finite
 from lightning_nndebug.checks.optimizer.rules import constant_clipping, lr_too_high, lr_too_low
@@ -75,7 +76,8 @@ _BY_PRECEDENCE = (
     double_softmax, loss_broadcast, steps.rows_mispaired, copy_is_live, steps.same_operands,
     steps.loss_inverted, steps.unused_result,
     unregistered_parameter, not_in_optimizer, symmetric_init, gradients_not_zeroed,
-    borrowed_gradient, lr_schedule, eval_mode, lost_state, freeze_without_effect, copy_out_of_step,
+    borrowed_gradient, lr_schedule, eval_mode, *LOADING_RULES,
+    lost_state, freeze_without_effect, copy_out_of_step,
     # A bad start.
     latent_ignored, saturated_units, dead_units, activation_scale,
     no_gradient, steps.term_without_gradient, steps.target_gradient, steps.weights_after_mean,
