@@ -59,6 +59,18 @@ def _report(args: argparse.Namespace) -> int:
     return int(failed)
 
 
+def _run(args: argparse.Namespace) -> NoReturn:
+    from lightning_nndebug.entry_point import callbacks_from_environment, switch_on
+    from lightning_nndebug.tools.run import run
+
+    command = args.command[1:] if args.command[:1] == ["--"] else args.command
+    if not command:
+        raise InputError("name a script to run; see 'nndebug run --help'")
+    switch_on()
+    # Past ``main``, which would touch the script's standard output and take its errors for ours.
+    raise SystemExit(run(command, args.module, args.fail_on, callbacks_from_environment))
+
+
 def _explain(args: argparse.Namespace) -> int:
     from lightning_nndebug.tools.explain import explain
 
@@ -81,6 +93,15 @@ def _parser() -> argparse.ArgumentParser:
         return added
 
     command("demo", _demo, "Train a healthy model and four broken ones.")
+
+    run = command("run", _run, "Run an unchanged script with the suite on in either Trainer.")
+    run.usage = "%(prog)s [--fail-on {warning,error}] [-m] SCRIPT [ARGS ...]"
+    run.epilog = "Exit status: the script's, or 1 if that is 0 and --fail-on applies."
+    text = "exit with 1 on a finding this grave, or if nothing was checked"
+    run.add_argument("--fail-on", choices=["warning", "error"], help=text)
+    run.add_argument("-m", dest="module", action="store_true", help="SCRIPT is a module's name")
+    text = "the script; all that follows it is its own"
+    run.add_argument("command", metavar="SCRIPT [ARGS ...]", nargs=argparse.REMAINDER, help=text)
 
     diff = command("diff", _diff, "Compare the tensors of two checkpoints.")
     diff.epilog = "Exit status: 0 if the expectation holds, 1 if it does not, 2 on an error."
