@@ -31,6 +31,8 @@ class NNDebugCallback(transformers.TrainerCallback):
         bundle: Its checks.
     """
 
+    state_key = "lightning_nndebug"  # Lightning reads it on its way to the error in ``setup``.
+
     def __init__(self, bundle: Bundle) -> None:
         self.bundle = bundle
         # Weak, since a callback may serve the next Trainer and must not keep the last one's model.

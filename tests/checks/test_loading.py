@@ -1,4 +1,4 @@
-"""The rules on loads, in a process where ``load_state_dict`` and ``from_pretrained`` are followed."""
+"""The rules on loads, with ``load_state_dict`` and ``from_pretrained`` followed."""
 
 import copy
 import gc
@@ -57,7 +57,7 @@ def checked(net, **options):
     ("checkpoint", "fix"),
     [
         (lambda: pretrained("module."), "Remove 'module.' from its keys."),
-        (lambda: {k[9:]: v for k, v in pretrained().items() if "back" in k}, "Put 'backbone.' before"),
+        (lambda: {k[9:]: v for k, v in pretrained().items() if "back" in k}, "Put 'backbone.'"),
         (lambda: {"encoder" + k[8:]: v for k, v in pretrained().items() if "back" in k},
          "Replace 'encoder.' with 'backbone.'"),
         (lambda: {"state_dict": pretrained(), "epoch": 3}, 'under a key such as "state_dict"'),

@@ -19,7 +19,7 @@ class Model(L.LightningModule):
     def training_step(self, x, index):
         return torch.nn.functional.mse_loss(self.net(x), x[:, :1])
     def configure_optimizers(self):
-        return torch.optim.Adam((self.net if "left-out" not in sys.argv else self.other).parameters())
+        return torch.optim.Adam((self.other if "left-out" in sys.argv else self.net).parameters())
 
 if __name__ == "__main__":
     model = Model()

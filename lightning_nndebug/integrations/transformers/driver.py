@@ -17,18 +17,19 @@ from lightning_nndebug.checks.causes import RULES
 from lightning_nndebug.core.boundary import Boundary, contained
 from lightning_nndebug.core.check import Check
 from lightning_nndebug.core.events import Load, Save, Stage
+from lightning_nndebug.core.facts import Fact
 from lightning_nndebug.core.fit import Fit
 from lightning_nndebug.core.monitor import Monitor
 from lightning_nndebug.core.stored_state import load, save
 from lightning_nndebug.errors import describe
-from lightning_nndebug.finding import Finding, Findings, Summary
+from lightning_nndebug.finding import Finding, Findings, Notice, Summary
 from lightning_nndebug.integrations.outputs import console_only
 from lightning_nndebug.integrations.patch import LastingPatch, Patch
 from lightning_nndebug.integrations.transformers import checkpoints, private
-from lightning_nndebug.integrations.transformers.evaluation import EvaluationPass
+from lightning_nndebug.integrations.transformers.evaluation import EvaluationPass, stage_of
 from lightning_nndebug.integrations.transformers.fit import TransformersFit
 from lightning_nndebug.integrations.transformers.steps import TransformersSteps
-from lightning_nndebug.integrations.transformers.trackers import loggers_and_writers
+from lightning_nndebug.integrations.transformers.trackers import loggers_and_writers, tracked_runs
 
 _ATTRIBUTE = "_nndebug_driver"
 _LARGE_MODEL = 10**6  # For a smaller one, its memory is not worth a collection's time.
@@ -55,6 +56,7 @@ class TransformersDriver:
         self.summary: Summary | None = None
         self.evaluated: dict[tuple[str, str | None], Finding] = {}
         self._owner, self._checks_of = ref(trainer), checks_of
+        self._outliving: list[Fact] = []
         self._let_go()
         vars(trainer)[_ATTRIBUTE] = self
         LastingPatch(trainer, private.RUN_EPOCH, self._run_epoch)
@@ -66,7 +68,6 @@ class TransformersDriver:
 
     def _let_go(self) -> None:
         self.boundary = Boundary([], RULES, list, is_on=False)
-        self._validation_prefix: str | None = None
         for name in ("_monitor", "_fit", "_steps"):
             vars(self).pop(name, None)
 
@@ -94,7 +95,7 @@ class TransformersDriver:
     def begin_training(self) -> None:
         """The fit opens with its first epoch, when the other callbacks have had their turn."""
         self._finish(RuntimeError("an exception between two epochs"))
-        self.summary, self.evaluated = None, {}
+        self.summary, self.evaluated, self._outliving = None, {}, []
 
     def _run_epoch(self, run_epoch: Any, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -127,8 +128,8 @@ class TransformersDriver:
         if trainer.is_world_process_zero():
             from lightning_nndebug.output.sinks import standard_sinks  # Keeps our import quick.
 
-            loggers, writers = loggers_and_writers(trainer)
-            sinks = standard_sinks(fit.folder, checks, fit.settings(), loggers, writers)
+            outputs = *loggers_and_writers(trainer), tracked_runs(trainer)
+            sinks = standard_sinks(fit.folder, checks, fit.settings(), *outputs)
         self._monitor = self.boundary.monitor = Monitor(fit, checks, RULES, sinks)
         self._steps = TransformersSteps(self.boundary, self._monitor, trainer)
         if checkpoint is not None:
@@ -140,7 +141,7 @@ class TransformersDriver:
         except (OSError, ValueError) as error:  # That must not cost the guards.
             state = {}
             note = f"Our state in {folder} could not be read ({describe(error)})."
-            self._monitor.reporter.notes.append(note)
+            self._monitor.reporter.notes.append(Notice(note))
         # Each rank loads the same, or the guards' baselines would part. Not all may see the file.
         load(self._monitor, Load(str(folder), self._fit.backend.all_gather(state)[0]))
 
@@ -168,25 +169,21 @@ class TransformersDriver:
                 checkpoints.write_state(folder, state)
         except OSError as error:
             note = f"Our state could not be added to a checkpoint ({error.strerror})."
-            self._monitor.reporter.notes.append(note)
+            self._monitor.reporter.notes.append(Notice(note))
 
     def _evaluation_loop(self, loop: Any, loader: Any, *args: Any, **kwargs: Any) -> Any:
         run = partial(loop, loader, *args, **kwargs)
+        stage = stage_of(kwargs.get("description"), kwargs.get("metric_key_prefix", "eval"))
+        self.boundary.run(lambda: self._monitor.updates.pause())
+        if stage is None:
+            return run()
         if not self.boundary.has_begun:
-            output = self._evaluate_alone(run, loader)
+            output = self._evaluate_alone(stage, run, loader)
             self._free_cycles()
             return output
-        stage = self._stage(kwargs.get("metric_key_prefix", "eval"))
-        self.boundary.run(lambda: self._monitor.updates.pause())
         output, logged = self._evaluate(self.boundary, stage, run, loader)
         self.boundary.run(lambda: self._fit.evaluated.update(logged))
         return output
-
-    def _stage(self, prefix: str) -> Stage:
-        """The first data set gives the validation curve. The others' scores are checked too."""
-        if self._validation_prefix is None and prefix.startswith("eval"):
-            self._validation_prefix = prefix
-        return "validation" if prefix == self._validation_prefix else "test"
 
     def _evaluate(
         self, boundary: Boundary, stage: Stage, run: Callable[[], Any], loader: Any
@@ -198,7 +195,7 @@ class TransformersDriver:
             output = run()
         return output, events.end(loader, output.metrics) or {}
 
-    def _evaluate_alone(self, run: Callable[[], Any], loader: Any) -> Any:
+    def _evaluate_alone(self, stage: Stage, run: Callable[[], Any], loader: Any) -> Any:
         """Outside a fit: only the rules that need no training, on each rank by itself."""
         checks = self._checks()
         is_wanted = any(r.works == "without training" for check in checks for r in check.rules)
@@ -207,7 +204,7 @@ class TransformersDriver:
         boundary, failure = self._open(checks), None
         try:
             boundary.run(self._build_for_evaluation, boundary, checks)
-            return self._evaluate(boundary, "test", run, loader)[0]
+            return self._evaluate(boundary, stage, run, loader)[0]
         except BaseException as error:
             failure = error
             raise
@@ -219,6 +216,8 @@ class TransformersDriver:
         trainer = self._trainer
         fit = Fit(unwrap_module(trainer.model), [])
         fit.trains, fit.evaluates, fit.run.step = False, True, trainer.state.global_step
+        for fact in self._outliving:
+            fit.facts.put(fact)
         sinks = console_only(trainer.is_world_process_zero(), summarises=False)
         boundary.monitor = Monitor(fit, checks, RULES, sinks)
 
@@ -247,6 +246,7 @@ class TransformersDriver:
         for check in checks:
             monitor.diagnosis.add(check.rules, check.thresholds)
         monitor.diagnosis.switch_off(monitor.diagnosis.in_force(), _OWN_LOOP)
+        monitor.reporter.notes.append(Notice(f"Nothing was checked: {_OWN_LOOP}."))
 
     def _finish(self, error: BaseException | None = None) -> None:
         boundary = self.boundary
@@ -255,6 +255,7 @@ class TransformersDriver:
                 boundary.finish(error)
             finally:
                 self.summary = boundary.summary
+                self._outliving = boundary.monitor.facts.outliving() if boundary.monitor else []
                 self._let_go()
 
 

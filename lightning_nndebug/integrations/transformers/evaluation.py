@@ -3,13 +3,25 @@
 from collections.abc import Mapping
 from typing import Any
 
+from torch import Tensor
 from torch.utils.data import DataLoader
 
+from lightning_nndebug.checks.evaluation.names import words
 from lightning_nndebug.core.boundary import Boundary, contained
 from lightning_nndebug.core.events import Evaluation, EvaluationBatch, Stage
 from lightning_nndebug.core.monitor import Monitor
 
 _OUTPUTS = "loss", "logits", "labels"
+
+
+def stage_of(description: str | None, prefix: str) -> Stage | None:
+    """None for the training set's own scores, whose rows would be taken for a leak.
+
+    ``predict`` calls every data set a test, and is as often given the validation set.
+    """
+    if "train" in words(prefix):
+        return None
+    return "test" if "test" in words(prefix) and description != "Prediction" else "validation"
 
 
 class EvaluationPass:
@@ -29,6 +41,8 @@ class EvaluationPass:
         try:
             outputs = step(model, inputs, *args, **kwargs)
             batch.outputs = dict(zip(_OUTPUTS, outputs, strict=False))
+            if isinstance(loss := batch.outputs["loss"], Tensor):
+                batch.logged = lambda: {"loss": loss}
         finally:
             self.boundary.run(self._monitor.end_evaluation_batch, batch)
         return outputs

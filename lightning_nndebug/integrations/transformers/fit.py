@@ -129,6 +129,11 @@ class TransformersFit(Fit):
         name, mode = self._best_metric(), "max" if self.trainer.args.greater_is_better else "min"
         return [("TrainingArguments", name, mode)] if name else []
 
+    def attendants(self) -> dict[str, object]:
+        kinds = {type(each): each for each in private.callbacks_of(self.trainer)}
+        stock = "transformers.", "trl.", "lightning_nndebug."
+        return {k.__name__: each for k, each in kinds.items() if not k.__module__.startswith(stock)}
+
     def loader(self) -> Any:
         return self.trainer.callback_handler.train_dataloader
 

@@ -2,10 +2,23 @@
 
 import copy
 import sys
+from operator import attrgetter, methodcaller
 from typing import Any
 
 from lightning_nndebug.backends.select import is_named
 from lightning_nndebug.integrations.transformers import private
+
+# By a tracker's callback: its client, which that has imported, and the way from there to the run.
+_RUNS = {
+    "WandbCallback": ("wandb", attrgetter("run")),
+    "MLflowCallback": ("mlflow", methodcaller("active_run")),
+    "CometCallback": ("comet_ml", methodcaller("get_running_experiment")),
+}
+
+
+def _run_of(kind: str) -> Any:
+    client, find_run = _RUNS[kind]
+    return find_run(sys.modules[client]) if client in sys.modules else None
 
 
 class _Reporting:
@@ -18,7 +31,7 @@ class _Reporting:
         """At the Trainer's own step, so that the tracker's one axis never runs backwards."""
         trainer = self._trainer
         if is_named(self._callback, "WandbCallback"):  # It would put all of ours under train/.
-            if (run := sys.modules["wandb"].run) is not None:
+            if (run := _run_of("WandbCallback")) is not None:
                 run.log({**metrics, "train/global_step": trainer.state.global_step})
         else:
             given = trainer.args, trainer.state, copy.copy(trainer.control)
@@ -43,3 +56,9 @@ def loggers_and_writers(trainer: Any) -> tuple[list[Any], list[tuple[Any, str]]]
         else:
             loggers.append(_Reporting(trainer, callback))
     return loggers, writers
+
+
+def tracked_runs(trainer: Any) -> list[Any]:
+    """Those that get the verdict and the report. None for a tracker that has opened no run."""
+    callbacks = reporting_callbacks(trainer)
+    return [_run_of(kind) for kind in _RUNS if any(is_named(each, kind) for each in callbacks)]

@@ -115,9 +115,9 @@ class Snapshots(transformers.TrainerCallback):
 
 def spoil(module, calls):
     """Make the module's output NaN in these of its training calls, and in any on a copy of it."""
-    count = iter(range(10**6))
+    count, real = iter(range(10**6)), id(module)
 
-    def hook(called, args, output, real=id(module)):
+    def hook(called, args, output):
         is_bad = called.training and (id(called) != real or next(count) in calls)
         return output * torch.nan if is_bad else output
 

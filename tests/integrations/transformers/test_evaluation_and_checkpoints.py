@@ -61,7 +61,7 @@ def test_scores_are_checked_outside_a_fit_too(method):
 
 @pytest.mark.slow
 def test_of_several_data_sets_the_first_gives_the_curve():
-    data = {"first": points(64, seed=1), "second": points(64, seed=2)}
+    data = {"first": points(64, seed=1), "second": points(64, seed=2), "train": points(64)}
 
     trainer = evaluated(accuracy, data, max_steps=32)
 
@@ -69,6 +69,19 @@ def test_of_several_data_sets_the_first_gives_the_curve():
     first = [row["eval_first_loss"] for row in history if "eval_first_loss" in row]
     assert list(read_run("out").validation.values()) == pytest.approx(first)
     assert alarms(trainer) == []
+
+
+@pytest.mark.slow
+def test_only_a_data_set_that_is_called_a_test_must_be_new():
+    validation = points(64, seed=1)
+    options = {"given": {"eval_dataset": validation}, "eval_strategy": "epoch", "max_steps": 16}
+    trainer = train(Classifier(), points(), [nnd.transformers_callback()], **options)
+
+    trainer.evaluate()
+    trainer.predict(validation)
+    assert alarms(trainer) == []
+    trainer.evaluate(points(64), metric_key_prefix="test")
+    assert len(alarms(trainer)) == 1 and "64 of 64" in alarms(trainer)[0].message
 
 
 def test_dropped_rows_and_a_wrong_direction_are_named_in_the_trainers_words():

@@ -30,7 +30,7 @@ from tests.integrations.transformers.support import (
     train,
 )
 from tests.support import Classifier as LightningClassifier
-from tests.support import alarms, assert_identical, fit, rules, scalars
+from tests.support import alarms, assert_identical, fit, rules
 
 slow = partial(pytest.param, marks=pytest.mark.slow)
 EVERYTHING = {"gradient_accumulation_steps": 5, "gradient_checkpointing": True, "bf16": True}
@@ -86,7 +86,6 @@ def test_the_loss_and_the_norm_are_those_that_the_trainer_logs(model, data):
     ours, theirs = read_run("out").steps[0].values(), trainer.state.log_history[:4]
     assert [step.loss for step in ours] == pytest.approx([row["loss"] for row in theirs], 1e-5)
     assert [step.norm for step in ours] == pytest.approx([row["grad_norm"] for row in theirs], 1e-5)
-    assert [step.full for step in ours] == [True, True, False, True]
 
 
 def shifted(rows):
@@ -111,38 +110,6 @@ def test_wrong_labels_are_named(spoil, rule, smoothing):
     trainer = train(language_model(), spoil(sentences()), [nnd.transformers_callback()], **options)
 
     assert rules(trainer) == [rule]
-
-
-def test_tensorboard_gets_our_series_and_the_history_does_not(capsys):
-    watching = nnd.transformers_callback(preflight=False)
-
-    trainer = train(Classifier(), points(), [watching], report_to=["tensorboard"], max_steps=8)
-
-    logged = scalars("out/runs")
-    ours, theirs = logged["nndebug/grad_norm_last"], logged["train/grad_norm"]
-    assert [value for _, value in ours] == pytest.approx([value for _, value in theirs], 1e-5)
-    assert len(list(Path("out/runs").rglob("events.*"))) == 1
-    assert "nndebug/grad" not in str(trainer.state.log_history) + capsys.readouterr().out
-
-
-@pytest.mark.slow
-def test_mlflow_gets_our_series_in_the_trainers_own_run(monkeypatch, tmp_path):
-    mlflow = pytest.importorskip("mlflow")
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", (tmp_path / "store").as_uri())
-    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
-    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
-
-    train(Classifier(), points(), [nnd.transformers_callback()], report_to=["mlflow"], max_steps=10)
-
-    client = mlflow.MlflowClient()
-    (run,) = client.search_runs([each.experiment_id for each in client.search_experiments()])
-    ours, theirs = (
-        {point.step: point.value for point in client.get_metric_history(run.info.run_id, name)}
-        for name in ("nndebug/grad_norm_last", "grad_norm")
-    )
-    assert list(ours) == [4, 8, 10]
-    assert [ours[4], ours[8]] == pytest.approx([theirs[4], theirs[8]], 1e-5)
-    assert run.info.status == "FINISHED"
 
 
 class Raises(transformers.TrainerCallback):

@@ -18,10 +18,16 @@ def with_checkout():
     return {**os.environ, "PYTHONPATH": os.pathsep.join(paths)}
 
 
-def torchrun(*command, folder=None):
+def torchrun(*command, folder=None, processes=2):
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = ["--master-addr=127.0.0.1", f"--master-port={free.getsockname()[1]}"]
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", *address]
+    launcher = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        f"--nproc-per-node={processes}",
+        *address,
+    ]
     options = {"capture_output": True, "text": True, "timeout": 280, "env": with_checkout()}
     return subprocess.run([*launcher, *command], cwd=folder, check=False, **options)
 
@@ -55,3 +61,11 @@ def test_both_ranks_skip_a_nan_of_one(ranks):
     assert first[1] == first[2] != first[3]
     ((rule, step, message),) = ranks[0]["nan"]["alarms"]
     assert (rule, step) == ("non-finite", 2) and "rank 1" in message
+
+
+def test_deepspeed_is_followed(monkeypatch):
+    monkeypatch.setenv("DS_ACCELERATOR", "cpu")
+
+    done = torchrun("-m", "tests.integrations.transformers.with_deepspeed", processes=1)
+
+    assert done.returncode == 0, done.stderr
