@@ -159,7 +159,8 @@ class Player:
         self._screen.has_drawn = False
         with self._screen:
             result = call.function(*args, **kwargs)
-        call.draws = call.draws or self._screen.has_drawn
+        if self._screen.has_drawn or not self._edits:  # An edit may have taken its dropout out.
+            call.draws = call.draws or self._screen.has_drawn
         return result
 
     def _is_as_recorded(self, call: Call, result: Any, made: list[Tensor]) -> bool:
