@@ -1,6 +1,7 @@
 """Runs the scorecard's cases under transformers' Trainer, and compares with Lightning's findings.
 
-Lightning's are those of ``snapshot.txt``. A case is left out if it needs what that Trainer lacks.
+Lightning's are those of ``snapshot.txt``, or of a new run where that disagrees. A case is left out
+if it needs what transformers' Trainer lacks.
 Usage: python -m scorecard.transformers_trainer [NAME_OR_RULE ...] [--mended]
 """
 
@@ -24,7 +25,7 @@ from torch.utils.data import DataLoader
 
 import lightning_nndebug as nnd
 from lightning_nndebug.output.report_file import ReportSink
-from scorecard import GROUPS
+from scorecard import GROUPS, scoring
 from scorecard.__main__ import select
 from scorecard.snapshot import describe
 
@@ -180,6 +181,10 @@ def diagnose(case, mended=False):
         warnings.simplefilter("ignore")
         with redirect_stdout(console), redirect_stderr(console):
             findings = nnd.findings(fit(case.build(0, mended), folder))
+    return as_line(findings)
+
+
+def as_line(findings):
     return ", ".join(map(describe, findings)) or "-"
 
 
@@ -210,6 +215,8 @@ def main(argv=None):
                 continue
             except Exception as error:  # A result like any other, and the rest go on.
                 found = f"error CRASH 0 {type(error).__name__}: {str(error)[:200]}"
+            if alarms(found) != alarms(expected[name]):
+                expected[name] = as_line(scoring.diagnose(case, 0, mended).findings)
             verdict = "same" if alarms(found) == alarms(expected[name]) else "OTHER"
             verdicts[verdict] += 1
             contrast = "" if found == expected[name] else f" | under Lightning: {expected[name]}"
