@@ -57,7 +57,7 @@ class EvaluationPass:
 
 def _described(loader: Any) -> Any:
     """Accelerate keeps the size of a batch and ``drop_last`` only in the loader's sampler."""
-    batches = getattr(loader, "batch_sampler", None)
+    batches: Any = getattr(loader, "batch_sampler", None)
     if not (hasattr(batches, "drop_last") and getattr(batches, "batch_size", None)):
         return loader
     size = loader.total_batch_size if hasattr(loader, "total_batch_size") else batches.batch_size

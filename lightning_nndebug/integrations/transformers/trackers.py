@@ -2,6 +2,7 @@
 
 import copy
 import sys
+from collections.abc import Callable
 from operator import attrgetter, methodcaller
 from typing import Any
 
@@ -9,7 +10,7 @@ from lightning_nndebug.backends.select import is_named
 from lightning_nndebug.integrations.transformers import private
 
 # By a tracker's callback: its client, which that has imported, and the way from there to the run.
-_RUNS = {
+_RUNS: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "WandbCallback": ("wandb", attrgetter("run")),
     "MLflowCallback": ("mlflow", methodcaller("active_run")),
     "CometCallback": ("comet_ml", methodcaller("get_running_experiment")),

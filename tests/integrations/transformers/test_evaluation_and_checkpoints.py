@@ -96,7 +96,7 @@ def test_dropped_rows_and_a_wrong_direction_are_named_in_the_trainers_words():
 @pytest.mark.parametrize(
     ("model", "data"),
     [
-        pytest.param(Classifier, points, id="module"),
+        pytest.param(Classifier, points, id="module", marks=pytest.mark.slow),
         pytest.param(language_model, sentences, id="tied", marks=pytest.mark.slow),
         pytest.param(partial(language_model, True), sentences, id="lora", marks=pytest.mark.slow),
     ],

@@ -164,6 +164,7 @@ def test_one_callback_serves_several_trainers_and_del_frees_each_model_at_once()
         gc.enable()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda t: pickle.loads(pickle.dumps(t))])
 def test_a_copy_of_the_trainer_is_watched_by_itself(duplicate):
     """A hyperparameter search with Ray sends the Trainer to its workers."""
@@ -185,6 +186,7 @@ class OwnStep(transformers.Trainer):
         return loss.detach()
 
 
+@pytest.mark.slow
 def test_a_training_step_of_the_users_own_is_followed():
     watching = nnd.transformers_callback()
 
