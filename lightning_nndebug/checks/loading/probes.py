@@ -10,7 +10,7 @@ from lightning_nndebug.core.events import Batch, EvaluationBatch
 from lightning_nndebug.core.fit import Fit
 from lightning_nndebug.core.probe import Probe
 
-# Pruning nine weights in ten by size leaves 0.65. A new draw is within 0.25 of zero, as a rule.
+# Pruning nine weights in ten by size leaves about 0.6. A new draw seldom reaches 0.25.
 _LEAST_CORRELATION = 0.3
 
 

@@ -10,6 +10,9 @@ from lightning_nndebug.core.run import Run
 from lightning_nndebug.finding import MOST_LISTED, Finding
 from lightning_nndebug.names import counted, place, some
 
+# Of a load's matrices: a new head, or the top layers, which some fine-tunes start afresh.
+_REDRAWN_ON_PURPOSE = 0.5
+
 
 @dataclass
 class EmptyLoad:
@@ -130,7 +133,7 @@ def weights_reinitialised(run: Run, loads: Loads) -> Iterator[Finding]:
     """
     for load in loads.matrices:
         loaded, redrawn = run.not_ignored(load.loaded), run.not_ignored(load.redrawn)
-        if 2 * len(redrawn) > len(loaded):
+        if len(redrawn) > _REDRAWN_ON_PURPOSE * len(loaded):
             yield Finding(
                 where=place(redrawn),
                 message=f"Nothing is left of what {load.call} loaded in {len(redrawn)} of its "
