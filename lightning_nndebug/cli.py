@@ -92,7 +92,7 @@ def _parser() -> argparse.ArgumentParser:
         added.set_defaults(handler=run)
         return added
 
-    command("demo", _demo, "Train a healthy model and four broken ones.")
+    command("demo", _demo, "Train a healthy model and six broken ones.")
 
     run = command("run", _run, "Run an unchanged script with the suite on in either Trainer.")
     run.usage = "%(prog)s [--fail-on {warning,error}] [-m] SCRIPT [ARGS ...]"

@@ -7,6 +7,7 @@ from torch import nn
 
 from lightning_nndebug.callbacks.base import DebugCallback
 from lightning_nndebug.checks.copies.rules import COPY_RULES
+from lightning_nndebug.checks.data.repeats import RepeatProbe
 from lightning_nndebug.checks.evaluation.rules import eval_mode_in_a_test
 from lightning_nndebug.checks.loading.probes import LoadProbe
 from lightning_nndebug.checks.loading.rules import LOADING_RULES, Loads
@@ -54,6 +55,10 @@ class EvalCheck(DebugCallback):
         if not fit.trains:
             return [*super().rules_in(fit), eval_mode_in_a_test]
         return [rule for rule in self.rules if fit.evaluates and rule is not split_of_the_test]
+
+    def probes(self, fit: Fit) -> list[Probe]:
+        """A later test is held against the fit's rows."""
+        return [RepeatProbe(fit)] if fit.trains and fit.evaluates else []
 
 
 class TokenCheck(DebugCallback):

@@ -54,6 +54,9 @@ class Replay:
         losses = {slot for slot, _ in recording.losses}
         used = last_use.keys() | losses
         self.leaves = {slot: leaf for slot, leaf in recording.leaves.items() if slot in used}
+        shared = [leaf for leaf in self.leaves.values() if not leaf.is_copy]
+        if any(memory_size(leaf.value) != leaf.size for leaf in shared):
+            raise Unavailable("the step frees the memory of tensors that it has used")
         self._last_uses: dict[int, list[Slot]] = defaultdict(list)
         for slot in last_use.keys() - losses:
             self._last_uses[last_use[slot]].append(slot)
@@ -94,9 +97,6 @@ class Replay:
 
     def verify(self) -> None:
         recording = self.recording
-        shared = [leaf for leaf in self.leaves.values() if not leaf.is_copy]
-        if any(memory_size(leaf.value) != leaf.size for leaf in shared):
-            raise Unavailable("the step frees the memory of tensors that it has used")
         losses, casts = self.run().losses, recording.casts()
         for loss, (_, real) in zip(losses, recording.losses, strict=True):
             if not real.isfinite().all():

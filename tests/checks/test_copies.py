@@ -2,6 +2,7 @@
 
 import copy
 
+import lightning as L
 import pytest
 import torch
 import torch.nn.functional as F
@@ -150,3 +151,50 @@ def test_a_reference_that_is_the_trained_model(is_own, expected):
     model.reference = copy.deepcopy(model.net).requires_grad_(False)
 
     assert rules(fit(model, None, [nnd.LossCheck()], max_steps=25)) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "take", "is_live"),
+    [
+        ("best_state", lambda net: net.state_dict(), True),
+        ("ema", lambda net: [p.data for p in net.parameters()], True),
+        ("target_net", lambda net: net, True),
+        ("best_state", lambda net: copy.deepcopy(net.state_dict()), False),
+        ("backbone", lambda net: net, False),
+    ],
+)
+def test_a_snapshot_that_is_the_live_model(name, take, is_live):
+    model = Classifier()
+    setattr(model, name, take(model.net))
+
+    found = alarms(fit(model, None, [nnd.CheckpointCheck()], max_steps=10))
+
+    assert [(f.rule, f.where) for f in found] == [("copy-is-live", name)] * is_live
+
+
+@pytest.mark.parametrize(("start", "expected"), [(0.0, ["Keeper.best_loss"]), (torch.inf, [])])
+def test_a_best_score_that_nothing_beats(start, expected):
+    class Keeper(L.Callback):
+        def __init__(self):
+            self.best_loss, self.best_epoch, self.best_spare = start, 0, 0.0
+
+        def on_validation_end(self, trainer, module):
+            self.best_loss = min(self.best_loss, trainer.callback_metrics["loss"].item())
+
+    class Validated(Classifier):
+        validation_step = Classifier.training_step
+
+    trainer = fit(Validated(), None, [nnd.CheckpointCheck(), Keeper()], loader(), max_epochs=3)
+
+    assert [finding.where for finding in alarms(trainer)] == expected
+
+
+@pytest.mark.parametrize(("renumbers", "expected"), [(1, ["lost-state"]), (0, [])])
+def test_a_loss_that_jumps_on_resuming(renumbers, expected):
+    fit(Classifier(), None, [nnd.CheckpointCheck()], max_epochs=3).save_checkpoint("last.ckpt")
+    x, y = blobs()
+    data = loader(x, (y + renumbers) % 3)
+
+    trainer = fit(Classifier(), data, [nnd.CheckpointCheck()], ckpt_path="last.ckpt", max_epochs=4)
+
+    assert [finding.rule for finding in alarms(trainer)] == expected

@@ -14,6 +14,8 @@ from torchmetrics.classification import MulticlassAccuracy
 
 import lightning_nndebug as nnd
 from lightning_nndebug.checks.scores import tally
+from lightning_nndebug.checks.scores.pairs import Pair
+from lightning_nndebug.checks.scores.recount import Recount
 from lightning_nndebug.checks.scores.tally import Tally
 from lightning_nndebug.core.layouts import Layout
 from tests.support import Classifier, alarms, blobs, fit, loader, make_trainer, mlp, rules
@@ -35,12 +37,12 @@ def test_each_average_of_scikit_learn_is_among_the_conventions(seed, classes, si
     labels = torch.randint(classes, (40,), generator=generator)
     said = (outputs > 0).long() if is_multilabel else outputs.argmax(1)
     truth = (torch.rand(40, classes, generator=generator) < 0.4).long() if is_multilabel else labels
-    counter = Tally(Layout("", None if is_multilabel else 1))
+    counter = Tally(Layout("yes or no" if is_multilabel else "classes"))
 
     for pair in zip(outputs.split(size), truth.split(size), strict=True):
-        counter.add(*pair)
+        counter.add(Pair(*pair), size)
 
-    found = counter.result().scores
+    found = {kind: Recount(counter.result()).reading(kind) for kind in ("accuracy", *REFERENCES)}
     assert found["accuracy"].whole[0] == pytest.approx((said == truth).float().mean().item())
     for kind, reference in REFERENCES.items():
         for average in "micro", "macro", "weighted":
@@ -52,15 +54,16 @@ def test_counts_that_were_reduced_on_the_way_give_the_same_scores(monkeypatch):
     outputs, labels = torch.randn(64, 4), torch.randint(4, (64,))
 
     def reading():
-        counter = Tally(Layout("", 1))
+        counter = Tally(Layout("classes"))
         for pair in zip(outputs.split(6), labels.split(6), strict=True):
-            counter.add(*pair)
-        return counter.result().scores["F1"]
+            counter.add(Pair(*pair), len(pair[0]))
+        whole, _, slips = Recount(counter.result()).reading("F1")
+        return np.vstack([whole, *slips["batch mean"]])
 
     at_once = reading()
-    monkeypatch.setattr(tally, "_MOST_PENDING_COUNTS", 40)
+    monkeypatch.setattr(tally, "_MOST_PENDING_VALUES", 40)
 
-    assert np.allclose(np.vstack(reading()[:3]), np.vstack(at_once[:3]))
+    assert np.allclose(reading(), at_once)
 
 
 class Scored(Classifier):
@@ -151,7 +154,7 @@ def held_out(**options):
 
 
 def test_an_accuracy_that_compares_all_pairs_is_named_though_nothing_explains_it():
-    model = Validated(lambda said, y: (said[:, None] == y).float().mean())
+    model = Validated(lambda said, y: np.mean(said.numpy()[:, None] == y.numpy()))
 
     assert rules(fit(model, None, [nnd.EvalCheck()], held_out())) == ["wrong-score"]
     assert rules(fit(Validated(), None, [nnd.EvalCheck()], held_out())) == []

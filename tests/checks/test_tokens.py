@@ -155,3 +155,59 @@ def test_pooling_that_takes_the_padding_to_be_on_the_right(by_sum, expected):
     callbacks = [nnd.TokenCheck(), nnd.OverfitBatchSanity(on_failure="warn")]
 
     assert rules(fit(model, batches(ids, mask, ids[:, -2] % 2), callbacks, max_steps=2)) == expected
+
+
+class Attending(Classifier):
+    """One layer of attention, whose mask `hidden` makes from the batch."""
+
+    def __init__(self, hidden):
+        torch.manual_seed(0)
+        super().__init__(nn.Sequential(nn.Embedding(WORDS, 8), nn.Linear(8, WORDS)))
+        self.hidden = hidden
+
+    def training_step(self, batch, batch_idx):
+        states, labels = self.net[0](batch["input_ids"]), batch["labels"]
+        scores = (states @ states.mT / 8).masked_fill(self.hidden(batch), -1e9)
+        logits = self.net[1](scores.softmax(-1) @ states)
+        if labels.ndim == 1:
+            return F.cross_entropy(logits[:, 1], labels)
+        return F.cross_entropy(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten())
+
+
+@pytest.mark.parametrize("has_mask", [True, False])
+@pytest.mark.parametrize(
+    ("hides", "expected"), [(PAD, []), (-1, ["padding-mask"]), (END, ["padding-mask"])]
+)
+def test_padding_that_attention_takes_in(has_mask, hides, expected):
+    ids, mask = texts()
+    columns = {"input_ids": ids, "labels": ids[:, 2]} | ({"mask": mask} if has_mask else {})
+    model = Attending(lambda batch: (batch["input_ids"] == hides)[:, None])
+
+    assert found(DataLoader(StackDataset(**columns), 16), model) == expected
+
+
+@pytest.mark.parametrize(("reach", "expected"), [(WIDTH, ["packed-attention"]), (None, [])])
+def test_packed_examples_that_see_each_other(reach, expected):
+    ids, back = texts(shortest=WIDTH)[0], torch.arange(WIDTH)[:, None] - torch.arange(WIDTH)
+    rows = StackDataset(input_ids=ids, labels=ids, places=torch.arange(WIDTH).expand_as(ids) % 8)
+    model = Attending(lambda batch: (back < 0) | (back > (reach or batch["places"][..., None])))
+
+    assert found(DataLoader(rows, 16), model) == expected
+
+
+def test_examine_shows_the_supervised_spans_of_a_row():
+    class LetterTokenizer:
+        def decode(self, ids):
+            return "".join(chr(ord("a") + n) for n in ids)
+
+    ids, mask = texts()
+    model, length = Bigram(), int(mask[0].sum())
+    model.tokenizer = LetterTokenizer()
+    labels = ids.masked_fill((mask == 0) | (torch.arange(WIDTH) < 3), -100)
+
+    spans = nnd.examine(model, batches(ids, mask, labels)).first_row
+
+    assert [(span.is_supervised, span.text) for span in spans[:2]] == [
+        (False, model.tokenizer.decode(ids[0, :3].tolist())),
+        (True, model.tokenizer.decode(ids[0, 3:length].tolist())),
+    ]

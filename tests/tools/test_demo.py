@@ -14,6 +14,8 @@ RUNS = {
     "forgotten_layer": ["not-in-optimizer", "hidden.0"],
     "dead_relus": ["dead-units", "hidden.1"],
     "nan_batch": ["non-finite"],
+    "wrong_accuracy": ["score-formula"],
+    "lost_snapshot": ["copy-is-live"],
 }
 STEPS = 6 * 1440 // 32
 

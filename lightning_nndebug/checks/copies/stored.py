@@ -69,6 +69,8 @@ class StoredProbe(Probe):
 
     def on_load(self, load: Load) -> None:
         then, stored = load.state, self.facts[Stored]
+        if self.run.tracks and self.run.tracks[0].count:  # Its losses can be compared.
+            self.facts.touch(Stored)
         if not then:
             return
         now, tracks = self._state(list(then["weights"])), self.run.tracks

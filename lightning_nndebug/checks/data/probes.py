@@ -63,7 +63,7 @@ class ScaleProbe(Probe):
         is_renormalised = has_new_norm and bool(squares.max() < _COLUMNS_ALIKE * squares.median())
         layers = self.facts[Inputs].layers
         seen = layers.setdefault(where, Input(where, is_renormalised=is_renormalised))
-        seen.shape = tuple(pooled[0].shape[1:])
+        seen.size = pooled[0][0].numel()
         seen.has_gates = first.layer in SQUASHING_CELLS
         # The smallest, so that one outlier is not taken for the scale of the data.
         seen.rms = min(seen.rms, squares.mean().sqrt().item())

@@ -26,6 +26,7 @@ from lightning_nndebug.core.probe import Interest, Probe
 from lightning_nndebug.core.sink import Sample
 
 _HASHED_BATCHES = 100
+_LONGEST_REUSE = 16  # PPO trains on one rollout up to ten times or so.
 _VALIDATION_ROWS = 8192
 _TRACED_VALIDATION_BATCHES = 3
 _PLAIN_SAMPLERS = (SequentialSampler, RandomSampler, DistributedSampler)
@@ -71,6 +72,7 @@ class RepeatProbe(Probe):
         known.tested = known.in_training = known.in_validation = 0
         self._rows = known.training
         self._latest: tuple[int, ...] = ()
+        self._reuses = 0
         self._first_epoch_rows = 0
         self._previous: Callable[[], Tensor | None] = lambda: None
         self._can_coincide = True
@@ -94,8 +96,12 @@ class RepeatProbe(Probe):
                 key = tuple(sorted(hashes))
         key = key or tuple(map(digest, all_tensors(data)))
         if key:
-            repeats.repeated += key in self._epoch_batches
-            repeats.reused += key == self._latest and _is_own_stream(self.fit.loader())
+            is_reused = key == self._latest and _is_own_stream(self.fit.loader())
+            self._reuses = self._reuses + 1 if is_reused else 0
+            if self._reuses == _LONGEST_REUSE:
+                repeats.repeated += self._reuses
+            elif not 0 < self._reuses < _LONGEST_REUSE:
+                repeats.repeated += key in self._epoch_batches
             self._epoch_batches.add(key)
             self._latest = key
             self._note_one_item(all_tensors(data)[0])
@@ -125,8 +131,11 @@ class RepeatProbe(Probe):
         self._in_training.add(forward.lineage, *self._sampled)
 
     def end_epoch(self) -> None:
+        if len(self._epoch_batches) == 1 and 0 < self._reuses < _LONGEST_REUSE:
+            self.facts[Repeats].repeated += self._reuses
+            self.facts.touch(Repeats)
         self._epoch_batches.clear()
-        self._latest = ()
+        self._latest, self._reuses = (), 0
 
     def begin_evaluation_batch(self, batch: EvaluationBatch) -> None:
         known = self._known

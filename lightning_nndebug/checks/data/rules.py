@@ -26,7 +26,6 @@ _FEWEST_SHARED_ROWS, _LEAST_SHARED = 5, 0.1
 _MARGIN_OVER_CHANCE = 2  # Where training rows coincide, some validation rows must as well.
 # Sampling with replacement repeats a small batch now and then. Two workers repeat every other one.
 _FEWEST_REPEATS, _LEAST_REPEATED = 3, 0.25
-_LONGEST_REUSE = 20
 
 
 @dataclass
@@ -69,7 +68,6 @@ class Repeats(Fact):
 
     Attributes:
         repeated: Batches equal to an earlier one of the same epoch.
-        reused: Those of them that a stream without workers gave again at once, as for PPO's epochs.
         is_one_item: Whether a data set of whole batches returns the same one at every index.
     """
 
@@ -77,7 +75,6 @@ class Repeats(Fact):
 
     batches: int = 0
     repeated: int = 0
-    reused: int = 0
     is_one_item: bool = False
 
 
@@ -255,14 +252,12 @@ def repeated_batch(run: Run, repeats: Repeats, graph: Graph) -> Finding | None:
 
     False alarms:
         A stream that repeats one batch on purpose. ``overfit_batches``, a data set whose every item
-        is the full batch, and a dummy loader whose batches never reach the model are recognised.
+        is the full batch, and a dummy loader whose batches never reach the model are recognised,
+        and so is a stream without workers that gives each batch a few times over, as for PPO.
     """
     if run.plan.repeats_on_purpose or repeats.is_one_item or not graph.uses_batch:
         return None
-    is_stuck = repeats.repeated + 1 == repeats.batches >= _LONGEST_REUSE
-    if repeats.repeated - repeats.reused * (not is_stuck) < max(
-        _FEWEST_REPEATS, _LEAST_REPEATED * repeats.batches
-    ):
+    if repeats.repeated < max(_FEWEST_REPEATS, _LEAST_REPEATED * repeats.batches):
         return None
     return Finding(
         message=f"{repeats.repeated} of the first {repeats.batches} batches hold the very rows of "

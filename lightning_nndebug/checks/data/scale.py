@@ -1,7 +1,7 @@
 """Inputs and targets far from unit scale."""
 
 from dataclasses import dataclass, field
-from math import inf, prod
+from math import inf
 from statistics import median
 from typing import Any
 
@@ -37,6 +37,7 @@ class Input:
     Attributes:
         largest_column: Root mean square of the feature for which it is largest.
         spread: The furthest that any value lay from its feature's mean over the batch.
+        size: The values of one sample.
         sample_norm: Typical length of one sample.
         is_renormalised: Whether a new normalisation layer follows, and the columns are alike.
         has_gates: Whether the layer is a recurrent one, which squashes what it computes.
@@ -51,7 +52,7 @@ class Input:
     sample_norm: float = 0.0
     is_renormalised: bool = False
     has_gates: bool = False
-    shape: tuple[int, ...] = ()
+    size: int = 0
 
     def exceeds(self, most: float) -> bool:
         is_large = self.rms > most or self.largest_column > _ROOM_FOR_ONE_COLUMN * most
@@ -155,7 +156,7 @@ def input_scale(
     # Other layers pass a scale on, and may learn all the same.
     if large and seen.has_gates and seen.rms > limits.max_input_scale:
         severity, message = "warning", f"{message} Such values hold this layer's gates at a bound."
-    alike = (other for other in layers if other.shape == seen.shape and prod(seen.shape) > _FEW)
+    alike = (other for other in layers if other.size == seen.size > _FEW)
     for other in (other for other in alike if large and 0 < _OTHER_UNIT * other.rms < seen.rms):
         severity = "warning"
         message += f" {other.where} gets inputs of that shape with one of {other.rms:.3g}."

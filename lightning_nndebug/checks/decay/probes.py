@@ -1,5 +1,6 @@
 """Reads the optimizers' groups before the first step."""
 
+from lightning_nndebug.backends.optimizers import base_rate, groups_with_a_rate
 from lightning_nndebug.checks.decay.rules import Decay
 from lightning_nndebug.core.events import Batch
 from lightning_nndebug.core.probe import Probe
@@ -13,17 +14,17 @@ class DecayProbe(Probe):
     def begin_sample(self, batch: Batch) -> None:
         if self.run.age:
             return
-        fit, gains = self.fit, []
+        fit, gains = self.fit, {}
         for optimizer in fit.optimizers:
             decays = {
-                name: bool(group.get("weight_decay"))
-                for group in optimizer.param_groups
+                name: float(group.get("weight_decay") or 0) * base_rate(group)
+                for group in groups_with_a_rate([optimizer])
                 for p in group["params"]
                 if p.requires_grad and (name := fit.names.of_parameter.get(id(p)))
             }
-            biases = [does for name, does in decays.items() if name.endswith(".bias")]
+            biases = [share for name, share in decays.items() if name.endswith(".bias")]
             if biases and not any(biases):
-                gains += [name for name, does in decays.items() if does and self._is_gain(name)]
+                gains |= {n: share for n, share in decays.items() if share and self._is_gain(n)}
         self.facts.put(Decay(gains))
 
     def _is_gain(self, name: str) -> bool:

@@ -2,18 +2,21 @@
 
 from dataclasses import dataclass, field
 
+from lightning_nndebug.checks.loss.learning import planned_steps
 from lightning_nndebug.core.facts import Fact
 from lightning_nndebug.core.rule import rule
 from lightning_nndebug.core.run import Run
 from lightning_nndebug.finding import MOST_LISTED, Finding
 from lightning_nndebug.names import counted, place, some
 
+_MATERIAL = 0.05
+
 
 @dataclass
 class Decay(Fact):
-    """The gains of normalisation layers that decay, in an optimizer that exempts all biases."""
+    """The share that a step takes off each normalisation gain, where all biases are exempt."""
 
-    gains: list[str] = field(default_factory=list)
+    gains: dict[str, float] = field(default_factory=dict)
 
 
 @rule("decay-exemption", "optimizer", "fact", needs=(Decay,), harms=False)
@@ -22,7 +25,8 @@ def decay_exemption(run: Run, decay: Decay) -> Finding | None:
 
     Evidence:
         Every bias is in a group without decay, and some gain in one with it. A list of names such
-        as ``"LayerNorm.weight"`` does that in a model whose layers are named otherwise.
+        as ``"LayerNorm.weight"`` does that in a model whose layers are named otherwise. It is a
+        warning if the decay comes to 5% over the run.
 
     Fix:
         Choose by the module's type, or exempt all parameters with one axis.
@@ -32,7 +36,9 @@ def decay_exemption(run: Run, decay: Decay) -> Finding | None:
     """
     if not (names := run.not_ignored(decay.gains)):
         return None
+    shrinkage = max(decay.gains[name] for name in names) * planned_steps(run)
     return Finding(
+        severity="warning" if shrinkage > _MATERIAL else "info",
         where=place(names),
         message=f"The biases are exempt from weight decay, but {counted(len(names), 'gain')} of "
         f"normalisation layers ({some(names)}) are not.",

@@ -196,7 +196,7 @@ def labels_unrelated(
 
 
 @rule(
-    "latent-ignored", "course of the run", "heuristic", needs=(Run, Exchanges),
+    "latent-ignored", "course of the run", "heuristic", needs=(Run,),
     explains=("dead-units", "vanishing-gradient"), requires=Capability.LOSS,
 )  # fmt: skip
 def latent_ignored(learning: Learning) -> Finding | None:

@@ -79,7 +79,7 @@ class Source:
         self.begin(None)
 
     def begin(self, data: Any) -> Interest:
-        self._batch = plain_tensors(data) if self._call is None else {}
+        self._batch = {} if self._call or data is None else plain_tensors(data)
         self._pair: Pair | None = None
         self._calls: Counter[str] = Counter()
         self._criteria: list[tuple[Criterion, tuple[int, bool], str | None]] = []

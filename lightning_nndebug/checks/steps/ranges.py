@@ -156,7 +156,7 @@ def narrow_type(step: Step) -> Iterator[Finding]:
             )
     for _, _, target in step.pairs(*CLASSIFYING):
         cast = target.through(MOVING - {"to"})
-        resized = cast.through(MOVING | {"round"})
+        resized = cast.through(MOVING | {"round", "getitem"})
         is_smooth = resized.name == "interpolate" and "nearest" not in resized.argument(
             3, "mode", "nearest"
         )

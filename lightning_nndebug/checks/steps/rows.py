@@ -30,10 +30,14 @@ def _suspects(step: Step, rows: int) -> Iterator[tuple[Node, str, str]]:
             if is_cut and not table.batch and _has_rows(table, rows) and _has_rows(node, rows):
                 what = "a table is indexed by the row's place in the batch"
                 yield node, what, "Index it by the position in the sequence."
-    for node in step.flow.named("repeat", "tile", "repeat_interleave"):
-        if node.batch and _has_rows(node.inputs[0], rows) and node.shape and node.shape[0] > rows:
-            what = "the rows are repeated in another order than what they are paired with"
-            yield node, what, "repeat gives a, b, a, b, and repeat_interleave a, a, b, b. Use one."
+    tiled, interleaved = (
+        [n for n in step.flow.named(*names) if n.batch and _has_rows(n.inputs[0], rows)]
+        for names in (("repeat", "tile"), ("repeat_interleave", "reshape", "flatten"))
+    )
+    lengths = {node.shape[0] for node in interleaved if node.shape} - {rows}
+    for node in (node for node in tiled if node.shape and node.shape[0] in lengths):
+        what = "the rows are repeated in another order than what they are paired with"
+        yield node, what, "repeat gives a, b, a, b, and repeat_interleave a, a, b, b. Use one."
     for node in step.flow.named("sort", "argsort"):
         if node.is_data and node.shape == (rows,) and node.dtype == torch.long:
             what = "the rows are sorted, and not all that belongs to them"
@@ -47,7 +51,8 @@ def _depends_on_order(step: Step, rows: int) -> bool:
         return False
     # What the step made from a list would stay in its order.
     constants = (n for n in flow.feeding if not n.inputs and not n.batch and not n.is_weighted)
-    if any(_has_rows(n, rows) and n.name in ("", "tensor", "as_tensor") for n in constants):
+    lengths = (n.shape[0] for n in constants if n.shape and n.name in ("", "tensor", "as_tensor"))
+    if any(length % rows == 0 for length in lengths):
         return False
     order = torch.randperm(rows, generator=torch.Generator().manual_seed(0))
     leaves = {n: n.leaf.value for n in flow.feeding if n.leaf and n.batch and _has_rows(n, rows)}

@@ -134,7 +134,7 @@ def _is_one_per_row(node: Node) -> bool:
 
 def _is_bootstrapped(node: Node) -> bool:
     """A reward from the data, plus a value that the model gives."""
-    node = node.through(MOVING)
+    node = node.through(MOVING - {"detach"})
     if node.name != "add" or len(node.inputs) != 2 or not _is_one_per_row(node):
         return False
     reward, value = sorted(node.inputs, key=lambda side: side.is_weighted)
@@ -143,7 +143,7 @@ def _is_bootstrapped(node: Node) -> bool:
 
 
 def _is_advantage(node: Node) -> bool:
-    node = node.through(MOVING)
+    node = node.through(MOVING - {"detach"})
     if node.name != "sub" or len(node.inputs) != 2 or not node.inputs[1].is_attached:
         return False
     value = node.inputs[1].through(MOVING | {"cat", "stack", "getitem"})

@@ -47,7 +47,7 @@ def embedded_ids(forward: ForwardPass) -> tuple[Tensor, dict[str, Tensor]] | Non
     return max(found, key=lambda ids: len(ids.unique())), named
 
 
-def _by_row(criterion: Criterion, rows: int) -> tuple[Tensor, Tensor] | None:
+def by_row(criterion: Criterion, rows: int) -> tuple[Tensor, Tensor] | None:
     """The labels, and which of them count."""
     size = criterion.target.numel()
     if (
@@ -59,7 +59,7 @@ def _by_row(criterion: Criterion, rows: int) -> tuple[Tensor, Tensor] | None:
     return criterion.target.reshape(rows, -1).cpu(), criterion.counted.reshape(rows, -1).cpu()
 
 
-def _shift(ids: Tensor, labels: Tensor, counted: Tensor) -> int | None:
+def shift_of(ids: Tensor, labels: Tensor, counted: Tensor) -> int | None:
     for shift in _SHIFTS:
         span = min(labels.shape[1], ids.shape[1] - shift)
         ahead, asked = ids[:, shift : shift + span], counted[:, :span]
@@ -111,9 +111,9 @@ class TokenProbe(Probe):
             main = Criterion("cross_entropy", torch.empty(0, 0, device="meta"), labels)
             criteria = [main]
         for criterion in criteria:
-            if (arranged := _by_row(criterion, len(ids))) is None:
+            if (arranged := by_row(criterion, len(ids))) is None:
                 continue
-            if shift := _shift(ids, *arranged):
+            if shift := shift_of(ids, *arranged):
                 self._seen.shifts.add(shift)
             self.facts.touch(Supervision)
             # A loss that is left unreduced may be masked later.

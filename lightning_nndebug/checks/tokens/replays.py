@@ -115,7 +115,8 @@ def _padding(step: Step, lookup: Node, ids: Tensor) -> Heard | None:
     if moves is None or 2 * moves[padded].sum() <= padded.sum():
         return None
     is_marked = found is not None
-    is_grave = is_marked or _reaches_real_tokens(step, lookup, ids, pads)
+    is_lead_in = pads[:, 0].any() and step.flow.named(*SQUASHING_CELLS)  # As is usual for those.
+    is_grave = not is_lead_in and (is_marked or _reaches_real_tokens(step, lookup, ids, pads))
     return Heard(step.name_of(lookup.module), int(moves.sum()), len(ids), is_marked, is_grave)
 
 

@@ -87,7 +87,7 @@ class Heard(NamedTuple):
 
     Attributes:
         is_marked: Whether the batch itself marks those tokens.
-        is_grave: False if they only dilute a mean, which at a fixed length a model can learn.
+        is_grave: False if they only dilute a mean, or lead a recurrence in.
     """
 
     where: str | None

@@ -1,10 +1,10 @@
 """The one callback that Lightning really calls, on behalf of all of ours."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
-import torch.distributed as dist
 from torch import Tensor
 
 from lightning_nndebug.backends.roll_call import agree_to_begin
@@ -20,12 +20,18 @@ from lightning_nndebug.errors import describe
 from lightning_nndebug.finding import Finding, Findings, Notice, Summary
 from lightning_nndebug.integrations.lightning import private
 from lightning_nndebug.integrations.lightning.any_callback import AnyCallback
-from lightning_nndebug.integrations.lightning.fit import TrainerFit, stage_of
+from lightning_nndebug.integrations.lightning.fit import (
+    EvaluationFit,
+    TrainerFit,
+    is_shared,
+    stage_of,
+)
 from lightning_nndebug.integrations.lightning.logged import LoggedValues
 from lightning_nndebug.integrations.lightning.spawn import hand_over, ignore_termination, is_spawned
 from lightning_nndebug.integrations.lightning.steps import TrainerSteps, real_optimizers
 from lightning_nndebug.integrations.outputs import console_only, loggers_and_writers
 
+F = TypeVar("F", bound=Fit)
 _NO_LOGGED_VALUES = Notice(
     "This release of Lightning keeps what self.log gets out of our sight: it was not checked, and "
     "keeps the NaN of a skipped step."
@@ -113,16 +119,7 @@ class Driver(AnyCallback):
     def _build(self, trainer: Any) -> None:
         if is_spawned(trainer):
             self._finish_before_exit(trainer)
-        is_shared = trainer.world_size > 1 and dist.is_available() and dist.is_initialized()
-        try:
-            fit = self._fit = TrainerFit(trainer)
-        except Exception as error:
-            if is_shared:
-                agree_to_begin(describe(error))
-            raise
-        if is_shared:
-            fit.backend.begin_roll_call(agree_to_begin(None))
-        self.boundary.backend = fit.backend
+        fit = self._fit = self._agreed(trainer, TrainerFit)
         fit.optimizers = real_optimizers(trainer)
         fit.refresh()
         sinks = []
@@ -132,6 +129,19 @@ class Driver(AnyCallback):
             loggers, writers = loggers_and_writers(trainer.loggers, are_borrowed=True)
             sinks = standard_sinks(fit.folder, self.checks, fit.settings(), loggers, writers)
         self._monitor = self.boundary.monitor = Monitor(fit, self.checks, RULES, sinks)
+
+    def _agreed(self, trainer: Any, kind: Callable[[Any], F]) -> F:
+        """All ranks begin to watch, or none does."""
+        try:
+            fit = kind(trainer)
+        except Exception as error:
+            if is_shared(trainer):
+                agree_to_begin(describe(error))
+            raise
+        if is_shared(trainer):
+            fit.backend.begin_roll_call(agree_to_begin(None))
+        self.boundary.backend = fit.backend
+        return fit
 
     def _finish_before_exit(self, trainer: Any) -> None:
         """In a spawned process ``on_exception`` never runs, and the callbacks do not return."""
@@ -234,8 +244,7 @@ class Driver(AnyCallback):
 
     @contained
     def _build_for_evaluation(self, trainer: Any) -> None:
-        fit = Fit(trainer.lightning_module, [])
-        fit.trains, fit.evaluates, fit.run.step = False, True, private.logger_step(trainer)
+        fit = self._agreed(trainer, EvaluationFit)
         for fact in self._outliving:
             fit.facts.put(fact)
         sinks = console_only(trainer.is_global_zero, summarises=False)

@@ -4,11 +4,18 @@ from collections.abc import Sized
 from math import ceil, isfinite
 from typing import Any
 
+import torch.distributed as dist
+
+from lightning_nndebug.backends.distributed import Distributed
 from lightning_nndebug.backends.select import backend_for, is_named
 from lightning_nndebug.core.events import Stage
 from lightning_nndebug.core.fit import Fit, LoopState
 from lightning_nndebug.core.run import Plan
-from lightning_nndebug.integrations.lightning.private import hyperparameter_options, toggled_off
+from lightning_nndebug.integrations.lightning.private import (
+    hyperparameter_options,
+    logger_step,
+    toggled_off,
+)
 from lightning_nndebug.integrations.lightning.sandbox import TrainerSandbox
 from lightning_nndebug.integrations.outputs import run_folder
 from lightning_nndebug.sandbox.run import Sandbox
@@ -16,6 +23,7 @@ from lightning_nndebug.storage.location import locate
 
 # What Lightning puts in when the user names no end.
 _DEFAULT_MAX_EPOCHS = 1000
+_SHARDING = "FSDPStrategy", "ModelParallelStrategy", "DeepSpeedStrategy"
 _SETTINGS = "world_size", "precision", "accumulate_grad_batches", "gradient_clip_val"
 # What a training step may read from its Trainer to tell how far the run has come.
 PROGRESS = ("global_step", "current_epoch", "max_steps", "max_epochs", "num_training_batches")
@@ -31,12 +39,33 @@ def stage_of(trainer: Any) -> Stage:
     return "test" if trainer.testing else "validation"
 
 
+def is_shared(trainer: Any) -> bool:
+    return bool(trainer.world_size > 1 and dist.is_available() and dist.is_initialized())
+
+
 def _last_batch_size(loader: Any, batches: int | None) -> int | None:
     size, sampler = getattr(loader, "batch_size", None), getattr(loader, "sampler", None)
     if not (size and batches and isinstance(sampler, Sized)):
         return None
     rest = len(sampler) - (batches - 1) * size
     return rest if 0 < rest < size else None
+
+
+class EvaluationFit(Fit):
+    """Of ``validate`` or ``test``. The ranks only exchange their sums and findings."""
+
+    trains, evaluates = False, True
+
+    def __init__(self, trainer: Any) -> None:
+        super().__init__(
+            trainer.lightning_module, [], Distributed() if is_shared(trainer) else None
+        )
+        self.run.step = logger_step(trainer)
+        self._may_shard = is_named(trainer.strategy, *_SHARDING)
+
+    def cannot_replay(self) -> str | None:
+        sharded = "the step of a sharded model cannot be replayed"
+        return sharded if self._may_shard else super().cannot_replay()
 
 
 class TrainerFit(Fit):

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from lightning_nndebug.checks.causes import RULES
+from lightning_nndebug.checks.loading.rules import LOADING_RULES
 from lightning_nndebug.checks.optimizer.scaler import LOOP_RULES
 from lightning_nndebug.checks.preflight.rules import cannot_overfit
 from lightning_nndebug.checks.ranks.rules import RANK_RULES
@@ -84,6 +85,8 @@ def _applies(rule: Rule, run: RecordedRun, summary: Summary) -> bool:
     is_known = rule.id in summary.checked or rule.id in summary.not_checked
     if rule in LOOP_RULES:  # ``watch`` adds them itself, to a loop that has a loss scaler.
         return is_known and run.settings.get("strategy") == "watch"
+    if rule in LOADING_RULES:  # Only ``nndebug run`` sees a load.
+        return is_known
     return is_known or _IDLE_UNLESS_NEEDED.get(rule.rung) not in run.settings.get("checks", ())
 
 

@@ -1,4 +1,4 @@
-"""``nndebug demo``: one healthy run and four broken ones, under the default callbacks."""
+"""``nndebug demo``: one healthy run and six broken ones, under the default callbacks."""
 
 import logging
 import shlex
@@ -43,6 +43,8 @@ def run_demo() -> None:
         "forgotten_layer": (digits.ForgottenLayer, "One layer is left out of the optimizer."),
         "dead_relus": (digits.NegativeBiases, "The biases of one layer start far below zero."),
         "nan_batch": (digits.DigitClassifier, "One pixel of one training image is NaN."),
+        "wrong_accuracy": (digits.ComparesAllPairs, "Each prediction meets every label."),
+        "lost_snapshot": (digits.KeepsLiveWeights, "The best weights are kept without a copy."),
     }
     console, rows = get_console(), []
     for name, (model_class, story) in runs.items():

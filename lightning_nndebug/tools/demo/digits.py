@@ -1,4 +1,4 @@
-"""A classifier for scikit-learn's handwritten digits, and four ways to get it wrong."""
+"""A classifier for scikit-learn's handwritten digits, and six ways to get it wrong."""
 
 import torch
 import torch.nn.functional as F
@@ -66,3 +66,15 @@ class NegativeBiases(DigitClassifier):
     def __init__(self) -> None:
         super().__init__()
         nn.init.normal_(self.get_parameter("hidden.0.bias"), mean=-5.0, std=1.0)
+
+
+class ComparesAllPairs(DigitClassifier):
+    def validation_step(self, batch: Batch, batch_idx: int) -> None:
+        logits, labels = self(batch[0]), batch[1]
+        self.log("val_loss", F.cross_entropy(logits, labels))
+        self.log("val_accuracy", (logits.argmax(1, keepdim=True) == labels).float().mean())
+
+
+class KeepsLiveWeights(DigitClassifier):
+    def on_validation_epoch_end(self) -> None:
+        self.best_weights = self.state_dict()

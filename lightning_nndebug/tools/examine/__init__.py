@@ -44,6 +44,7 @@ from lightning_nndebug.tools.blame import owning_up, raise_unless_theirs
 from lightning_nndebug.tools.examine import batch as examine_batch
 from lightning_nndebug.tools.examine.operands import OperandWatch
 from lightning_nndebug.tools.examine.result import Examination, LayerOutput, ParameterStep, fault
+from lightning_nndebug.tools.examine.tokens import first_row
 from lightning_nndebug.tools.trial import Trial
 
 _MOST_ELEMENTS = 2**20
@@ -258,6 +259,7 @@ def _examine(fit: Fit, batch: Any) -> Examination:
         batch=examine_batch.describe_batch(batch, step.layers.inputs, targets),
         class_counts=counts,
         samples=examine_batch.first_samples(batch, targets),
+        first_row=first_row(fit, forward),
         layers=step.layers.outputs,
         parameters=parameters,
         device=str(fit.device),

@@ -70,6 +70,15 @@ class ParameterStep:
     change: float | None
 
 
+@dataclass(frozen=True)
+class Span:
+    """Tokens in a row that all count in the loss, or none of which does."""
+
+    is_supervised: bool
+    length: int
+    text: str
+
+
 @dataclass(frozen=True, repr=False)
 class Examination(Tabulated):
     """One training step on one batch, as far as it went.
@@ -83,6 +92,7 @@ class Examination(Tabulated):
         baseline: The loss of the best constant prediction on this batch.
         majority_accuracy: What always answering with its most common class gives.
         misplaced: The tensors that are not on the model's device, each with its own.
+        first_row: Of a sequence model's tokens, decoded if a tokenizer is at hand.
         notes: What the tables lack through a fault of ours.
     """
 
@@ -98,6 +108,7 @@ class Examination(Tabulated):
     criterion: str | None
     baseline: float | None
     majority_accuracy: float | None
+    first_row: list[Span] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
     @property
@@ -129,6 +140,11 @@ class Examination(Tabulated):
             ),
             self._class_table(),
             Table("First samples", list(samples), list(zip(*samples.values(), strict=True))),
+            Table(
+                "First row's tokens",
+                ("supervised", "tokens", "text"),
+                [astuple(span) for span in self.first_row],
+            ),
             Table(
                 f"Tensors that are not on {self.device}",
                 ("tensor", "device"),
