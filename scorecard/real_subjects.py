@@ -33,7 +33,8 @@ IN_TOKENS = {
 }  # fmt: skip
 IN_IMAGES = {
     "metric-shared": "stale-metric", "f1-by-batch": "wrong-score", "hard-auroc": "wrong-score",
-    "all-pairs": "score-formula", "rows-dropped": "rows-dropped", "stops-at-worst": "monitor-direction",
+    "all-pairs": "score-formula", "rows-dropped": "rows-dropped",
+    "stops-at-worst": "monitor-direction",
     "validation-unscaled": "validation-scale", "validation-augmented": "validation-changes",
     "validation-in-train-mode": "eval-mode", "splits-overlap": "target-leak",
     "raw-pixels": "statistics-misfit", "statistics-drift": "frozen-statistics",

@@ -274,6 +274,7 @@ def test_a_player_that_steps_on_the_others_gradient(clears_first):
     [
         ("zbcs", None),
         ("zmbs", None),
+        ("zbcszbcszbcs", None),
         ("zcbs", "before backward or after the step"),
         ("zbsc", "before backward or after the step"),
         ("zbes", "used up"),

@@ -30,15 +30,21 @@ class SequenceProbe(Probe):
         self._seen = self.facts[Sequence]
         self._hooks = ExitStack()
         self._reached: set[int] = set()
+        self._updated: set[int] = set()
+        self._is_over = False
         # By optimizer, the other that has stepped on a gradient which it still holds.
         self._holds: dict[int, int] = {}
         self._adds_to: dict[int, int] = {}
 
     def _note(self, event: str) -> None:
-        self._seen.events = (self._seen.events + event)[:_MOST_EVENTS]
+        # An optimizer's further steps on one batch, as PPO takes them, are not shown to a probe.
+        self._is_over |= event == BACKWARD and len(self._updated) == len(self.fit.optimizers)
+        if not self._is_over:
+            self._seen.events = (self._seen.events + event)[:_MOST_EVENTS]
 
     def begin_sample(self, batch: Batch) -> None:
         self.close()
+        self._updated, self._is_over = set(), False
         groups = [[p for p in group if p.requires_grad] for group in self.fit.optimized]
         for index, group in enumerate(groups if groups[1:] else ()):
             shared = {id(p) for other in groups if other is not group for p in other}
@@ -74,6 +80,7 @@ class SequenceProbe(Probe):
     def before_update(self, update: Update) -> None:
         index = update.optimizer
         self._note(UPDATE)
+        self._updated.add(index)
         self._holds.pop(index, None)
         if (other := self._adds_to.pop(index, None)) is not None:
             self._seen.borrowed[index, other] += 1
