@@ -61,7 +61,7 @@ def distilgpt2_lora(fault):
 
     def collate(rows):
         if fault == "uneven-means":
-            rows = [row[: random.choice([4, 100])] for row in rows[:1]]
+            rows = [" ".join(rows[: random.choice([1, 1, 4])])]
         rows = [start + row + tag + tokenizer.eos_token for row in rows]
         batch = dict(tokenizer(rows, padding=True, return_tensors="pt"))
         ids, mask = batch["input_ids"], batch["attention_mask"]

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from lightning_nndebug.callbacks.base import DebugCallback
 from lightning_nndebug.checks.causes import RULES
+from lightning_nndebug.checks.preflight.doubt import DoubtProbe
 from lightning_nndebug.checks.preflight.probes import CopyFit, FirstStepProbe
 from lightning_nndebug.checks.preflight.rules import EXPERIMENTS
 from lightning_nndebug.core.fit import Fit
@@ -13,6 +14,7 @@ from lightning_nndebug.core.probe import Probe
 from lightning_nndebug.core.reporter import Reporter
 from lightning_nndebug.errors import NNDebugError, PreflightError, Unavailable
 from lightning_nndebug.integrations.outputs import console_only
+from lightning_nndebug.recording.tape import Recording
 from lightning_nndebug.thresholds import Thresholds, require_choice
 
 if TYPE_CHECKING:
@@ -25,7 +27,8 @@ class OverfitBatchSanity(DebugCallback):
     It records the real first step, and replays that before the first update, on copies of the
     weights and without dropout, weight decay or schedule. None of your code runs again. It also
     checks that every parameter trains, and that no sample or later position leaks into an output.
-    A resumed fit skips it.
+    A resumed fit skips it. In the default suite, the memorising waits until there is doubt whether
+    the run learns.
 
     Reports ``cannot-overfit``, ``batch-mixing`` and ``future-leak``.
 
@@ -33,7 +36,7 @@ class OverfitBatchSanity(DebugCallback):
         on_failure: ``"raise"`` stops at a definite failure; ``"warn"`` goes on.
 
     Attributes:
-        result: The latest outcome.
+        result: The latest outcome. None if the memorising was not needed.
 
     Raises:
         PreflightError: On a definite failure, with the result attached.
@@ -57,20 +60,27 @@ class OverfitBatchSanity(DebugCallback):
         self.result: PreflightResult | None = None
 
     def probes(self, fit: Fit) -> list[Probe]:
-        return [FirstStepProbe(fit)]
+        return [FirstStepProbe(fit), DoubtProbe(fit)] if self.is_default else [FirstStepProbe(fit)]
 
     def reset(self, fit: Fit) -> None:
         self.result = None
 
     def after_first_backward(self, monitor: Monitor) -> None:
-        from lightning_nndebug.checks.preflight.run import run_preflight  # Keeps our import quick.
+        # Keeps our import quick.
+        from lightning_nndebug.checks.preflight.run import find_leaks, try_to_overfit
+
+        def test(recording: Recording) -> None:
+            self.result = try_to_overfit(monitor.fit, recording, self.thresholds, monitor.reporter)
+            self._raise_on_failure(self.result)
 
         recording = monitor.sampler.probe(FirstStepProbe).take()
         if monitor.run.resumed:
             monitor.diagnosis.switch_off(self.rules, str(recording.failure))
             return
-        self.result = run_preflight(monitor.fit, recording, self.thresholds, monitor.reporter)
-        self._raise_on_failure(self.result)
+        if find_leaks(monitor.fit, recording) and self.is_default and self.on_failure == "warn":
+            monitor.sampler.probe(DoubtProbe).put_off(recording, test)
+        else:
+            test(recording)
 
     def conclude(self, monitor: Monitor) -> list[str]:
         return [self.result.headline] if self.result and self.result.curve else []
@@ -85,7 +95,11 @@ class OverfitBatchSanity(DebugCallback):
         Args:
             trainer_kwargs: Settings of the fit to come, such as ``precision`` or ``accelerator``.
         """
-        from lightning_nndebug.checks.preflight.run import PreflightResult, run_preflight
+        from lightning_nndebug.checks.preflight.run import (
+            PreflightResult,
+            find_leaks,
+            try_to_overfit,
+        )
         from lightning_nndebug.integrations.lightning.first_batch import on_first_batch
 
         def preflight(real: Fit, batch: Any) -> PreflightResult:
@@ -97,7 +111,8 @@ class OverfitBatchSanity(DebugCallback):
             fit.run.ignore = self.ignore
             reporter = Reporter(fit.facts, RULES, console_only())
             reporter.diagnosis.add(self.rules, self.thresholds)
-            return run_preflight(fit, recording, self.thresholds, reporter)
+            find_leaks(fit, recording)
+            return try_to_overfit(fit, recording, self.thresholds, reporter)
 
         try:
             self.result = on_first_batch(preflight, model, loader, datamodule, **trainer_kwargs)

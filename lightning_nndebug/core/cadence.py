@@ -7,6 +7,8 @@ from typing import Generic, TypeVar
 T = TypeVar("T")
 _MOST_SPACED = 64  # The columns of a heat map.
 OPENING_STEPS = 10
+# Following every call is slow, so after these steps it takes a reason.
+TRACED_STEPS = 3
 DEFAULT_SPACING = 50
 # Until then, samples come closer together, and each is logged and recorded.
 DENSE_STEPS = 100

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
@@ -11,6 +11,9 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from lightning_nndebug.backends import private
 from lightning_nndebug.names import clean_name
 from lightning_nndebug.recording.compiled import unannounced_hooks
+
+if TYPE_CHECKING:
+    from torchmetrics import Metric
 
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
 _HOLDERS = list, tuple, dict, set, Tensor, nn.Module
@@ -89,6 +92,11 @@ class ModuleStack:
             register_module_forward_hook(self.leave, always_call=True),
         ):
             yield
+
+
+def is_metric(module: nn.Module) -> TypeGuard["Metric"]:
+    """``isinstance`` would ask each of that abstract class's hundreds of subclasses."""
+    return any(kind.__module__ == "torchmetrics.metric" for kind in type(module).__mro__)
 
 
 def is_matrix(shape: tuple[int, ...]) -> bool:

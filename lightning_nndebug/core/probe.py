@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from torch import nn
 
-from lightning_nndebug.core.cadence import OPENING_STEPS
+from lightning_nndebug.core.cadence import OPENING_STEPS, TRACED_STEPS
 from lightning_nndebug.core.events import Batch, Evaluation, EvaluationBatch, Loss, Update
 from lightning_nndebug.core.facts import Fact
 from lightning_nndebug.core.fit import Fit
@@ -66,6 +66,10 @@ class Probe(Stateful):
     @property
     def in_opening(self) -> bool:
         return self.run.age < OPENING_STEPS
+
+    def traces(self, has_reason: object = False) -> bool:
+        """Whether to follow this step's calls."""
+        return self.run.age < TRACED_STEPS or (self.in_opening and bool(has_reason))
 
     def begin_epoch(self, batch: Batch) -> None:
         """Before the first batch of every epoch."""

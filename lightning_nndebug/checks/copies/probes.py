@@ -148,7 +148,7 @@ class TwinProbe(Probe):
         self._ran.clear()
 
     def interest(self) -> Interest | None:
-        return Interest(modules=None, lineage=True) if self._twins and self.in_opening else None
+        return Interest(modules=None, lineage=True) if self._twins and self.traces() else None
 
     def evaluation_interest(self, batch: EvaluationBatch) -> Interest | None:
         is_wanted = self._twins and batch.index == 0 and batch.stage == "validation"

@@ -180,7 +180,9 @@ class LeakProbe(ReplayingProbe):
             if not self.fit.cannot_replay():
                 return Interest(recording=True)
             self._give_up()
-        return Interest(lineage=True) if self.in_opening and self._rows < _MOST_ROWS else None
+        return (
+            Interest(lineage=True) if self.traces(self._pool) and self._rows < _MOST_ROWS else None
+        )
 
     def end_forward(self, forward: ForwardPass) -> None:
         lineage, before = forward.lineage, self._rows

@@ -20,6 +20,7 @@ _MOST_CALLS = 256
 _TARGETS_READ = 4096
 # Of mean squares. A normalisation after the layer cannot bring back columns that one has drowned.
 _COLUMNS_ALIKE = 25
+_USUAL = 5  # Within this factor of unit scale, further batches could change no verdict.
 
 
 def _pooled(calls: list[Entry]) -> Tensor:
@@ -38,7 +39,10 @@ class ScaleProbe(Probe):
     makes = Inputs, TargetSizes
 
     def interest(self) -> Interest | None:
-        return Interest(lineage=True) if self.in_opening else None
+        layers, sizes = self.facts[Inputs].layers.values(), self.facts[TargetSizes].targets
+        is_odd = any(seen.is_faint or seen.exceeds(_USUAL) for seen in layers)
+        is_odd |= any(not 1 / _USUAL < size < _USUAL for size in sizes)
+        return Interest(lineage=True) if self.traces(is_odd) else None
 
     def end_forward(self, forward: ForwardPass) -> None:
         if forward.lineage.uses_batch:

@@ -124,7 +124,11 @@ class RepeatProbe(Probe):
             self._sampled = hashes, shared_length(batch.data) or 0
 
     def interest(self) -> Interest | None:
-        is_wanted = self.in_opening and self._sampled[0] and self._validation is not None
+        is_wanted = (
+            self.traces(self._in_training.is_masked)
+            and self._sampled[0]
+            and self._validation is not None
+        )
         return Interest(lineage=True) if is_wanted else None
 
     def end_forward(self, forward: ForwardPass) -> None:

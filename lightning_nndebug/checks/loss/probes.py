@@ -84,11 +84,17 @@ class ObjectiveProbe(Probe):
         """Rare classes look constant at first, so such a verdict stays open to new evidence."""
         return self._targets.same_share == 1 and self.run.age < _WATCH_CONSTANT_STEPS
 
+    @property
+    def _traces(self) -> bool:
+        """Targets that the step makes, and tasks that take turns, show in no other way."""
+        is_seen = self._objective.criterion or self._targets.batches
+        return self.traces(is_seen and (self._source is None or self._is_mixed))
+
     def on_batch(self, batch: Batch) -> None:
         """Ten batches are a rough sample. Targets that come straight from the batch cost little."""
         self._batches += 1
         self.wants_every_batch = self._batches < _POOLED_BATCHES or self._seems_constant
-        if self._source is None or self.in_opening:
+        if self._source is None or self._traces:
             return
         position, criterion = self._source
         leaf, shape = _leaf_values(all_tensors(batch.data), position), criterion.target.shape[1:]
@@ -97,12 +103,12 @@ class ObjectiveProbe(Probe):
             self._pool_targets(criterion)
             if self._targets.batches:
                 self._count_targets([criterion])
-            if self._batches % 10 == 0:
+            if self.in_opening or self._batches % 10 == 0:
                 self._estimate_baseline(criterion)
 
     def interest(self) -> Interest | None:
         reads_batches = self._source is not None and self.wants_every_batch
-        is_wanted = self.in_opening or (self._seems_constant and not reads_batches)
+        is_wanted = self._traces or (self._seems_constant and not reads_batches)
         return Interest(lineage=True) if is_wanted else None
 
     def end_forward(self, forward: ForwardPass) -> None:

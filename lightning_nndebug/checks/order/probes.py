@@ -63,7 +63,7 @@ class SequenceProbe(Probe):
                 self._adds_to[index] = self._holds[index]
 
     def interest(self) -> Interest | None:
-        return Interest(functions=_IN_CLIPPING)
+        return Interest(functions=_IN_CLIPPING) if self.traces(self._seen.clip_line) else None
 
     def on_function(
         self, forward: ForwardPass, name: str, args: Any, kwargs: Any, result: Any

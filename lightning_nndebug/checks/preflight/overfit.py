@@ -8,7 +8,6 @@ from math import inf, isfinite
 from time import monotonic
 
 import torch
-from torchmetrics.functional.classification import multiclass_accuracy
 
 from lightning_nndebug.backends.optimizers import parameters_of
 from lightning_nndebug.checks.loss.probes import main_criterion
@@ -287,7 +286,4 @@ def _pace(losses: list[float], factor: float, ceiling: float) -> float:
 
 
 def _accuracy(predicted: torch.Tensor, labels: torch.Tensor) -> float:
-    classes = max(int(predicted.max()), int(labels.max()), 1) + 1
-    return multiclass_accuracy(
-        predicted.cpu(), labels.cpu(), classes, average="micro", validate_args=False
-    ).item()
+    return (predicted.cpu() == labels.cpu()).float().mean().item()

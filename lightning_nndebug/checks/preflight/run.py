@@ -1,8 +1,9 @@
 """The whole pre-flight, and its result."""
 
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar
 
 import torch
@@ -23,13 +24,14 @@ from lightning_nndebug.core.fit import Fit
 from lightning_nndebug.core.reporter import Reporter
 from lightning_nndebug.core.sink import Sink
 from lightning_nndebug.errors import Unavailable, describe
-from lightning_nndebug.finding import Finding, Findings, Judged
+from lightning_nndebug.finding import Findings, Judged
 from lightning_nndebug.recording.replay import Replay, replaying
 from lightning_nndebug.recording.tape import Recording
 from lightning_nndebug.sandbox.run import give_back_memory
 from lightning_nndebug.thresholds import Thresholds
 
 T = TypeVar("T")
+_OF_LEAKS = FutureLeak, ForgottenStart, BatchMixing
 _RULE_IDS = [rule.id for rule in EXPERIMENTS]
 
 
@@ -68,40 +70,48 @@ def _attempt(facts: Facts, kinds: Sequence[type[Fact]], work: Callable[[], T]) -
     return None
 
 
-def _experiment(
-    fit: Fit, replay: Replay, limits: Thresholds, status: Callable[[str], None]
-) -> list[Finding]:
-    """Supply the facts. Returns the exact faults that showed on the way."""
-    facts = fit.facts
-
-    def look_for_leaks() -> None:
-        trial = Experiment(fit, replay)
-        measure(FutureLeak, lambda: FutureLeak(find_future_leak(trial)))
-        measure(ForgottenStart, lambda: ForgottenStart(find_forgotten_start(trial)))
-        measure(Pooling, lambda: find_deaf_rows(trial))
-        measure(BatchMixing, lambda: BatchMixing(find_batch_mixing(trial)))
-
-    def measure(kind: type[Fact], work: Callable[[], Fact]) -> None:
-        _attempt(facts, [kind], lambda: facts.put(work()))
-
-    status("pre-flight: trying to memorise the first batch on a copy of the weights")
-    _attempt(facts, (FutureLeak, ForgottenStart, BatchMixing), look_for_leaks)
-    test = OverfitTest(fit, replay, limits, status)
-    measure(Overfit, test.run)
-    return test.findings
+def _measure(facts: Facts, kind: type[Fact], work: Callable[[], Fact]) -> None:
+    _attempt(facts, [kind], lambda: facts.put(work()))
 
 
-def run_preflight(
+def _look_for_leaks(fit: Fit, replay: Replay) -> None:
+    facts, trial = fit.facts, Experiment(fit, replay)
+    _measure(facts, FutureLeak, lambda: FutureLeak(find_future_leak(trial)))
+    _measure(facts, ForgottenStart, lambda: ForgottenStart(find_forgotten_start(trial)))
+    _measure(facts, Pooling, lambda: find_deaf_rows(trial))
+    _measure(facts, BatchMixing, lambda: BatchMixing(find_batch_mixing(trial)))
+
+
+@contextmanager
+def _replay_of(
+    fit: Fit, recording: Recording, kinds: Sequence[type[Fact]]
+) -> Iterator[Replay | None]:
+    with ExitStack() as stack:
+        replay = _attempt(fit.facts, kinds, lambda: stack.enter_context(replaying(recording)))
+        if replay is not None:
+            stack.callback(give_back_memory, fit.device)
+        yield replay
+
+
+def find_leaks(fit: Fit, recording: Recording) -> bool:
+    """After the recorded step's backward. False if it cannot be replayed."""
+    with _replay_of(fit, recording, FirstStepProbe.makes) as replay:
+        if replay is not None:
+            _attempt(fit.facts, _OF_LEAKS, partial(_look_for_leaks, fit, replay))
+        return replay is not None
+
+
+def try_to_overfit(
     fit: Fit, recording: Recording, limits: Thresholds, reporter: Reporter
 ) -> PreflightResult:
-    """Run the experiments, after the recorded step's backward, and have the rules judge them."""
+    """After a backward. Has the rules judge all experiments so far."""
     facts, exact = fit.facts, []
-    with ExitStack() as stack:
-        kinds = FirstStepProbe.makes
-        replay = _attempt(facts, kinds, lambda: stack.enter_context(replaying(recording)))
+    with _replay_of(fit, recording, [Overfit]) as replay:
         if replay is not None:
-            exact = _experiment(fit, replay, limits, reporter.progress)
-            stack.callback(give_back_memory, fit.device)
+            reporter.progress("pre-flight: trying to memorise one batch on a copy of the weights")
+            test = OverfitTest(fit, replay, limits, reporter.progress)
+            _measure(facts, Overfit, test.run)
+            exact = test.findings
 
     tried = facts.get(Overfit)
     overfit = tried or Overfit("inconclusive", f"not checked, because {facts.lack(Overfit)}")

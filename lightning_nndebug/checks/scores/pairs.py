@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 from weakref import ref
 
 from torch import Tensor, nn
-from torchmetrics import Metric
 
 from lightning_nndebug.backends.batch import first_float, named_tensors
 from lightning_nndebug.backends.values import whole_values
@@ -20,7 +19,7 @@ from lightning_nndebug.core.layouts import (
     without_ones,
 )
 from lightning_nndebug.core.lineage import operands
-from lightning_nndebug.core.model import has_matrix
+from lightning_nndebug.core.model import has_matrix, is_metric
 from lightning_nndebug.core.probe import Interest
 
 
@@ -91,7 +90,7 @@ class Source:
         return Interest(self._module[:1]) if self._module else Interest(functions=CRITERIA)
 
     def on_module(self, name: str, module: nn.Module, output: Any) -> None:
-        given = first_float(output) if name and not isinstance(module, Metric) else None
+        given = first_float(output) if name and not is_metric(module) else None
         if given is None or (value := whole_values(given)) is None:
             return
         self._calls[name] += 1

@@ -5,10 +5,9 @@ from collections.abc import Sized
 
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 from torchmetrics import Metric
-from torchmetrics.aggregation import MaxMetric, MinMetric
-from torchmetrics.wrappers.abstract import WrapperMetric
 
 from lightning_nndebug.backends import private
+from lightning_nndebug.backends.select import is_named
 from lightning_nndebug.checks.evaluation.names import is_bare, is_loss
 from lightning_nndebug.checks.scores.bookkeeping import (
     Choosers,
@@ -22,6 +21,7 @@ from lightning_nndebug.checks.scores.formulas import FormulaProbe as FormulaProb
 from lightning_nndebug.checks.scores.second_opinion import ScoreProbe as ScoreProbe
 from lightning_nndebug.core.events import Batch, Evaluation, EvaluationBatch
 from lightning_nndebug.core.fit import Fit
+from lightning_nndebug.core.model import is_metric
 from lightning_nndebug.core.probe import Probe
 from lightning_nndebug.names import is_within
 
@@ -40,12 +40,12 @@ class MetricProbe(Probe):
 
     def _metrics(self) -> dict[str, Metric]:
         """But for those that are meant to remember, as a best-so-far does."""
-        found = {n: m for n, m in self.fit.modules.items() if isinstance(m, Metric)}
-        keepers = [n for n, m in found.items() if isinstance(m, WrapperMetric)]
+        found = {n: m for n, m in self.fit.modules.items() if is_metric(m)}
+        keepers = [n for n, m in found.items() if is_named(m, "WrapperMetric")]
         return {
             name: metric
             for name, metric in found.items()
-            if not isinstance(metric, MaxMetric | MinMetric)
+            if not is_named(metric, "MaxMetric", "MinMetric")
             if not any(is_within(name, keeper) for keeper in keepers)
         }
 

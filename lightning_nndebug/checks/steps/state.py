@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 
 from torch import nn
-from torchmetrics import Metric
 
 from lightning_nndebug.backends.batch import fingerprint, thin
 from lightning_nndebug.backends.private import BatchNorm, own_buffers, own_parameters, unsaved
 from lightning_nndebug.checks.steps.step import Step
 from lightning_nndebug.core.fit import Fit
+from lightning_nndebug.core.model import is_metric
 from lightning_nndebug.finding import Finding
 from lightning_nndebug.names import owner, place, some, spread_evenly
 
@@ -20,7 +20,7 @@ def _saved_tensors(step: Step) -> dict[int, str]:
     return {
         id(tensor): f"{prefix}.{name}".lstrip(".")
         for prefix, module in step.fit.modules.items()
-        if not isinstance(module, BatchNorm | Metric)
+        if not (isinstance(module, BatchNorm) or is_metric(module))
         for name, tensor in (own_parameters(module) | own_buffers(module)).items()
         if name not in unsaved(module)
     }

@@ -97,7 +97,7 @@ class TokenProbe(Probe):
         self._mean_row: Tensor | None = None
 
     def interest(self) -> Interest | None:
-        return Interest(lineage=True)
+        return Interest(lineage=True) if self.traces(Tokens in self.facts.measured) else None
 
     def end_forward(self, forward: ForwardPass) -> None:
         if (found := embedded_ids(forward)) is None:

@@ -86,7 +86,8 @@ def _moves(step: Step, lookup: Node, ids: Tensor, places: Tensor, is_last: bool)
         return by_row[torch.arange(len(ids)), chosen].float().cpu()
 
     # With the time on the first axis, the rows of the loss are not those of the ids.
-    if output.size % counted.numel() or (output.shape or ())[:1] == ids.shape[1:] != ids.shape[:1]:
+    is_time_major = len(ids) > 1 and (output.shape or ())[:1] == ids.shape[1:] != ids.shape[:1]
+    if output.size % counted.numel() or is_time_major:
         return None
     before = predictions()
     spread = before.std(0, correction=0).mean() if len(ids) > 1 else before.std()

@@ -44,7 +44,7 @@ class _SiteProbe(Probe):
         self._calls: dict[str, int] = {}
 
     def interest(self) -> Interest | None:
-        if self.in_opening or self._has_plain_calls:
+        if self.traces() or self._has_plain_calls:
             return Interest(modules=None, functions=self.functions)
         return Interest(modules=self._modules) if self._modules else None
 

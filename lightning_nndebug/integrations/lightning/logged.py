@@ -11,6 +11,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_nndebug.core.fit import Fit
+from lightning_nndebug.core.model import is_metric
 from lightning_nndebug.integrations.lightning import private
 
 # A larger state, such as FID's covariance, is not worth a copy at every step.
@@ -83,7 +84,7 @@ class LoggedValues:
         self._latest = dict(private.logged_metrics(self._trainer))
         if self._layout != self._fit.layout:
             self._layout = self._fit.layout
-            metrics = (m for m in self._fit.modules.values() if isinstance(m, Metric))
+            metrics = (m for m in self._fit.modules.values() if is_metric(m))
             self._states = [_MetricState(metric) for metric in metrics if _can_turn_bad(metric)]
         for position, state in enumerate(self._states):
             if state.metric.update_count != state.count:
