@@ -113,7 +113,7 @@ def distilgpt2_lora(fault):
 class Shaken(TensorDataset):
     def __getitem__(self, index):
         image, label = super().__getitem__(index)
-        return image.roll(random.randint(-4, 4), -1), label
+        return image.roll(int(torch.randint(-4, 5, ())), -1), label
 
 
 def resnet50(fault):

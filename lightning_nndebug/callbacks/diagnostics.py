@@ -54,8 +54,8 @@ from lightning_nndebug.thresholds import Thresholds, listed
 class DataCheck(DebugCallback):
     """Check the inputs and targets as the first layer and the loss really receive them.
 
-    Reports ``input-scale``, ``target-scale``, ``constant-target``, ``target-leak``,
-    ``repeated-batch`` and ``data-wait``.
+    It also looks at how the loader feeds them: repeats, order, lost samples, masks that are out of
+    line, and a data set that changes. ``nndebug explain`` lists the rules.
     """
 
     rules = (
@@ -70,8 +70,7 @@ class DataCheck(DebugCallback):
 class ModelCheck(DebugCallback):
     """Check the model's mode, its initial weights, its axes and what its attributes hold on to.
 
-    Reports ``eval-mode``, ``symmetric-init``, ``softmax-axis``, ``reshape-for-transpose`` and
-    ``graph-retained``.
+    It also reads the first step for results that are dropped, and for types that are too narrow.
     """
 
     rules = (eval_mode, symmetric_init, *IN_THE_MODEL, graph_retained)
@@ -80,9 +79,7 @@ class ModelCheck(DebugCallback):
 class LossCheck(DebugCallback):
     """Check what the loss is given, and follow it against the loss of guessing.
 
-    Reports ``double-softmax``, ``softmax-mismatch``, ``loss-broadcast``, ``labels-unrelated``,
-    ``overfitting``, ``validation-not-finite``, ``loss-diverges``, ``loss-oscillates`` and
-    ``loss-constant``.
+    It reads each term off the first step: what it compares, and where its gradient goes.
     """
 
     rules = (
@@ -92,11 +89,7 @@ class LossCheck(DebugCallback):
 
 
 class OptimizerCheck(DebugCallback):
-    """Check the learning rate, its schedule, clipping and ``zero_grad``.
-
-    Reports ``gradients-not-zeroed``, ``lr-schedule``, ``lr-too-high``, ``lr-too-low`` and
-    ``constant-clipping``.
-    """
+    """Check the learning rate, its schedule, clipping, weight decay and ``zero_grad``."""
 
     rules = (
         gradients_not_zeroed, lr_schedule, lr_too_high, lr_too_low, constant_clipping,

@@ -37,9 +37,8 @@ from lightning_nndebug.core.rule import Rule
 class EvalCheck(DebugCallback):
     """Give a second opinion on what validation logs. Idle in a fit without validation.
 
-    Reports ``wrong-score``, ``stale-metric`` and ``rows-dropped``, also in ``validate`` and
-    ``test``. In a fit, also ``monitor-direction``, ``class-numbering``, ``validation-scale``,
-    ``validation-changes`` and ``validation-constant``.
+    It computes the standard scores again, tries each score's formula on perfect predictions, and
+    holds the splits against each other. It also works in ``validate`` and ``test``.
 
     Example:
         >>> Trainer(callbacks=[EvalCheck()]).test(model, loader)
@@ -67,7 +66,8 @@ class TokenCheck(DebugCallback):
     The summary gives the share of supervised tokens and of trainable weights.
 
     Reports ``label-shift``, ``padding-mask``, ``padding-in-loss``, ``end-token``,
-    ``rows-without-labels``, ``frozen-tokens``, ``doubled-start`` and ``token-averaging``.
+    ``rows-without-labels``, ``frozen-tokens``, ``packed-attention``, ``doubled-start`` and
+    ``token-averaging``.
     """
 
     rules = TOKEN_RULES

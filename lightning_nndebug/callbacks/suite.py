@@ -49,7 +49,7 @@ def default_callbacks(
         thresholds: The limits that the rules judge by.
         every_n_steps: Optimizer steps between samples. None samples densely at first, then every
             50.
-        preflight: Whether to run the pre-flight. Here it warns, and memorises a batch only in doubt.
+        preflight: Whether to run the pre-flight. Here it warns, and memorises only in doubt.
         ignore: Rule ids, and module or parameter names or glob patterns, not to report.
     """
     if not isinstance(preflight, bool):
