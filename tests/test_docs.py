@@ -29,13 +29,13 @@ def test_the_examples_run(page):
 
 
 def test_the_readmes_example_prints_the_finding_that_it_shows(tmp_path):
-    (tmp_path / "train.py").write_text(blocks("README.md")[1])
+    (tmp_path / "train.py").write_text(blocks("README.md")[0])
 
     printed = subprocess.run(
         [sys.executable, "train.py"], capture_output=True, text=True, check=True
     ).stdout
 
-    assert " ".join(blocks("README.md", "text")[0].split()) in " ".join(printed.split())
+    assert " ".join(blocks("README.md", "text")[1].split()) in " ".join(printed.split())
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -39,6 +39,7 @@ _PENALISING = {
 }  # fmt: skip
 _MASKING = {*MULTIPLYING, "__getitem__", "masked_select", "masked_fill"}
 _PICKING = {*MULTIPLYING, "gather", "__getitem__"}
+_OF_NOTE = {*_NORMALISING, *_LOGARITHMS}
 _PREDICTIONS_KEPT = 1024
 _ELEMENTS_READ = 2**16
 _ROUNDING_OF_A_SUM = 0.02  # Of probabilities in bfloat16.
@@ -89,6 +90,8 @@ class Ends:
     ) -> Route:
         """The route of what a call made from weights and the batch."""
         routes = [origin.route for _, origin in given]
+        if len(given) == 1 and name not in _OF_NOTE and not any(routes[0][1:]):
+            return routes[0]  # Most calls.
         entered = reduce(or_, (route.entered for route in routes))
         joined = tuple(dict.fromkeys(entry for route in routes for entry in route.joined))
         data = [(tensor, origin) for tensor, origin in given if origin.is_data]

@@ -64,7 +64,7 @@ def _first_scores(given: Tensor) -> Tensor | None:
 
 
 def _origin_in(origins: WeakIdKeyDictionary, tensor: Tensor) -> Origin:
-    if isinstance(tensor, nn.Parameter):
+    if type(tensor) is not Tensor and isinstance(tensor, nn.Parameter):
         return _WEIGHT
     known: Origin | None = origins.get(tensor)
     if known is not None:
@@ -134,8 +134,9 @@ class Lineage:
         if name == "broadcast_tensors":  # As in torch's distributions. Each stays what it was.
             self._assign(results, origins)
             return
-        leaves = frozenset().union(*(origin.leaves for origin in origins))
-        weighted, made = any(origin.weighted for origin in origins), results[0]
+        leaves, weighted, made = origins[0].leaves, origins[0].weighted, results[0]
+        for origin in origins[1:]:
+            leaves, weighted = leaves | origin.leaves, weighted or origin.weighted
         route = _CONSTANT.route if weighted else of_data(name, inputs, origins[0], made)
         if weighted and leaves:
             self.uses_batch |= leaves != _UNTRACED.leaves
@@ -157,7 +158,7 @@ class Lineage:
 
     def _assign(self, tensors: list[Tensor], origins: list[Origin]) -> None:
         for tensor, origin in zip(tensors, origins, strict=True):
-            if not isinstance(tensor, nn.Parameter):
+            if type(tensor) is Tensor or not isinstance(tensor, nn.Parameter):
                 self._origins[tensor] = origin
 
     def _note_loss(
@@ -197,6 +198,8 @@ class Lineage:
     def _note_squash(self, name: str, given: Tensor, result: Tensor, where: str | None) -> None:
         # Unreduced, nll_loss also serves to pick out the probability of the label.
         if self.squashed is not None or (name == "nll_loss" and result.ndim > 0):
+            return
+        if name not in _EXPECTS_NO_PROBABILITIES and name != "sigmoid":
             return
         kind, place, *_ = self.origin(given).squash or (None, where)
         kind = None if kind == "relu" else kind

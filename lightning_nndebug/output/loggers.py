@@ -1,7 +1,8 @@
 """Scalars for every Lightning logger."""
 
+from collections import deque
 from collections.abc import Callable
-from time import monotonic
+from time import monotonic, thread_time
 from typing import Any
 
 from lightning_nndebug.core.cadence import DENSE_STEPS, LAYERS_SECONDS, layer_series
@@ -14,6 +15,8 @@ from lightning_nndebug.output.redaction import redacted_sample
 from lightning_nndebug.output.tags import LayerTags
 
 MOST_SERIES = 32
+# A logger that computes for so many seconds on each write gets this share of the time.
+_SLOW_WRITE, _SHARE_OF_A_SLOW_LOGGER = 0.02, 0.01
 
 
 class ScalarSink(Sink):
@@ -21,7 +24,8 @@ class ScalarSink(Sink):
 
     Args:
         thins: Whether per-layer series may leave out samples where writing them all would show in
-            the step time: in a long fit whose samples come under two seconds apart.
+            the step time: in a long fit whose samples come under two seconds apart, or with a
+            logger that is slow.
     """
 
     def __init__(self, thins: bool = False) -> None:
@@ -29,6 +33,7 @@ class ScalarSink(Sink):
         self._chosen: dict[str, set[str]] = {}
         self._thinning = layer_series() if thins else None
         self._written_at = 0.0
+        self._costs = deque([0.0], maxlen=2)
         self._left_out: Sample | None = None
 
     def sample(self, sample: Sample) -> None:
@@ -36,15 +41,21 @@ class ScalarSink(Sink):
         self._left_out = None if self._is_time_for_layers(sample.step) else sample
         if self._left_out is None:
             values.update(self._layer_scalars(sample))
+        began = thread_time()
         if values:
             self.scalars(sample.step, values)
+        if self._left_out is None:
+            self._costs.append(thread_time() - began)
 
     def finish(self, summary: Summary) -> None:
         if self._left_out is not None and (values := self._layer_scalars(self._left_out)):
             self.scalars(self._left_out.step, values)
 
     def _is_time_for_layers(self, step: int) -> bool:
-        now = monotonic()
+        now, cost = monotonic(), min(self._costs)
+        allowed = max(_SLOW_WRITE, _SHARE_OF_A_SLOW_LOGGER * (now - self._written_at))
+        if self._thinning and cost > allowed:
+            return False
         is_due = self._thinning is None or self._thinning.admits(step) or step < DENSE_STEPS
         if is_due or now - self._written_at >= LAYERS_SECONDS:
             self._written_at = now

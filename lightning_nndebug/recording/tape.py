@@ -17,6 +17,9 @@ class Slot(int):
     __slots__ = ()
 
 
+_INNERMOST = frozenset({Slot, Tensor, nn.Parameter, int, float, bool, type(None)})
+
+
 class Context(NamedTuple):
     """Grad mode, and per type of device the dtype of autocast, or None where that is off."""
 
@@ -208,6 +211,8 @@ def slots_of_pass(part: Pass) -> Iterator[Slot]:
 
 def map_arguments(value: Any, change: Callable[[Any], Any]) -> Any:
     """A copy of a call's arguments with each innermost one changed."""
+    if type(value) in _INNERMOST:
+        return change(value)
     if isinstance(value, list):
         return [map_arguments(item, change) for item in value]
     if isinstance(value, tuple):
@@ -221,7 +226,13 @@ def map_arguments(value: Any, change: Callable[[Any], Any]) -> Any:
 
 def innermost(value: Any) -> list[Any]:
     found: list[Any] = []
-    map_arguments(value, found.append)
+    for item in value if type(value) in (list, tuple) else (value,):
+        if type(item) in _INNERMOST:
+            found.append(item)
+        elif type(item) in (list, tuple):
+            found += innermost(item)
+        else:
+            map_arguments(item, found.append)
     return found
 
 

@@ -14,6 +14,7 @@ from lightning_nndebug.recording.tape import Recording
 
 # Of the first trainable weights. A larger model is tested as it is when the doubt comes.
 _MOST_KEPT_BYTES = 2**26
+_STEPS_FOR_A_LEVEL = 20  # Before that, the loss's level is one or two batches'.
 
 
 def _with_own_weights(recording: Recording) -> Recording | None:
@@ -52,7 +53,10 @@ class DoubtProbe(ReplayingProbe):
             return self._settle("there is no single loss that should fall") if is_due else False
         # Without the loss of guessing, a fall may be no more than learning the average.
         is_plain = loss.fall > PLAIN_GAIN and (loss.baseline or loss.uses_its_input)
-        if (is_plain or (is_due and loss.fall > LEAST_GAIN)) and loss.is_learning:
+        # A fine-tune beats guessing even if it cannot move.
+        has_moved = is_due and loss.fall > LEAST_GAIN and not loss.began_trained
+        is_learning = loss.is_learning or not loss.has_fixed_targets
+        if (has_moved or (is_plain and run.age >= _STEPS_FOR_A_LEVEL)) and is_learning:
             return self._settle("the run was learning, so it was not needed")
         return is_due or loss.now > loss.risen(RISE)
 

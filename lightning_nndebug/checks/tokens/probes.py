@@ -26,6 +26,7 @@ _MOST_TOKENS = 2**22
 _SHIFTS = 1, 2
 # Labels are the inputs if nearly all agree. Constant data agrees at any shift, so they must vary.
 _AGREEING, _VARYING, _FEWEST_LABELS = 0.99, 0.5, 8
+_ENOUGH_ROWS = 64
 _MOST_ROWS_READ = 1024
 _UNTRAINED = 0.01  # Of the typical row's distance from the mean row.
 _SAME_LOSS = 1e-2
@@ -97,7 +98,11 @@ class TokenProbe(Probe):
         self._mean_row: Tensor | None = None
 
     def interest(self) -> Interest | None:
-        return Interest(lineage=True) if self.traces(Tokens in self.facts.measured) else None
+        wants_more = self._seen.rows < _ENOUGH_ROWS or (self.fit.accumulation or 1) > 1
+        has_reason = self.facts[Tokens].starts and wants_more
+        if not self._seen.rows:  # Without a label for each token, only the inputs are read.
+            has_reason = 0 < self.facts[Tokens].starts.total() < _ENOUGH_ROWS
+        return Interest(lineage=True) if self.traces(has_reason) else None
 
     def end_forward(self, forward: ForwardPass) -> None:
         if (found := embedded_ids(forward)) is None:
