@@ -87,6 +87,11 @@ def fit(model, data=None, callbacks=(), val=None, ckpt_path=None, **options):
     return trainer
 
 
+def suite_in_full():
+    """The default suite, with the whole pre-flight before the first update."""
+    return [*nnd.default_callbacks(preflight=False), nnd.OverfitBatchSanity(on_failure="warn")]
+
+
 def alarms(trainer):
     return [finding for finding in nnd.findings(trainer) if finding.severity != "info"]
 

@@ -36,7 +36,7 @@ class OverfitBatchSanity(DebugCallback):
         on_failure: ``"raise"`` stops at a definite failure; ``"warn"`` goes on.
 
     Attributes:
-        result: The latest outcome. None if the memorising was not needed.
+        result: The latest outcome. It is inconclusive if the memorising was not needed.
 
     Raises:
         PreflightError: On a definite failure, with the result attached.
@@ -67,7 +67,7 @@ class OverfitBatchSanity(DebugCallback):
 
     def after_first_backward(self, monitor: Monitor) -> None:
         # Keeps our import quick.
-        from lightning_nndebug.checks.preflight.run import find_leaks, try_to_overfit
+        from lightning_nndebug.checks.preflight.run import find_leaks, put_off, try_to_overfit
 
         def test(recording: Recording) -> None:
             self.result = try_to_overfit(monitor.fit, recording, self.thresholds, monitor.reporter)
@@ -79,6 +79,7 @@ class OverfitBatchSanity(DebugCallback):
             return
         if find_leaks(monitor.fit, recording) and self.is_default and self.on_failure == "warn":
             monitor.sampler.probe(DoubtProbe).put_off(recording, test)
+            self.result = put_off(monitor.reporter)
         else:
             test(recording)
 

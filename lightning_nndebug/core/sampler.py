@@ -6,7 +6,7 @@ from graphlib import TopologicalSorter
 from typing import TypeVar, cast
 
 from lightning_nndebug.backends import private
-from lightning_nndebug.core.cadence import OPENING_STEPS, is_due
+from lightning_nndebug.core.cadence import OPENING_STEPS, TRACED_STEPS, is_due
 from lightning_nndebug.core.check import Check
 from lightning_nndebug.core.events import Batch, EvaluationBatch, Loss
 from lightning_nndebug.core.facts import Fact
@@ -177,7 +177,7 @@ class Sampler(Listeners[Probe]):
         self._end_recording(forward)
         forward.__exit__()
         self.among(forward.probes, Probe.end_forward, forward)
-        if self._fit.run.age < OPENING_STEPS and forward.hides_layers:
+        if self._fit.run.age < TRACED_STEPS and forward.hides_layers:
             sees_loss = forward.lineage.criteria or forward.lineage.difference
             hidden = ("layers",) if sees_loss else ("layers", "loss")
             kinds = (k for probe in self.members for k in probe.makes if k.seen_in in hidden)

@@ -29,6 +29,7 @@ from tests.support import (
     loader,
     mlp,
     rules,
+    suite_in_full,
     training_state,
 )
 
@@ -207,7 +208,7 @@ def test_the_preflight_leaves_the_dropout_of_a_recurrence_as_it_was(device):
     def run(callbacks):
         return fit(Classifier(Recurrent()), None, callbacks, accelerator=device, devices=1)
 
-    suite = nnd.default_callbacks()
+    suite = suite_in_full()
 
     assert_identical(training_state(run(suite)), training_state(run([])))
     assert suite[-1].result.passed

@@ -13,6 +13,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 import lightning_nndebug as nnd
+from lightning_nndebug.checks.preflight import doubt
 from tests.support import (
     Classifier,
     assert_identical,
@@ -22,6 +23,7 @@ from tests.support import (
     mlp,
     random_state,
     rules,
+    suite_in_full,
     training_state,
     whole_summary,
 )
@@ -294,7 +296,7 @@ def with_layers_outside():
     [with_feature_hook, with_outside_generator, with_counting_schedule, with_layers_outside],
 )
 def test_what_a_closure_holds_is_left_alone(build):
-    suite = nnd.default_callbacks()
+    suite = suite_in_full()
 
     states = [
         training_state(fit(build(), None, callbacks, max_steps=5)) for callbacks in ([], suite)
@@ -340,3 +342,17 @@ def test_samples_that_meet_only_in_training_are_not_checked():
     assert [(f.rule, f.where) for f in always.findings] == [("batch-mixing", "net.1")]
     assert in_training.findings == []
     assert "training only" in in_training.not_checked["batch-mixing"]
+
+
+@pytest.mark.parametrize("room", [2**26, 0], ids=["first-weights", "later-weights"])
+@pytest.mark.parametrize("learns", [True, False])
+def test_the_default_suite_memorises_a_batch_only_in_doubt(learns, room, monkeypatch):
+    monkeypatch.setattr(doubt, "_MOST_KEPT_BYTES", room)
+    x, y = blobs(1024)
+    data, suite = loader(x, y if learns else y.roll(1)), nnd.default_callbacks()
+
+    watched, bare = (fit(Classifier(), data, each, max_steps=50) for each in (suite, []))
+
+    assert_identical(training_state(watched), training_state(bare))
+    assert suite[-1].result.passed == bool(suite[-1].result.curve) == (not learns)
+    assert ("it was not needed" in whole_summary(watched)) == learns

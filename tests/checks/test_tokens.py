@@ -54,7 +54,7 @@ def test_a_sound_run_is_silent_and_its_shares_are_given():
     model.net[0].requires_grad_(False)
 
     assert found(batches(ids, mask), model) == []
-    share = mask[:160, 1:].float().mean()
+    share = mask[:64, 1:].float().mean()
     said = read_run(".").end.notes
     assert f"{share:.0%} of the first tokens had a label; 50.0% of the weights train." in said
 

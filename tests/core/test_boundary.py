@@ -185,7 +185,7 @@ def test_each_rule_may_raise(rule_ids, monkeypatch, capsys):
     idle = nnd.RankConsistency, nnd.TokenCheck
     brought = (callback for callback in suite if not isinstance(callback, idle))
     in_force = rule_ids & {rule.id for callback in brought for rule in callback.rules}
-    in_force.discard("test-split")  # It has no part in a fit.
+    in_force -= {"test-split", "weights-not-loaded", "weights-reinitialised"}  # Not in this fit.
     assert_contained(trainer, state, in_force, capsys, steps=3)
     assert all("planted" in driver_of(trainer).summary.not_checked[rule] for rule in in_force)
 

@@ -11,7 +11,7 @@ from torch.profiler import ProfilerActivity, profile
 
 import lightning_nndebug as nnd
 from tests.backends.test_gpu import devices
-from tests.support import Classifier, blobs, fit, loader
+from tests.support import Classifier, blobs, fit, loader, suite_in_full
 
 
 @pytest.fixture(autouse=True)
@@ -145,7 +145,7 @@ def test_frozen_weights_and_other_data_are_never_copied(device, kind):
                 self.to(x.device)
             return self.net(x * self.table[:16])
 
-    (x, y), suite, model = blobs(), nnd.default_callbacks(), Model()
+    (x, y), suite, model = blobs(), suite_in_full(), Model()
     x[40] = torch.nan
 
     def run():
@@ -185,7 +185,7 @@ def test_a_fit_that_leaves_no_room_for_the_preflight_goes_on_without_it():
     torch.cuda.empty_cache()
     allowed = torch.cuda.memory_reserved() + 2.6 * 8192**2 * 4
     torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.mem_get_info()[1])
-    suite = nnd.default_callbacks()
+    suite = suite_in_full()
     try:
         trainer = run(suite)
     finally:

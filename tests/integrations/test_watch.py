@@ -15,7 +15,17 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.tensorboard import SummaryWriter
 
 import lightning_nndebug as nnd
-from tests.support import assert_identical, blobs, events, loader, mlp, random_state, rules, scalars
+from tests.support import (
+    assert_identical,
+    blobs,
+    events,
+    loader,
+    mlp,
+    random_state,
+    rules,
+    scalars,
+    suite_in_full,
+)
 
 
 def loss_of(model, batch):
@@ -84,7 +94,9 @@ def test_watching_changes_nothing_and_a_healthy_loop_is_silent():
         scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 60)
         watcher = Unwatched
         if watched:
-            watcher = nnd.watch(model, optimizer, scheduler=scheduler, step=loss_of)
+            watcher = nnd.watch(
+                model, optimizer, scheduler=scheduler, step=loss_of, callbacks=suite_in_full()
+            )
         data = loader(shuffle=True)
         for _ in range(10):
             train(model, optimizer, data, watcher, every=3, clip=1.0, scheduler=scheduler)
@@ -312,7 +324,7 @@ def test_two_optimizers_with_a_loss_each():
 def test_two_optimizers_on_one_loss_pass_the_preflight_and_skip_together():
     model = mlp()
     optimizers = [torch.optim.Adam(part.parameters(), 1e-2) for part in (model[:2], model[2:])]
-    with nnd.watch(model, optimizers, step=loss_of) as watcher:
+    with nnd.watch(model, optimizers, step=loss_of, callbacks=suite_in_full()) as watcher:
         for batch in watcher.batches(batches(8, spoil=[5])):
             watcher.loss(loss_of(model, batch)).backward()
             for optimizer in optimizers:
@@ -381,7 +393,7 @@ def test_a_step_function_may_call_the_watcher_itself():
 
     model, optimizer = make()
     losses = []
-    with nnd.watch(model, optimizer, step=step) as watcher:
+    with nnd.watch(model, optimizer, step=step, callbacks=suite_in_full()) as watcher:
         for batch in batches(4):
             loss = step(model, batch)
             loss.backward()

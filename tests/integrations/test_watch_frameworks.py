@@ -28,7 +28,7 @@ from tests.integrations.test_watch import (
     steps_of,
     train,
 )
-from tests.support import ROOT, assert_identical, loader, mlp, rules, scalars
+from tests.support import ROOT, assert_identical, loader, mlp, rules, scalars, suite_in_full
 
 PAGE = (ROOT / "docs" / "plain-loops.md").read_text()
 *EXAMPLES, ACCELERATE_EXAMPLE = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
@@ -76,7 +76,11 @@ def test_fabrics_scaler_is_found_and_its_wrappers_leave_no_trace_in_names(fused)
         scaler = torch.amp.GradScaler("cpu", init_scale=2.0**20)
         fabric = L.Fabric(accelerator="cpu", plugins=MixedPrecision("16-mixed", "cpu", scaler))
         model, optimizer = fabric.setup(*make(net=mlp(dropout=0), fused=fused))
-        watcher = nnd.watch(model, optimizer, step=loss_of) if watched else Unwatched
+        watcher = (
+            nnd.watch(model, optimizer, step=loss_of, callbacks=suite_in_full())
+            if watched
+            else Unwatched
+        )
         norms = []
         for batch in watcher.batches(data):
             fabric.backward(watcher.loss(loss_of(model, batch)))

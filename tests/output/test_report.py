@@ -66,7 +66,9 @@ def ladder(capsys, folder):
 
 def test_a_healthy_fit_passes_every_rung(healthy, capsys):
     assert "<h1>No problem found in 40 steps</h1>" in page(healthy)
-    assert set(ladder(capsys, healthy).values()) == {"passed"}
+    assert {n for n, state in ladder(capsys, healthy).items() if state != "passed"} == {
+        "overfit test"  # It was not needed.
+    }
     assert command(capsys, healthy, "--fail-on", "warning")[0] == 0
 
 

@@ -15,7 +15,7 @@ from torch import nn
 
 import lightning_nndebug as nnd
 from lightning_nndebug.output import loggers, tensorboard
-from tests.support import Classifier, events, fit, scalars
+from tests.support import Classifier, events, fit, scalars, suite_in_full
 
 
 def logged(model=None, steps=50, callbacks=None, logger=None, **options):
@@ -33,7 +33,7 @@ def layouts(found):
 @pytest.mark.parametrize(("prefix", "limit"), [("", 1.0), ("run(1)", None)])
 def test_every_chart_of_the_dashboard_has_data(prefix, limit):
     logger = TensorBoardLogger("logs", prefix=prefix)
-    callbacks = nnd.default_callbacks(preflight=bool(limit))
+    callbacks = suite_in_full() if limit else nnd.default_callbacks(preflight=False)
 
     found = logged(callbacks=callbacks, logger=logger, gradient_clip_val=limit)
 

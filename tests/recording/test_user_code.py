@@ -31,6 +31,7 @@ from tests.support import (
     mlp,
     random_state,
     script,
+    suite_in_full,
     training_state,
 )
 
@@ -84,7 +85,7 @@ def talkative(calls):
 @pytest.mark.parametrize("overflows", [False, True])
 def test_no_hook_function_or_optimizer_runs_more_often(overflows):
     outcomes = []
-    for callbacks in ([], nnd.default_callbacks()):
+    for callbacks in ([], suite_in_full()):
         calls = Counter()
         # Its scale doubles until it overflows, again and again.
         scaler = torch.amp.GradScaler("cpu", 2.0**14, growth_interval=1)

@@ -10,14 +10,21 @@ from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-import lightning_nndebug as nnd
 from lightning_nndebug.checks.preflight.outputs import Rows
 from lightning_nndebug.checks.preflight.training import Training
 from lightning_nndebug.errors import Unavailable
 from lightning_nndebug.recording import effects
 from lightning_nndebug.recording.replay import replaying
 from tests.recording.steps import on_recording, preflight_of
-from tests.support import Classifier, assert_identical, fit, loader, random_state, training_state
+from tests.support import (
+    Classifier,
+    assert_identical,
+    fit,
+    loader,
+    random_state,
+    suite_in_full,
+    training_state,
+)
 
 # Too large to be copied as a matter of course.
 SHAPE = 16, 512
@@ -177,7 +184,7 @@ class WithTeacher(Classifier):
 
 
 def test_a_teacher_that_the_step_updates_stays_as_in_a_bare_fit():
-    suite = nnd.default_callbacks()
+    suite = suite_in_full()
 
     states = [training_state(fit(WithTeacher(), None, each, max_steps=3)) for each in ([], suite)]
 

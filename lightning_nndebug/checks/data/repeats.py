@@ -96,7 +96,12 @@ class RepeatProbe(Probe):
                 key = tuple(sorted(hashes))
         key = key or tuple(map(digest, all_tensors(data)))
         if key:
-            is_reused = key == self._latest and _is_own_stream(self.fit.loader())
+            first = all_tensors(data)[0]
+            # A data set that draws the same rows anew for each item does not mean to. On a device,
+            # every batch is a new copy.
+            is_held = not first.is_cpu or self._previous() is first
+            self._previous = ref(first)
+            is_reused = is_held and key == self._latest and _is_own_stream(self.fit.loader())
             self._reuses = self._reuses + 1 if is_reused else 0
             if self._reuses == _LONGEST_REUSE:
                 repeats.repeated += self._reuses
@@ -104,18 +109,11 @@ class RepeatProbe(Probe):
                 repeats.repeated += key in self._epoch_batches
             self._epoch_batches.add(key)
             self._latest = key
-            self._note_one_item(all_tensors(data)[0])
+            is_one = len(self._epoch_batches) == 1 and is_held
+            repeats.is_one_item = is_one and _is_unbatched(self.fit.loader())
             self.facts.touch(Repeats)
         repeats.batches += 1
         self.wants_every_batch = repeats.batches < _HASHED_BATCHES
-
-    def _note_one_item(self, tensor: Tensor) -> None:
-        # A data set that draws the same rows anew for each item does not mean to. On a device,
-        # every batch is a new copy.
-        is_held = not tensor.is_cpu or self._previous() is tensor
-        self._previous = ref(tensor)
-        is_one = len(self._epoch_batches) == 1 and is_held
-        self.facts[Repeats].is_one_item = is_one and _is_unbatched(self.fit.loader())
 
     def begin_sample(self, batch: Batch) -> None:
         if self.in_opening:

@@ -122,10 +122,21 @@ def try_to_overfit(
         overfit.verdict = "fail"
         facts.put(overfit)
     reporter.adopt(exact)
-    reporter.judge()
+    result = _judged(overfit, reporter)
     reporter.each(Sink.result, overfit)
+    reporter.progress(result.headline)
+    return result
+
+
+def put_off(reporter: Reporter) -> PreflightResult:
+    """The outcome of the tests for leaks alone."""
+    return _judged(Overfit("inconclusive", "there has been no doubt that the run learns"), reporter)
+
+
+def _judged(overfit: Overfit, reporter: Reporter) -> PreflightResult:
+    reporter.judge()
     unchecked = reporter.diagnosis.coverage()[1]
-    result = PreflightResult(
+    return PreflightResult(
         overfit.verdict,
         overfit.reason,
         overfit.curve,
@@ -134,5 +145,3 @@ def try_to_overfit(
         {r: unchecked[r] for r in _RULE_IDS if r in unchecked},
         findings=Findings(f for c in reporter.diagnosis.findings for f in (c, *c.symptoms)),
     )
-    reporter.progress(result.headline)
-    return result

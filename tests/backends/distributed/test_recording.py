@@ -11,7 +11,7 @@ from lightning.pytorch.strategies import DDPStrategy
 import scorecard
 from tests.backends.distributed.fitting import Net, train
 from tests.checks.test_diagnosis import HEALTHY, bare_and_watched, each
-from tests.support import assert_identical
+from tests.support import assert_identical, suite_in_full
 
 
 class Exchanging(Net):
@@ -53,7 +53,10 @@ def test_a_replay_takes_what_a_collective_gave_while_its_input_holds(
 ):
     model = partial(Exchanging, exchange)
 
-    watched, bare = on_both_ranks(train, "ddp", model), on_both_ranks(train, "ddp", model, list)
+    watched, bare = (
+        on_both_ranks(train, "ddp", model, suite_in_full),
+        on_both_ranks(train, "ddp", model, list),
+    )
 
     for seen, expected in zip(watched, bare, strict=True):
         assert (seen.states, seen.alarms) == (expected.states, [])

@@ -3,7 +3,6 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from lightning.pytorch.plugins.environments import TorchElasticEnvironment
 
 import lightning_nndebug as nnd
 from tests.support import Classifier, alarms, blobs, loader, make_trainer, mlp
@@ -24,7 +23,7 @@ def evaluate(syncs, rows, in_a_fit):
     """The model is right on rank 0's rows, and wrong on half of rank 1's."""
     model, x = Scored(syncs).eval(), blobs(rows)[0]
     data = loader(x, (model(x).argmax(1) + (torch.arange(rows) % 4 == 1)) % 3)
-    options = {"strategy": "ddp", "devices": 2, "plugins": [TorchElasticEnvironment()]}
+    options = {"strategy": "ddp", "devices": 2}
     trainer = make_trainer([nnd.EvalCheck()], max_epochs=1, limit_train_batches=1, **options)
     model.lr = 0.0
     if in_a_fit:

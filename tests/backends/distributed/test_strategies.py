@@ -67,7 +67,7 @@ def test_a_healthy_run_is_silent_and_measured_as_one_model(on_both_ranks, engine
     assert "no problem found" in Path("rank0.log").read_text()
     assert "nndebug:" not in Path("rank1.log").read_text()
     unchecked = ranks[0].summary.not_checked
-    assert ("cannot-overfit" in unchecked) == (engine != "ddp")
+    assert ("batch-mixing" in unchecked) == (engine != "ddp")
     assert ("rank-loss" in unchecked) == (engine not in ("ddp", "zero1", "zero2"))
     assert ("symmetric-init" in unchecked) == (engine in ("fsdp", "zero3"))
     assert ("gradients-not-zeroed" in unchecked) == (engine in ("fsdp", "fsdp2"))
