@@ -6,10 +6,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch.optim import SGD, Adagrad, Adam, AdamW, Optimizer
+
+from lightning_nndebug.backends import private
 
 # Far below torch's default, since a side run has too few steps to search for its scale.
 SIDE_RUN_SCALE = 2.0**8
+# Those that can be fused, each with an entry that it keeps for a parameter once it has stepped.
+_FUSABLE = {Adam: "exp_avg", AdamW: "exp_avg", SGD: "momentum_buffer", Adagrad: "sum"}
 
 
 def parameters_of(*optimizers: Optimizer) -> list[nn.Parameter]:
@@ -58,6 +62,45 @@ def fresh_optimizer(optimizer: Optimizer, weights: Mapping[int, Tensor]) -> Opti
 def step_unhooked(optimizer: Optimizer) -> None:
     with torch.no_grad():
         _step_of(type(optimizer))(optimizer)
+
+
+def leaves_step_to_torch(optimizer: Optimizer) -> bool:
+    """Whether only torch's code runs from its gradients on, and no loss scaler has a hand in it."""
+    is_scaled = "found_inf" in vars(optimizer) or "grad_scale" in vars(optimizer)
+    # Reading a rate that lies on the device is a wait in any case.
+    rates = (group.get("lr") for group in optimizer.param_groups)
+    return (
+        type(optimizer) in _FUSABLE
+        and not (is_scaled or private.has_step_post_hooks(optimizer))
+        and not any(isinstance(rate, Tensor) and not rate.is_cpu for rate in rates)
+    )
+
+
+def is_fused(optimizer: Optimizer) -> bool:
+    return all(group.get("fused") for group in optimizer.param_groups)
+
+
+def can_be_fused(optimizer: Optimizer) -> bool:
+    """Whether ``fused=True`` is all that it takes. Adagrad's needs a CPU in an older torch."""
+    rivals = (g.get(key) for g in optimizer.param_groups for key in ("foreach", "differentiable"))
+    return type(optimizer) is not Adagrad and not any(rivals)
+
+
+def has_all_state(optimizer: Optimizer) -> bool:
+    """Or a step would make some even if it is skipped, and SGD's would hold arbitrary values."""
+    key, state = _FUSABLE[type(optimizer)], optimizer.state
+    groups = (group for group in optimizer.param_groups if group.get("momentum", 1))
+    stepping = (p for group in groups for p in group["params"] if p.grad is not None)
+    return all(state.get(parameter, {}).get(key) is not None for parameter in stepping)
+
+
+def skip_if(optimizer: Optimizer, condition: Tensor) -> None:
+    """Tell a fused optimizer as a loss scaler does. Its kernels take only a float32 of just 1."""
+    vars(optimizer)["found_inf"] = condition.float()
+
+
+def forget_skip(optimizer: Optimizer) -> None:
+    vars(optimizer).pop("found_inf", None)
 
 
 def base_rate(group: dict[str, Any]) -> float:

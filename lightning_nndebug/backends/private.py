@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch._C import DisableTorchFunction, DisableTorchFunctionSubclass
 from torch._ops import OpOverload, OpOverloadPacket
 from torch.optim import Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks
 from torch.overrides import (
     TorchFunctionMode,
     _get_current_function_mode_stack,
@@ -54,6 +55,8 @@ without_subclasses = DisableTorchFunctionSubclass
 # An owner, and the name under which it holds the function that tells of global module hooks.
 GLOBAL_HOOK_TEST = nn.modules.module, "_has_any_global_hook"
 
+foreach_copy = torch._foreach_copy_
+foreach_multiply = torch._foreach_mul_
 _foreach_norm = torch._foreach_norm
 _graph_task = torch._C._current_graph_task_id
 _is_in_functorch = torch._C._are_functorch_transforms_active
@@ -177,6 +180,20 @@ def has_step_pre_hooks(optimizer: Optimizer) -> bool:
     """A wrapper may pass on its inner optimizer's hooks, which its own step does not run."""
     hooks = vars(optimizer).get("_optimizer_step_pre_hooks")
     return bool(hooks) and getattr(type(optimizer).step, "hooked", False)
+
+
+def has_step_post_hooks(optimizer: Optimizer) -> bool:
+    return bool(_global_optimizer_post_hooks or vars(optimizer).get("_optimizer_step_post_hooks"))
+
+
+def has_foreign_step(optimizer: Optimizer) -> bool:
+    """Whether other code than a scheduler has replaced ``step`` on this instance."""
+    step = vars(optimizer).get("step")
+    if step is None:
+        return False
+    # A wrapper around the scheduler's may have copied its mark.
+    is_direct = getattr(step, "__wrapped__", None) is type(optimizer).step
+    return not (is_direct and hasattr(step, "_wrapped_by_lr_sched"))
 
 
 def is_compiled_function(value: object) -> bool:

@@ -28,6 +28,9 @@ from lightning_nndebug.errors import NonFiniteError
 from lightning_nndebug.finding import Notice
 from lightning_nndebug.thresholds import Thresholds, require_choice
 
+# Of a step's time. A wait that costs less is not worth a change of optimizer.
+_COSTLY_WAIT = 0.03
+
 
 class NonFiniteGuard(Guard, DebugCallback):
     """Keep NaN and infinity out of the weights.
@@ -87,6 +90,9 @@ class NonFiniteGuard(Guard, DebugCallback):
     def begin(self, monitor: Monitor) -> None:
         assert monitor.window is not None
         monitor.window.mends = True
+        # A subclass may veto for reasons of its own.
+        if self._patience > 1 and not self.capture and type(self).veto is NonFiniteGuard.veto:
+            monitor.updates.on_device.guard = self
         self._bypass = None if monitor.fit.backend.cannot_copy else Bypass(monitor.fit)
 
     @property
@@ -201,6 +207,12 @@ class NonFiniteGuard(Guard, DebugCallback):
         lines, repaired = super().conclude(monitor), monitor.updates.repaired
         if repaired:
             lines.append(Notice(f"Steps whose gradients your own code made finite: {repaired}."))
+        if (share := monitor.updates.on_device.avoidable_share) > _COSTLY_WAIT:
+            text = (
+                f"NonFiniteGuard's wait for the device cost about {share:.0%} of each step. "
+                f"{monitor.run.tracks[0].kind}(..., fused=True) would remove it."
+            )
+            lines.append(Notice(text))
         if self._bypass is not None and self._bypass.is_total:
             lines.append(f"NonFiniteGuard could not guard: {UNSEEN_UPDATES}.")
         return lines

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from math import hypot, inf, isfinite, nan
+from time import perf_counter
 from typing import Any
 
 import torch
@@ -31,9 +32,13 @@ class Reading:
         was_repaired: Whether the gradients are finite only since the user's code saw to it.
         ruins_weights: Whether the update was made, and left weights that are not finite.
         weights_moved: Whether the optimizer had moved the weights before we knew to copy them.
+        is_late: Whether the device has decided on it, and the host learns of it afterwards.
+        waited: From when to when the host waited for its numbers, if it has.
     """
 
-    is_resolved = was_repaired = ruins_weights = weights_moved = False
+    is_resolved = was_repaired = ruins_weights = weights_moved = is_late = False
+    waited: tuple[float, float] | None = None
+    _arrival: Any = None
 
     def __init__(
         self,
@@ -54,17 +59,37 @@ class Reading:
         self.values: list[float]
         self.loss_is_bad: bool
 
+    @property
+    def on_device(self) -> Tensor:
+        """Its numbers, until they are sent or transferred."""
+        assert isinstance(self._numbers, Tensor)
+        return self._numbers
+
+    def send(self) -> None:
+        """Queue the transfer. Reading it later waits for nothing that has been queued since."""
+        numbers = self.on_device
+        module = torch.get_device_module(numbers.device)
+        self._numbers = numbers.to("cpu", non_blocking=True)
+        self._arrival = module.Event()
+        self._arrival.record(module.current_stream(numbers.device))
+
     def transfer(self) -> list[float]:
         """The norms, then the losses, then any loss scale. Waits for the device the first time."""
         if not isinstance(self._numbers, list):
+            start = perf_counter()
+            if self._arrival is not None:
+                self._arrival.synchronize()
             self._numbers = [] if self._numbers is None else self._numbers.tolist()
+            self.waited = start, perf_counter()
         return self._numbers
 
     def transfer_with(self, other: "Reading") -> None:
         """Wait for the device once for both."""
         ours, theirs = self._numbers, other._numbers
         if isinstance(ours, Tensor) and isinstance(theirs, Tensor):
+            start = perf_counter()
             both = torch.cat([ours, theirs.to(ours.device)]).tolist()
+            self.waited = other.waited = start, perf_counter()
             self._numbers, other._numbers = both[: len(ours)], both[len(ours) :]
 
     def has_finite_gradients(self) -> bool:
@@ -81,11 +106,16 @@ class StepMeter:
 
     Attributes:
         is_on_host: Whether looking at a reading costs no wait for a device.
+        has_waited: Whether a reading of this step, other than the latest, has been waited for.
+        late: Learns what became of the step that was left to the device, if there is one.
     """
 
     def __init__(self, fit: Fit, on_step: Callable[[Reading], None]) -> None:
         self.losses: list[Tensor] = []
         self.is_on_host = fit.device.type == "cpu"
+        self.has_waited = False
+        self.late: Callable[[], None] | None = None
+        self._latest: Reading | None = None
         self._fit = fit
         self._on_step = on_step
         self._readers: list[GradientReader] = []
@@ -116,7 +146,12 @@ class StepMeter:
         reader = self._readers[index]
         if is_ordinary and extras is losses and (total := reader.total_norm(losses)):
             return Reading(index, *total, losses, raw, is_joint=True)
-        return Reading(index, *reader.read(extras), losses, raw)
+        self.has_waited |= self._latest is not None and self._latest.waited is not None
+        self._latest = Reading(index, *reader.read(extras), losses, raw)
+        return self._latest
+
+    def end_step(self) -> None:
+        self._latest, self.has_waited = None, False
 
     def redate(self, reading: Reading) -> Reading:
         """Give a reading that was taken before its step that step's learning rate and number."""
@@ -190,7 +225,13 @@ class StepMeter:
         if len(self._waiting) >= MOST_UNBOOKED:
             self.drain()
 
+    def catch_up(self) -> None:
+        late, self.late = self.late, None
+        if late is not None:
+            late()
+
     def drain(self) -> None:
+        self.catch_up()
         waiting, self._waiting = self._waiting, []
         for reading in waiting:
             self.resolve(reading)

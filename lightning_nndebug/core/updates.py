@@ -1,8 +1,13 @@
 """Measures each optimizer step, has the guards decide on it, and books it."""
 
+from contextlib import ExitStack
+from copy import copy
+from functools import partial
 from math import isfinite
 from typing import TYPE_CHECKING
 
+import torch
+from torch import nn
 from torch.optim import Optimizer
 
 from lightning_nndebug.core.check import Check
@@ -10,6 +15,8 @@ from lightning_nndebug.core.events import Update
 from lightning_nndebug.core.meter import Reading
 from lightning_nndebug.core.probe import Probe
 from lightning_nndebug.core.run import APPLIED, EMPTY, NON_FINITE, OVERFLOW
+from lightning_nndebug.core.undo.on_device import DeviceSkip
+from lightning_nndebug.core.undo.window import Window
 
 if TYPE_CHECKING:
     from lightning_nndebug.core.monitor import Monitor
@@ -17,6 +24,9 @@ if TYPE_CHECKING:
 
 class Updates:
     """A step is measured before any clipping, and decided on just before its update.
+
+    Where a device can skip by itself, the guard sees an ordinary step just before the next update
+    at the latest. If it was skipped, the weights are then still those that it had.
 
     Attributes:
         current: Per optimizer, the step that has been decided on and is not over.
@@ -29,6 +39,8 @@ class Updates:
     def __init__(self, monitor: "Monitor") -> None:
         self._monitor = monitor
         self._backend = monitor.fit.backend
+        self.on_device = DeviceSkip(monitor.fit)
+        self._follows_bad_step = False
         self.current: dict[int, Reading] = {}
         self.repaired = 0
         self.postpones = self.unusual = self.bad_on_all_ranks = False
@@ -42,14 +54,74 @@ class Updates:
         if is_sampled:
             self._backend.compare_norms(monitor.fit.optimized[index])
         reading = monitor.meter.measure(index, not is_sampled)
-        if monitor.meter.is_on_host or not will_look_again:  # Or it would wait for a device twice.
+        # A device is waited for once, if at all.
+        if monitor.meter.is_on_host or not (will_look_again or self._may_leave_to_device()):
             monitor.meter.settle(reading)
         return reading
+
+    def _may_leave_to_device(self) -> bool:
+        monitor, window = self._monitor, self._monitor.window
+        # The host judges the step after a bad one, so that a fit which must stop does so in time.
+        if window is None or monitor.sampler.is_sampling or self._follows_bad_step:
+            return False
+        return self.postpones and self.on_device.is_possible(monitor.roster.guards, window)
+
+    def _leave_to_device(self, index: int, earlier: Reading | None, edited: bool) -> bool:
+        """False if the host has to decide."""
+        monitor, meter, window = self._monitor, self._monitor.meter, self._monitor.window
+        meter.catch_up()
+        # What the host has seen of this step, it may have acted on.
+        if window is None or meter.has_waited or (earlier and earlier.waited):
+            return False
+        if not (self._may_leave_to_device() and self.on_device.can_skip(window)):
+            return False
+        first = last = meter.redate(earlier) if earlier else meter.measure(index, True)
+        # Clipping by value makes an infinity finite.
+        if earlier and (edited or self.repaired or monitor.run.plan.clips_otherwise):
+            last = meter.measure(index, True, first.losses)
+        self.current[index] = first
+        first.is_late = last.is_late = True
+        self.on_device.arm(first, last, window)
+        for reading in {first, last}:
+            reading.send()
+        window.unjudged = kept = copy(window)
+        modes = [(module, module.training) for module in monitor.fit.modules.values()]
+        meter.late = partial(self._judge_late, first, last, kept, modes)
+        return True
+
+    def _judge_late(
+        self, first: Reading, last: Reading, kept: Window, modes: list[tuple[nn.Module, bool]]
+    ) -> None:
+        """Tell the guard of a step that was left to the device, as if it were still that step."""
+        monitor, window = self._monitor, self._monitor.window
+        assert window is not None
+        window.unjudged = None
+        reading = self._choose(first, last, by_scaler=False)
+        if reading.is_ordinary() and not reading.was_repaired:
+            monitor.meter.postpone(reading)
+        else:
+            self._resolve(reading, by_scaler=False)
+            with ExitStack() as stack:
+                stack.enter_context(torch.inference_mode(False))  # A validation may have begun.
+                then: list[tuple[object, str, object]] = [(m, "training", on) for m, on in modes]
+                then += [(monitor, "window", kept), (monitor.run, "step", reading.step.step)]
+                for owner, name, value in then:
+                    stack.callback(setattr, owner, name, getattr(owner, name))
+                    setattr(owner, name, value)
+                self._ask_guards(reading)
+                self._book(reading)
+                if self.unusual:
+                    monitor.judge()
+            window.is_discarded |= kept.is_skipped
+            window.is_suspect |= kept.is_suspect  # The device has seen to the copied buffers only.
+        kept.batches = []
 
     def decide(self, index: int, earlier: Reading | None, edited: bool, by_scaler: bool) -> bool:
         """As ``Monitor.before_update``."""
         monitor, backend = self._monitor, self._backend
         sampler, meter, guards = monitor.sampler, monitor.meter, monitor.roster.guards
+        if not meter.is_on_host and self._leave_to_device(index, earlier, edited):
+            return False
         probes = None
         if sampler.pending and not (earlier and earlier.is_joint):
             probes = sampler.pending.pop(index, None)
@@ -81,10 +153,14 @@ class Updates:
 
     def _look_again(self, first: Reading, by_scaler: bool) -> Reading:
         """The reading that counts, given what the user's code has made of the gradients since."""
-        meter, backend = self._monitor.meter, self._backend
+        meter = self._monitor.meter
         last = meter.measure(first.index, first.is_joint, first.losses)
         first.transfer_with(last)
         meter.settle(last)
+        return self._choose(first, last, by_scaler)
+
+    def _choose(self, first: Reading, last: Reading, by_scaler: bool) -> Reading:
+        backend = self._backend
         was_finite, is_finite = first.has_finite_gradients(), last.has_finite_gradients()
         if backend.may_average_by_hand:
             return last
@@ -141,9 +217,18 @@ class Updates:
     def conclude(self, index: int) -> None:
         """After the optimizer's step, or after it was skipped."""
         monitor, reading = self._monitor, self.current.pop(index)
-        if not reading.is_resolved:
+        if not monitor.meter.is_on_host:
+            monitor.meter.end_step()
+            self.on_device.note_step(reading)
+            self._follows_bad_step = False
+        if reading.is_resolved:
+            self._book(reading)
+        elif not reading.is_late:
             monitor.meter.postpone(reading)
-            return
+
+    def _book(self, reading: Reading) -> None:
+        monitor, index = self._monitor, reading.index
+        self._follows_bad_step = reading.step.outcome != APPLIED or reading.was_repaired
         sampled, guard = self._sampled.pop(index, None), self._vetoes.pop(index, None)
         if monitor.window is not None:
             is_sound = isfinite(reading.step.norm) and not reading.was_repaired
@@ -160,6 +245,7 @@ class Updates:
 
     def pause(self) -> None:
         """Before a validation, and when an epoch or the fit ends. That may be in mid-window."""
+        self._monitor.meter.catch_up()
         if self._monitor.window is not None:
             self._monitor.window.interrupt(self._monitor.meter.losses)
 

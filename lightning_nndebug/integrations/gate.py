@@ -14,7 +14,7 @@ import torch
 from torch.optim import LBFGS, Optimizer
 
 from lightning_nndebug.backends import private
-from lightning_nndebug.backends.optimizers import parameters_of
+from lightning_nndebug.backends.optimizers import forget_skip, parameters_of
 from lightning_nndebug.backends.select import is_named
 from lightning_nndebug.core.boundary import Boundary, contained
 from lightning_nndebug.core.meter import Reading
@@ -35,6 +35,7 @@ class _Call:
     Attributes:
         evaluations: How often its gradients have been ready so far.
         loss: What the closure returned the first time.
+        flagged: The optimizer, if it has been told to skip on the device should it have to.
     """
 
     index: int
@@ -42,6 +43,7 @@ class _Call:
     evaluations: int = 0
     loss: Any = None
     skipped: bool = False
+    flagged: Optimizer | None = None
     rollback: Rollback | None = None
     marks: Marks | None = None
 
@@ -81,6 +83,8 @@ class Gate:
             self._patch(engine, "step", self._engine_step)
             return
         self._moves_first = set()
+        is_wrapped = any(map(private.has_foreign_step, self._fit.optimizers))
+        self._monitor.updates.on_device.suits_loop = self.can_learn_late() and not is_wrapped
         for index, optimizer in enumerate(self._fit.optimizers):
             if is_known_to_move_first(optimizer):
                 self._moves_first.add(index)
@@ -100,6 +104,10 @@ class Gate:
 
     def is_listening(self) -> bool:
         """For a loop's adapter: False while the optimizers serve another loop than ours."""
+        return True
+
+    def can_learn_late(self) -> bool:
+        """For a loop's adapter: False if it must know of a skip before the step returns."""
         return True
 
     def begin_step(self, index: int) -> None:
@@ -165,6 +173,8 @@ class Gate:
             self._conclude(call)
         finally:
             del self.calls[call.index]
+            if call.flagged is not None:
+                forget_skip(call.flagged)
         return result
 
     @torch.compiler.disable
@@ -191,7 +201,11 @@ class Gate:
             self._moves_first.add(index)
         if call.evaluations == 1:
             earlier, edited = self.earlier_reading(index)
-            call.skipped = monitor.before_update(index, earlier, edited, call.by_scaler)
+            try:
+                call.skipped = monitor.before_update(index, earlier, edited, call.by_scaler)
+            finally:  # A flag that was left behind might skip every step to come.
+                if (reading := monitor.updates.current.get(index)) and reading.is_late:
+                    call.flagged = self._fit.optimizers[index]
         # A line search may step back from a bad point, so LBFGS is judged by where it ends.
         elif not isinstance(self._fit.optimizers[index], LBFGS):
             call.skipped = monitor.updates.decide_again(index)

@@ -76,6 +76,8 @@ class Inquiry:
             if self._window.is_whole
             else "the window's first batches, which were too large to keep"
         )
+        if self._reading.is_late:  # The copy has seen the loop's count of steps as it is now.
+            suspects = f"code that depends on the step's number, {suspects}"
         note = f"It did not repeat when the step was run again. Suspect {suspects}."
         return _Verdict(loss_is_bad, loss, None, note)
 

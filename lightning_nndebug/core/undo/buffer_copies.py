@@ -17,6 +17,11 @@ Slot = tuple[nn.Module, str]
 # Both are several times faster than flattening each tensor first.
 _JOINS: dict[int, Callable[[list[Tensor]], Tensor]] = {0: torch.stack, 1: torch.cat}
 _SAMPLED_VALUES = 4096
+# ``torch.where`` and ``isfinite`` lack kernels for some others.
+_COMMON_TYPES = frozenset({
+    torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64,
+    torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64,
+})  # fmt: skip
 
 
 def is_plain(buffer: Tensor) -> bool:
@@ -87,12 +92,37 @@ class Bundle:
             return False
         return self._copy.shape == shape and not self._copy.requires_grad
 
+    def can_revert_on(self, device: torch.device) -> bool:
+        """Whether writing the copy into the buffers is all that it takes."""
+        copy = self._copy
+        if copy.device != device or copy.dtype not in _COMMON_TYPES:
+            return False
+        return all(
+            _held(slot) is buffer
+            and (buffer.shape, buffer.dtype, buffer.device) == (shape, copy.dtype, device)
+            and is_plain(buffer)
+            and buffer.is_contiguous()
+            and not buffer.is_inference()
+            for slot, buffer, shape in zip(self._slots, self._originals, self._shapes, strict=True)
+        )
+
+    def revert_unless(self, is_applied: Tensor, is_sound: Tensor) -> None:
+        """As ``BufferSnapshot.revert_unless``."""
+        now, stays = self._join(self._originals), is_applied
+        if now.is_floating_point():
+            stays = is_applied & (is_sound | now.isfinite())
+        # Through ``data``, so that it does not count as a write.
+        targets = [buffer.data for buffer in self._originals]
+        private.foreach_copy(targets, self._split(torch.where(stays, now, self._copy)))
+
+    def _split(self, joined: Tensor) -> list[Tensor]:
+        sizes = [shape.numel() for shape in self._shapes]
+        pieces = joined.split(sizes) if len(sizes) > 1 else [joined]
+        return [piece.view(shape) for piece, shape in zip(pieces, self._shapes, strict=True)]
+
     def __iter__(self) -> Iterator[tuple[Slot, Tensor, Tensor]]:
         """Each buffer's place, the tensor that was there, and its values at the time."""
-        sizes = [shape.numel() for shape in self._shapes]
-        pieces = self._copy.split(sizes) if len(sizes) > 1 else [self._copy]
-        copies = [piece.view(shape) for piece, shape in zip(pieces, self._shapes, strict=True)]
-        return zip(self._slots, self._originals, copies, strict=True)
+        return zip(self._slots, self._originals, self._split(self._copy), strict=True)
 
 
 def _clone_one(buffers: list[Tensor]) -> Tensor:

@@ -153,6 +153,25 @@ class BufferSnapshot:
             if isinstance(module, private.BatchNorm) and not is_lazy(getattr(module, key)):
                 module.reset_running_stats()
 
+    def can_revert_on(self, device: torch.device) -> bool:
+        """Whether this window has done nothing to the buffers that ``revert_unless`` would miss."""
+        return (
+            self._planned == (self._fit.layout, sum(map(len, self._tables)))
+            and not self._lazy
+            and all(private.own_buffers(module)[key] is None for module, key in self._empty)
+            and not any(q.is_replaced() or q.was_written() for q in self._quiet.values())
+            and all(bundle.can_revert_on(device) for bundle in self._bundles)
+        )
+
+    def revert_unless(self, is_applied: Tensor, is_sound: Tensor) -> None:
+        """With no wait: put back all if the step is skipped, or else a bad step's NaNs and infs.
+
+        Args:
+            is_sound: Whether the losses, and the gradients as backward left them, are finite.
+        """
+        for bundle in self._bundles:
+            bundle.revert_unless(is_applied, is_sound)
+
     def mend(self) -> None:
         """Put back the buffers of each module in which one holds a new NaN."""
         before = {slot: copy for slot, _, copy in chain(*self._bundles)}

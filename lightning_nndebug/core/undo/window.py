@@ -29,6 +29,8 @@ class Window:
         is_suspect: Whether the current batch may have put NaN into the buffers.
         is_discarded: Whether a step of it was skipped, or a NaN loss is waiting for one.
         mends: Whether NaN is kept out of the buffers also where no step is skipped.
+        unjudged: A copy of the latest window, if its step was left to the device and the host has
+            yet to learn the verdict. That will be in the copy's ``is_skipped``.
     """
 
     def __init__(self, fit: Fit) -> None:
@@ -37,6 +39,7 @@ class Window:
         self.is_whole = True
         self.is_open = self.is_skipped = self.is_suspect = self.is_discarded = False
         self.mends = False
+        self.unjudged: Window | None = None
         self._device = fit.device
         # The CPU's module has no such function, and XLA has no module.
         self._device_state = getattr(getattr(torch, fit.device.type, None), "get_rng_state", None)

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
+from torchmetrics import Metric
 
 from lightning_nndebug.backends import private
 from lightning_nndebug.backends.select import is_named
@@ -70,6 +71,9 @@ class TrainerSteps(Gate):
         self.others_look = _overrides(module, "on_train_batch_end", "ModelHooks.") or any(
             _is_users(callback.on_train_batch_end) for callback in others
         )
+        # Lightning raises if it is to clip for a fused optimizer in mixed precision.
+        is_mixed = is_named(trainer.precision_plugin, "MixedPrecision")
+        monitor.updates.on_device.fusing_helps = not (is_mixed and trainer.gradient_clip_val)
         self._known: list[Any] = []
         self._unclipped: Reading | None = None
         self._ungated: int | None = None
@@ -91,6 +95,12 @@ class TrainerSteps(Gate):
     def is_listening(self) -> bool:
         """Lightning's tuners train in mid-fit, with callbacks of their own."""
         return self._ours in self._trainer.callbacks
+
+    def can_learn_late(self) -> bool:
+        """A checkpoint takes a persistent metric's state before we hear of it."""
+        metrics = (module for module in self._fit.modules.values() if isinstance(module, Metric))
+        is_saved = any(metric.state_dict() for metric in metrics)
+        return not (self._is_manual or self._steps_by_hand or is_saved)
 
     @property
     def needs_after_backward(self) -> bool:

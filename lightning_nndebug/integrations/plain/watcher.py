@@ -16,6 +16,7 @@ from lightning_nndebug.core.events import Batch, Evaluation, EvaluationBatch, Lo
 from lightning_nndebug.core.forward import ForwardPass
 from lightning_nndebug.core.monitor import Monitor
 from lightning_nndebug.core.stored_state import EMPTY_STATE, load, save
+from lightning_nndebug.core.undo.window import Window
 from lightning_nndebug.finding import Findings, Summary
 from lightning_nndebug.integrations.plain.audit import LoopCheck
 from lightning_nndebug.integrations.plain.fit import LoopFit
@@ -57,12 +58,12 @@ class Watcher:
 
     Attributes:
         step: The optimizer steps so far, skipped ones included: the x axis of what is logged.
-        skipped: Whether a guard skipped the latest optimizer step.
     """
 
     def __init__(self, boundary: Boundary) -> None:
         self.step = 0
-        self.skipped = False
+        self._skipped = False
+        self._unjudged: Window | None = None
         self.boundary = boundary
         self.close_outputs: Callable[[], None] = lambda: None
         self._is_given_batches = self._has_loader = False
@@ -81,6 +82,16 @@ class Watcher:
         # Compiled code would take in a hook that waits for a forward pass.
         self._is_compiled = fit.is_compiled()
         self._wait_for_forward()
+
+    @property
+    def skipped(self) -> bool:
+        """Whether a guard skipped the latest optimizer step. Waits, if the device decided that."""
+        if self.boundary.monitor is not None and self.summary is None:
+            self.boundary.monitor.updates.on_device.fusing_helps = False
+        if self._unjudged is None:
+            return self._skipped
+        self.boundary.run(self._monitor.meter.catch_up)
+        return self._unjudged.is_skipped
 
     @property
     def findings(self) -> Findings:
@@ -277,7 +288,7 @@ class Watcher:
 
     def _end_step(self, index: int, skipped: bool) -> None:
         monitor = self._monitor
-        self.skipped = skipped
+        self._skipped, self._unjudged = skipped, monitor.window and monitor.window.unjudged
         if len(monitor.updated) == len(self._fit.optimizers):
             monitor.sampler.end_forward()
             monitor.undo()  # Now, since an evaluation or an average of the model may follow.
