@@ -115,6 +115,7 @@ class Monitor:
         if self.window is not None:
             self.window.add(batch.data, batch.index, is_due)
         if is_due and not sampler.is_sampling:
+            self.meter.catch_up()  # While nothing watches, since it may run a step again.
             sampler.begin(batch)
 
     def _begin(self) -> None:

@@ -44,6 +44,10 @@ def _evaluation_batch(
     return EvaluationBatch(data, index, stage_of(trainer), loader, outputs)
 
 
+def _is_stopping(trainer: Any) -> bool:
+    return trainer.should_stop or trainer.global_step == trainer.max_steps
+
+
 class Driver(AnyCallback):
     """Turns the Trainer's hooks into the monitor's events, and holds the checkpointed state.
 
@@ -171,7 +175,7 @@ class Driver(AnyCallback):
         if not self._sees_logged:
             self._monitor.reporter.notes.append(_NO_LOGGED_VALUES)
         elif self._monitor.window is not None:
-            self._logged = LoggedValues(trainer, self._fit)
+            self._logged = LoggedValues(trainer, self._fit, self._monitor.window)
 
     def _load(self, trainer: Any, state: dict[str, Any]) -> None:
         if state or trainer.ckpt_path:
@@ -221,6 +225,8 @@ class Driver(AnyCallback):
             self._monitor.end_batch(has_stepped or private.ends_window(trainer))
             if trainer.is_last_batch:  # By our hook for the epoch's end, its means may be cached.
                 self._monitor.updates.pause()
+            elif self._monitor.meter.late and _is_stopping(trainer):
+                self._monitor.meter.catch_up()
             self._mend_logged()
 
     @contained

@@ -11,6 +11,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_nndebug.core.fit import Fit
+from lightning_nndebug.core.undo.window import Window
 from lightning_nndebug.integrations.lightning import private
 
 # A larger state, such as FID's covariance, is not worth a copy at every step.
@@ -61,11 +62,15 @@ def _can_turn_bad(metric: Metric) -> bool:
 
 
 class LoggedValues:
-    """What ``self.log`` and the module's metrics held before the current window."""
+    """What ``self.log`` and the module's metrics held before the current window.
 
-    def __init__(self, trainer: Any, fit: Fit) -> None:
+    If the device has skipped the window before that, what it spoiled goes back past both.
+    """
+
+    def __init__(self, trainer: Any, fit: Fit, window: Window) -> None:
         self._trainer, self._results = trainer, private.training_results(trainer)
-        self._fit = fit
+        self._fit, self._window = fit, window
+        self._earlier: tuple[Window, Any, Any, Any] | None = None
         self._layout = -1
         self._totals: dict[str, tuple[Any, Any]] = {}
         self._latest: dict[str, Any] = {}
@@ -73,6 +78,9 @@ class LoggedValues:
         self._taken_back: set[str] = set()
 
     def take(self) -> None:
+        self._earlier = None
+        if (unjudged := self._window.unjudged) is not None:
+            self._earlier = unjudged, self._totals, self._latest, list(self._states)
         # Lightning replaces these tensors and never writes to them, so they need no copy.
         self._totals = {
             key: (result.value, vars(result).get("cumulated_batch_size"))
@@ -91,6 +99,8 @@ class LoggedValues:
 
     def mend(self) -> None:
         """After a window that did not train. May be called again, for what was logged since."""
+        if self._earlier is not None and self._earlier[0].is_skipped:
+            _, self._totals, self._latest, self._states = self._earlier
         values = private.logged_metrics(self._trainer)
         for key, result in self._results.items():
             meta = result.meta
