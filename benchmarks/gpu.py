@@ -1,7 +1,7 @@
 """Step time, memory and pre-flight on one GPU, for GPT-2 small and ResNet-50 in bfloat16.
 
 The arms run one after another: a turn's end would wait for the device, and so hide what a guard's
-own wait costs.
+own wait costs. The arm "fused" is the default suite against a bare fit, both with a fused AdamW.
 """
 
 import argparse
@@ -13,6 +13,7 @@ import statistics
 import tempfile
 import time
 from itertools import pairwise
+from types import MethodType
 
 import lightning as L
 import torch
@@ -24,7 +25,8 @@ from benchmarks.turns import WARM_UP_STEPS
 from benchmarks.workloads import GPU_WORKLOADS
 from scorecard.fitting import quiet_lightning
 
-DEFAULT_ARMS = ("floor", "default suite", "without the guard", "bare again")
+FUSED = "fused"
+DEFAULT_ARMS = ("floor", "default suite", FUSED, "without the guard", "bare again")
 MIB = 2**20
 
 
@@ -39,9 +41,16 @@ class Marks(L.Callback):
         self.events[-1].record()
 
 
-def train(model, batches, callbacks, steps):
+def fused_adamw(model):
+    trained = [p for p in model.parameters() if p.requires_grad]
+    return torch.optim.AdamW(trained, model.lr, fused=True)
+
+
+def train(model, batches, callbacks, steps, fused=False):
     """The milliseconds of each step, and the most memory that the fit added."""
     model, marks = copy.deepcopy(model), Marks()
+    if fused:
+        model.configure_optimizers = MethodType(fused_adamw, model)
     gc.collect()
     torch.manual_seed(0)
     torch.cuda.reset_peak_memory_stats()
@@ -71,9 +80,14 @@ def compare(name, arms, steps):
     print(f"\n| {name}, {step:.1f} ms | Added | Median step | First 100 steps | Peak memory |")
     print("|---|---:|---:|---:|---:|")
     for arm in arms:
-        times, memory = train(model, batches, ARMS[arm](), WARM_UP_STEPS + steps)
+        base, base_memory, fused = bare, bare_memory, arm == FUSED
+        if fused:
+            train(model, batches, [], 3, fused)
+            base, base_memory = train(model, batches, [], WARM_UP_STEPS + steps, fused)
+        callbacks = ARMS["default suite" if fused else arm]()
+        times, memory = train(model, batches, callbacks, WARM_UP_STEPS + steps, fused)
         added = [
-            reduce(times[part]) / reduce(bare[part]) - 1
+            reduce(times[part]) / reduce(base[part]) - 1
             for reduce, part in (
                 (sum, slice(WARM_UP_STEPS, None)),
                 (statistics.median, slice(WARM_UP_STEPS, None)),
@@ -81,7 +95,7 @@ def compare(name, arms, steps):
             )
         ]
         cells = " | ".join(f"{share:.1%}" for share in added)
-        print(f"| {arm} | {cells} | {memory - bare_memory:+.0f} MiB |", flush=True)
+        print(f"| {arm} | {cells} | {memory - base_memory:+.0f} MiB |", flush=True)
     start = time.perf_counter()
     train(model, batches, [], 0)
     middle = time.perf_counter()
@@ -94,7 +108,9 @@ def compare(name, arms, steps):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", help=", ".join(GPU_WORKLOADS))
-    parser.add_argument("--arms", nargs="*", choices=ARMS, default=DEFAULT_ARMS, metavar="ARM")
+    parser.add_argument(
+        "--arms", nargs="*", choices=[*ARMS, FUSED], default=DEFAULT_ARMS, metavar="ARM"
+    )
     parser.add_argument("--steps", type=int, default=300)
     args = parser.parse_args()
     if not torch.cuda.is_available():
