@@ -12,9 +12,10 @@ from lightning_nndebug.recording.replay import Replay, apart, require_current
 from lightning_nndebug.recording.tape import Call, Context, Event, Leaf, Noise, Recording, Slot
 
 
-def _copying(node: Node, slot: Slot) -> Call:
-    """A later call may write to it."""
-    call = Call("clone", torch.clone, (node.slot,), {}, [node.slot], Context(False, ()), "", False)
+def _copying(node: Node, slot: Slot, is_last: bool = False) -> Call:
+    """A later call may write to it. The last value needs no copy, and may be a batch's logits."""
+    keep = torch.detach if is_last else torch.clone
+    call = Call("clone", keep, (node.slot,), {}, [node.slot], Context(False, ()), "", False)
     call.results, call.shapes, call.draws = [slot], [None], False
     return call
 
@@ -34,10 +35,12 @@ def values_of(
     positions = {node.event for node in needed}
     copies = {node: Slot(-1 - n) for n, node in enumerate(wanted)}
     events: list[Event] = [_copying(n, s) for n, s in copies.items() if n.leaf or n in given]
-    for position, event in enumerate(recording.events[: max(positions, default=-1) + 1]):
+    last = max(positions, default=-1)
+    for position, event in enumerate(recording.events[: last + 1]):
         if position in positions:
             events.append(event)
-            events += [_copying(n, slot) for n, slot in copies.items() if n.event == position]
+            made = (node for node in copies if node.event == position)
+            events += [_copying(node, copies[node], position == last) for node in made]
         elif isinstance(event, Noise):
             events.append(event)
     leaves = recording.leaves | {

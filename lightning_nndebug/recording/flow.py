@@ -20,6 +20,7 @@ from lightning_nndebug.recording.tape import (
     Recording,
     Slot,
     innermost,
+    map_arguments,
 )
 from lightning_nndebug.recording.trimming import is_a_result
 
@@ -39,7 +40,15 @@ _VIEWING = RESHAPING | REORDERING | {"getitem", "select", "narrow", "detach", "c
 _DRAWING = frozenset(
     {"rand", "randn", "randint", "randperm", "rand_like", "randn_like", "randint_like", "normal"}
     | {"uniform", "bernoulli", "multinomial", "poisson", "exponential", "random", "gumbel_softmax"}
-    | {"sample_dirichlet", "standard_gamma", "rrelu"}
+    | {
+        "sample_dirichlet",
+        "standard_gamma",
+        "rrelu",
+        "cauchy",
+        "log_normal",
+        "geometric",
+        "binomial",
+    }
 )
 
 
@@ -232,9 +241,14 @@ class Flow:
 
     def onward(self, node: Node, names: Collection[str]) -> Iterator[Node]:
         """The first users that feed the ends, past those of these names."""
-        for user in self.users[node]:
-            if user in self.feeding:
-                yield from self.onward(user, names) if user.name in names else [user]
+        waiting, seen = self.users[node][::-1], set()
+        while waiting:
+            if (user := waiting.pop()) in self.feeding and user not in seen:
+                seen.add(user)
+                if user.name in names:
+                    waiting += reversed(self.users[user])
+                else:
+                    yield user
 
 
 def flow_of(recording: Recording) -> Flow:
@@ -245,8 +259,7 @@ def flow_of(recording: Recording) -> Flow:
 
 
 def _options(call: Call) -> str:
-    given = innermost((call.args, call.kwargs))
-    return repr([None if type(value) is Slot else value for value in given])
+    return repr(map_arguments((call.args, call.kwargs), lambda v: Slot if type(v) is Slot else v))
 
 
 def _are_equal_leaves(one: Node, other: Node) -> bool:
@@ -264,8 +277,12 @@ def _uncopied(node: Node) -> Node:
     return node
 
 
-def are_same(one: Node, other: Node) -> bool:
-    """Whether two values are equal for any weights: one tensor, or one computation made twice."""
+def are_same(one: Node, other: Node, reruns: bool = True) -> bool:
+    """Whether two values are equal for any weights: one tensor, or one computation made twice.
+
+    Args:
+        reruns: Whether that computation may run a layer twice.
+    """
     waiting, seen = [(one, other)], set()
     while waiting:
         a, b = pair = tuple(map(_uncopied, waiting.pop()))
@@ -279,6 +296,7 @@ def are_same(one: Node, other: Node) -> bool:
                 return False
             continue
         is_chance = a.name in _DRAWING or "empty" in a.name or effects.drops_out(a.call)
+        is_chance |= not reruns and any(given.leaf and given.is_weighted for given in a.inputs)
         places = ([*c.results, n.slot].index(n.slot) for n, c in ((a, a.call), (b, b.call)))
         if is_chance or len(set(places)) > 1 or _options(a.call) != _options(b.call):
             return False

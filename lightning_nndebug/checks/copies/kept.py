@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from lightning_nndebug.backends import private
+from lightning_nndebug.backends.values import is_dense
 from lightning_nndebug.checks.copies.rules import Kept
 from lightning_nndebug.checks.evaluation.names import words
 from lightning_nndebug.core.cadence import OPENING_STEPS, copy_checks
@@ -98,6 +99,7 @@ class KeptProbe(Probe):
             p.data_ptr(): known
             for known, p in fit.parameters.items()
             if id(p) in held and type(p) is nn.Parameter and not fit.backend.is_sharded(p)
+            if is_dense(p)
         }
-        places = (item.data_ptr() for item in items if type(item) is Tensor and not item.is_sparse)
+        places = (item.data_ptr() for item in items if type(item) is Tensor and is_dense(item))
         return some([trained[place] for place in places if place and place in trained]) or None

@@ -45,10 +45,19 @@ def _arrays(value: Any, path: str, depth: int = 0) -> Iterator[tuple[str, np.nda
 
 
 def _has_drifted(before: np.ndarray, after: np.ndarray) -> bool:
-    if before.shape != after.shape or np.array_equal(before, after, equal_nan=True):
+    """By the values that have changed. In a buffer or a cache, those are new ones."""
+    if before.shape != after.shape:
         return False
     with np.errstate(all="ignore"):
-        return before.size >= _FEWEST_VALUES and abs(np.corrcoef(before, after)[0, 1]) > _RESEMBLES
+        changed = np.abs(after - before) > 0
+        if changed.sum() < _FEWEST_VALUES:
+            return False
+        return abs(np.corrcoef(before[changed], after[changed])[0, 1]) > _RESEMBLES
+
+
+def _mark(batch: Batch) -> str | None:
+    """The labels where those tell batches apart, since augmentation changes the inputs."""
+    return fingerprint(telling_labels(batch.data) or batch.data)
 
 
 def _shuffler(loader: DataLoader[Any]) -> str | None:
@@ -69,6 +78,7 @@ class FeedingProbe(Probe):
         super().__init__(fit)
         self._seen = self.facts[Feeding]
         self._openings: list[str | None] = []
+        self._marks_vary = False
         self._stored: list[dict[str, np.ndarray]] = []
         self._draws: list[tuple[str, str | None]] = []
 
@@ -79,9 +89,9 @@ class FeedingProbe(Probe):
     def begin_epoch(self, batch: Batch) -> None:
         if (loader := self._loader()) is None or self.run.epochs >= _EPOCHS or batch.index:
             return
-        self._openings.append(fingerprint(telling_labels(batch.data) or batch.data))
+        self._openings.append(_mark(batch))
         is_long = self.run.age >= _FEWEST_BATCHES * self.run.epochs
-        if is_long and self._openings[0] and self._openings == self._openings[:1] * _EPOCHS:
+        if is_long and self._marks_vary and self._openings == self._openings[:1] * _EPOCHS:
             self._seen.same_order = _shuffler(loader)
         if not isinstance(loader.dataset, IterableDataset):
             self._stored.append(dict(islice(_arrays(loader.dataset, "dataset"), _MOST_ARRAYS)))
@@ -95,6 +105,9 @@ class FeedingProbe(Probe):
 
     def begin_sample(self, batch: Batch) -> None:
         loader, plan, rows = self._loader(), self.run.plan, row_count(batch.data)
+        # Episodes may have the same labels in every batch, and a dummy loader the same values.
+        if self._openings and not self._marks_vary:
+            self._marks_vary = batch.index > 0 and _mark(batch) != self._openings[0]
         is_users = loader is not None and loader.collate_fn is not default_collate
         is_last = batch.index + 1 >= (self.fit.batches_per_epoch() or 0)
         # Packing makes fewer rows too, but has no one label for each.
@@ -110,7 +123,10 @@ class FeedingProbe(Probe):
         self, forward: ForwardPass, name: str, args: Any, kwargs: Any, result: Any
     ) -> None:
         is_telling = result.numel() >= _FEWEST_VALUES and kwargs.get("generator") is None
-        if is_telling and len(self._draws) == self.run.age and result.min() < result.max():
+        if not is_telling or len(self._draws) != self.run.age or result.is_meta:
+            return
+        values = thin(result, _VALUES_READ)
+        if values.ne(values[0]).any():
             self._draws.append((calling_line(), fingerprint(result)))
             if len(self._draws) == _STEPS and len(set(self._draws)) == 1:
                 self._seen.same_noise = self._draws[0][0]

@@ -24,6 +24,7 @@ from lightning_nndebug.recording.tape import Recording
 _SMOOTHING = 0.05
 _FEWEST_ROWS = 4
 _ROUNDING = 1e-3
+_FEW_LEFT_OUT, _FILLINGS = 0.25, 3
 
 
 def logged_values(total: Node) -> list[Node]:
@@ -43,10 +44,11 @@ def _trial(step: Step, task: Task, kind: str, value: Node) -> str | None:
     if bypasses(value, task.cut):
         return None
     rows = next(iter(step.recording.inputs())).shape[:1].numel()
-    rows = rows if task.target.numel() % rows == 0 and task.counted.all() else 1
+    rows = rows if rows and task.target.numel() % rows == 0 and task.counted.all() else 1
 
-    def score(wrong: Tensor) -> float:
-        return values_of(step.recording, [value], {task.cut: task.predictions(wrong)})[0].item()
+    def score(wrong: Tensor, seed: int | None = None) -> float:
+        given = {task.cut: task.predictions(wrong, seed)}
+        return values_of(step.recording, [value], given)[0].item()
 
     every = torch.arange(rows)
     best, worst = score(every < 0), score(every >= 0)
@@ -59,6 +61,10 @@ def _trial(step: Step, task: Task, kind: str, value: Node) -> str | None:
         is_count = kind == "accuracy" and best == task.counted.sum()
         is_best = is_count or any(least <= best / top <= 1 + _SMOOTHING for top in (1, 100))
     if not is_best:
+        # It may score outputs that the loss leaves out, as those of a graph's other nodes.
+        is_partial = task.left_out > (0 if kind in ERRORS else _FEW_LEFT_OUT)
+        if is_partial and any(score(every < 0, seed) != best for seed in range(_FILLINGS)):
+            return None
         return f"is {best:.3g} for perfect predictions"
     if rows >= _FEWEST_ROWS and kind in ("accuracy", *ERRORS) and not isclose(best, worst):
         for place, row in (("first", 0), ("last", rows - 1)):
@@ -69,8 +75,11 @@ def _trial(step: Step, task: Task, kind: str, value: Node) -> str | None:
 
 def _faults(step: Step) -> Iterator[tuple[str, str, Node]]:
     recording, flow = step.recording, step.flow
-    # A value may come back from NumPy as a constant.
-    sees_all = not any(call.read is not None and not call.numbers for call in recording.calls())
+    # A value may come back from NumPy as a constant, and a count as any number.
+    sees_all = not any(
+        call.read is not None and not (call.numbers and all(type(n) is float for n in call.numbers))
+        for call in recording.calls()
+    )
     task = None
     with suppress(Unavailable):
         task = task_of(step)

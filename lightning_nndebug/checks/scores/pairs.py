@@ -50,11 +50,25 @@ def _layout_of(criterion: Criterion) -> Layout | None:
     return layout if is_whole and fits(layout, criterion.prediction, criterion.target) else None
 
 
+def _kept(criterion: Criterion) -> Criterion:
+    """The step may go on in place. Of a vocabulary's logits only the shape will be read."""
+    if not (criterion.has_labels and (criterion.classes or 0) > MOST_CLASSES):
+        criterion.prediction = criterion.prediction.clone()
+    return criterion
+
+
 def _pair_of(criterion: Criterion) -> Pair:
     target, is_mean = criterion.target, criterion.is_plain and not criterion.is_sum
     if criterion.has_labels and criterion.ignore_index >= 0:
         target = target.where(criterion.counted, -1)
-    return Pair(criterion.prediction.clone(), target, criterion.value if is_mean else None)
+    return Pair(criterion.prediction, target, criterion.value if is_mean else None)
+
+
+def _decide_alike(layout: Layout, given: Pair | None, pair: Pair) -> bool:
+    """Whether a module's output picks the same classes as what the loss has got."""
+    if layout.kind != "classes" or given is None or given.output.shape != pair.output.shape:
+        return True
+    return given.output.argmax(layout.axis).equal(pair.output.argmax(layout.axis))
 
 
 class Source:
@@ -66,6 +80,7 @@ class Source:
     Attributes:
         criterion: The name of that loss function.
         is_sure: Whether there is one, and no other layer's output has that shape.
+        is_only: Whether the step has no other predictions, as of a second head or before a margin.
         is_partial: Whether its targets are only some of the batch's.
         is_read_plainly: Whether the step calls ``item`` on its very result, a plain mean.
     """
@@ -73,7 +88,7 @@ class Source:
     def __init__(self) -> None:
         self.layout: Layout | None = None
         self.criterion: str | None = None
-        self.is_sure = self.is_read_plainly = self.is_partial = False
+        self.is_sure = self.is_only = self.is_read_plainly = self.is_partial = False
         self._module: tuple[str, str] | None = None
         self._call: tuple[int, bool] | None = None
         self.begin(None)
@@ -120,15 +135,14 @@ class Source:
         if self._call is not None:
             if (ordinal, name) == (self._call[0], self.criterion):
                 output, target = sides[::-1] if self._call[1] else sides
-                self._pair = _pair_of(read_criterion(name, output, target, kwargs, result))
+                self._pair = _pair_of(_kept(read_criterion(name, output, target, kwargs, result)))
             return
         is_swapped = not forward.lineage.origin(sides[0]).weighted
         output, target = sides[::-1] if is_swapped else sides
         if forward.lineage.origin(output).weighted and forward.lineage.origin(target).is_data:
             criterion = read_criterion(name, output, target, kwargs, result)
             criterion.target_leaves = forward.lineage.origin(target).leaves
-            if not self._criteria:
-                criterion.prediction = criterion.prediction.clone()
+            criterion = criterion if self._criteria else _kept(criterion)
             self._criteria.append((criterion, (ordinal, is_swapped), self._maker(output)))
 
     def _maker(self, output: Tensor) -> str | None:
@@ -144,7 +158,9 @@ class Source:
         tasks = {(c.target_leaves, c.prediction.shape) for c, *_ in self._criteria}
         if len(tasks) == 1 and (layout := _layout_of(self._criteria[0][0])):
             criterion, call, module = self._criteria[0]
-            pair = self._pair = _pair_of(criterion)
+            given, pair = self._pair, _pair_of(criterion)
+            self._pair = pair
+            self.is_only = module is not None or _decide_alike(layout, given, pair)
             self.layout, self.criterion = layout, criterion.name
             self.is_sure = len(self._criteria) == 1 and self._shapes[pair.output.numel()] <= 1
             self.is_partial = all(t.numel() != pair.target.numel() for t in self._batch.values())
@@ -159,6 +175,8 @@ class Source:
                 self._call, self.is_sure = call, self.is_sure and self._calls[module or ""] == 1
         elif self._fitting is not None:
             self._module, self.layout = self._fitting[:2], self._fitting[2]
+            self.is_only = len(tasks) <= 1
+        self.is_only &= self._pair is not None and self._shapes[self._pair.output.numel()] <= 1
 
     def end(self) -> Pair | None:
         """None if this batch has none, and then the loader cannot be scored."""

@@ -97,8 +97,10 @@ class Recount:
     Attributes:
         is_dense: Whether a row has many targets, as a mask has.
         is_sure: Whether the loss function got these outputs, and the model makes no others.
+        is_only: Whether the step has no other predictions that it may score.
         is_partial: Whether the step has other targets too, which it may score.
         is_read_plainly: Whether Python took that function's plain mean, and no other loss.
+        averaged: The names that the step logs, and the loop adds up.
         own: The sums of this rank alone, if there are others.
         earlier: Those of all evaluations before this one, with and without the sanity check.
         ranked: The scores that take all rows at once, if those could be kept.
@@ -108,8 +110,10 @@ class Recount:
     sums: Sums
     is_dense: bool = False
     is_sure: bool = False
+    is_only: bool = False
     is_partial: bool = False
     is_read_plainly: bool = False
+    averaged: frozenset[str] = frozenset()
     own: Sums | None = None
     earlier: list[Sums] = field(default_factory=list)
     ranked: dict[str, Reading] = field(default_factory=dict)
@@ -122,7 +126,8 @@ class Recount:
         return bool(self.sums.whole.get("outside", 1))
 
     def reading(self, kind: str) -> Reading | None:
-        sums, kind = self.sums, self.loss_kind if kind == "loss" else kind
+        sums, other = self.sums, _MISTAKEN_FOR.get(kind)  # A loss may be any of the errors.
+        kind = self.loss_kind if kind == "loss" else kind
         names = [name for name in KINDS if kind in KINDS[name] and name in sums.whole]
         if not names:
             return self.ranked.get(kind)
@@ -133,7 +138,7 @@ class Recount:
         slips = {
             BATCH_MEAN: means,
             EARLIER: [v for old in self.earlier for v in self._all(old + sums, name, kind)],
-            OTHER_CUT: [v for other in others for v in self._all(sums, other, kind)],
+            OTHER_CUT: [v for cut in others for v in self._all(sums, cut, kind)],
             OWN_RANK: self._all(self.own, name, kind) if self.own else [],
             SWAP: [scores(kind, swapped, sums.is_multilabel) for swapped in self._swapped(name)],
             LAST_BATCH: [scores(kind, sums.last[name], sums.is_multilabel)[:1]],
@@ -143,8 +148,8 @@ class Recount:
         if sums.is_multilabel and kind in OF_COUNTS:
             flat = scores(kind, two_classes(sums.whole[name].sum(0, keepdims=True)))
             slips[FLATTENED] = [np.roll(flat, -1)[:1], flat[:AVERAGES]]
-        if kind in _MISTAKEN_FOR:
-            slips[_MISTAKEN_FOR[kind]] = self._all(sums, name, _MISTAKEN_FOR[kind])
+        if other is not None:
+            slips[other] = self._all(sums, name, other)
         if kind == "perplexity":
             return Reading(whole, list(np.exp(sums.batch_means(name, "loss")[:1])), slips)
         is_mean = kind in ("loss", "MSE", "MAE", "MAPE") or (self.is_dense and kind in OF_COUNTS)

@@ -89,6 +89,19 @@ def _is_told(how: str, kind: str, value: float, right: float, recount: Recount) 
     return value not in (0, 1)
 
 
+def _possible_slips(
+    name: str, kind: str, value: float, reading: Reading, recount: Recount
+) -> Reading:
+    """Without those that a sound value may agree with."""
+    hits, left_out = value * recount.sums.rows, set()
+    # Other predictions get some count of the rows right, and few counts are likely.
+    if not (recount.is_only and is_bare(name)) and isclose(hits, round(hits), rel_tol=_EQUAL):
+        left_out |= {slip.LAST_BATCH, slip.EARLIER, slip.DIVISOR}
+    if kind == "loss" and name in recount.averaged:  # The loop divides, so a factor is a weight.
+        left_out.add(slip.DIVISOR)
+    return reading._replace(slips={k: v for k, v in reading.slips.items() if k not in left_out})
+
+
 def _explained(
     kind: str, value: float, reading: Reading, recount: Recount
 ) -> tuple[str, str, float] | None:
@@ -109,6 +122,8 @@ def _is_settled(kind: str, recount: Recount) -> bool:
     """Whether the outputs that we hold leave no room for another reading of this score."""
     sums, accuracy = recount.sums, recount.reading("accuracy")
     if kind not in _SHARES or accuracy is None or recount.is_partial or not recount.ranked:
+        return False
+    if not recount.is_only:
         return False
     if sums.is_multilabel and kind in OF_COUNTS:
         return False  # It may be taken row by row, or at a threshold for each label.
@@ -140,7 +155,7 @@ def _second_opinion(name: str, shown: float, recount: Recount) -> Finding | None
     value, ours = shown / scale, reading.whole[0]
     if _match(value, [reading.whole]) is not None:
         return None
-    known = _explained(kind, value, reading, recount)
+    known = _explained(kind, value, _possible_slips(name, kind, value, reading, recount), recount)
     # A tuned threshold may be the one that logits are cut at in error.
     if _match(value, right) is not None and not (known and "cut at" in known[0]):
         return None
@@ -148,12 +163,14 @@ def _second_opinion(name: str, shown: float, recount: Recount) -> Finding | None
     usual = np.concatenate([reading.whole[:AVERAGES], *reading.fair])
     if known:
         what, fix, ours = known
+    elif not is_bare(name):
+        return None
     elif kind in _SHARES and value > 1 + _EQUAL and ours > _UNEXPLAINED:
         what, fix = "It cannot be over 1.", "Check the formula, and what it is divided by."
-    elif kind == "loss" and is_bare(name) and _is_too_low(value, ours, recount):
+    elif kind == "loss" and name not in recount.averaged and _is_too_low(value, ours, recount):
         what = "It is added up by hand, and no weight explains that."
         fix = "Check what the total is divided by, and when both are reset."
-    elif is_bare(name) and _is_settled(kind, recount):
+    elif _is_settled(kind, recount):
         means = reading.slips.get(slip.BATCH_MEAN, [])
         if np.abs(usual - value).min() < _UNEXPLAINED or _match(value, means) is not None:
             return None

@@ -28,6 +28,7 @@ class _Loader:
     def __init__(self) -> None:
         self.source = Source()
         self.tally: Tally | None = None
+        self.averaged: frozenset[str] = frozenset()
         self.is_on = True
 
 
@@ -69,7 +70,9 @@ class ScoreProbe(Probe):
         loader = self._loaders[batch.loader]
         pair, layout = loader.source.end(), loader.source.layout
         if pair is not None and layout is not None:
-            loader.tally = loader.tally or Tally(layout)
+            if loader.tally is None:
+                loader.tally = Tally(layout, loader.source.criterion == "binary_cross_entropy")
+                loader.averaged = frozenset(batch.logged())
             loader.is_on = loader.tally.add(pair, row_count(batch.data) or len(pair.target))
         else:
             loader.is_on = False
@@ -105,7 +108,8 @@ class ScoreProbe(Probe):
         tally, source = loader.tally, loader.source
         assert tally is not None
         recount.is_dense, recount.is_sure = tally.is_dense, source.is_sure
-        recount.is_partial = source.is_partial
+        recount.is_partial, recount.is_only = source.is_partial, source.is_only
+        recount.averaged = loader.averaged
         recount.is_read_plainly = source.is_read_plainly
         recount.loss_kind = _SCORE_OF_A_LOSS.get(source.criterion or "", "loss")
         trained = getattr(self.fit.loader(), "dataset", None)

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lightning_nndebug.backends.values import PIECE
 from lightning_nndebug.checks.scores.conventions import two_classes
 from lightning_nndebug.checks.scores.pairs import Pair
 from lightning_nndebug.checks.scores.recount import Sums
@@ -48,10 +49,13 @@ def _of_numbers(output: Tensor, target: Tensor, sizes: list[int]) -> dict[str, T
     return found
 
 
-def _of_answers(output: Tensor, target: Tensor, sizes: list[int]) -> dict[str, Tensor]:
+def _of_answers(
+    output: Tensor, target: Tensor, sizes: list[int], are_chances: bool
+) -> dict[str, Tensor]:
     """Cut both at 0 and at 0.5, since either may be the user's."""
     truth = target == 1
-    losses = F.binary_cross_entropy_with_logits(output, truth.float(), reduction="none").sum(1)
+    logits = output.logit(torch.finfo(output.dtype).eps) if are_chances else output
+    losses = F.binary_cross_entropy_with_logits(logits, truth.float(), reduction="none").sum(1)
     return {
         "counts": _yes_or_no(output > 0, truth, sizes),
         "counts at 0.5": _yes_or_no(output > 0.5, truth, sizes),
@@ -63,13 +67,16 @@ def _of_answers(output: Tensor, target: Tensor, sizes: list[int]) -> dict[str, T
 class Tally:
     """Takes the batches one by one.
 
+    Args:
+        are_chances: Whether the loss takes the outputs for probabilities, and not for logits.
+
     Attributes:
         kept: Outputs, targets and batch sizes, while there is one answer or class for each row and
             they take little memory.
     """
 
-    def __init__(self, layout: Layout) -> None:
-        self.layout = layout
+    def __init__(self, layout: Layout, are_chances: bool = False) -> None:
+        self.layout, self._are_chances = layout, are_chances
         self.is_dense = False
         self.confusion: Tensor | None = None
         self.kept: list[tuple[Tensor, Tensor, list[int]]] | None = []
@@ -83,6 +90,8 @@ class Tally:
         output = pair.output
         if self.layout.kind == "classes" and output.shape[self.layout.axis] > MOST_CLASSES:
             return self._add_loss(pair, rows)
+        if output.numel() > PIECE:
+            return self._add_in_pieces(pair, rows)
         self._pending.append((Pair(output, pair.target.to(output.device, copy=True)), rows))
         self._pending_values += output.numel()
         if (
@@ -99,6 +108,21 @@ class Tally:
             count = (pair.target >= 0).sum()
             self._book({"losses": torch.stack([pair.loss * count, count])[None].cpu()}, [rows])
         return pair.loss is not None and self._is_whole
+
+    def _add_in_pieces(self, pair: Pair, rows: int) -> bool:
+        """Reducing makes several copies, and the logits of a batch of masks take gigabytes."""
+        self._flush()
+        step = max(PIECE // pair.output[0].numel(), 1)
+        found: dict[str, Tensor] = {}
+        targets = 0
+        for output, target in zip(pair.output.split(step), pair.target.split(step), strict=True):
+            output, target = self._as_table(Pair(output, target.to(output.device)))
+            sums = self._reduce(output, target, [len(output)])
+            found = {name: found.get(name, 0) + each for name, each in sums.items()}
+            targets += len(output)
+        self.is_dense, self.kept = self.is_dense or targets > rows, None
+        self._book(found, [rows])
+        return self._is_whole
 
     def _as_table(self, pair: Pair) -> tuple[Tensor, Tensor]:
         """With a column for each class, label or variable."""
@@ -127,8 +151,13 @@ class Tally:
                 self.kept = None
             elif self.kept is not None:
                 self.kept.append((output.cpu(), target.cpu(), sizes))
-            reduce = {"classes": self._of_classes, "yes or no": _of_answers, "numbers": _of_numbers}
-            self._book(reduce[self.layout.kind](output, target, sizes), list(rows))
+            self._book(self._reduce(output, target, sizes), list(rows))
+
+    def _reduce(self, output: Tensor, target: Tensor, sizes: list[int]) -> dict[str, Tensor]:
+        if self.layout.kind == "yes or no":
+            return _of_answers(output, target, sizes, self._are_chances)
+        reduce = self._of_classes if self.layout.kind == "classes" else _of_numbers
+        return reduce(output, target, sizes)
 
     def _of_classes(self, output: Tensor, truth: Tensor, sizes: list[int]) -> dict[str, Tensor]:
         classes, width = output.shape[1], output.shape[1] + 1

@@ -15,6 +15,7 @@ from lightning_nndebug.core.forward import ForwardPass
 from lightning_nndebug.core.probe import Interest, Probe
 
 _MOST_VALUES, _FEWEST_VALUES, _MOST_LOOKS = 2**20, 16, 8
+_TRIAL_PASSES = 10  # As for a summary, or to find a size. Old checkpoints count no batch at all.
 
 
 def _factor(given: Tensor, mean: Tensor, variance: Tensor) -> float | None:
@@ -48,6 +49,8 @@ class StatisticsProbe(Probe):
             ((n, m) for n, m in self.fit.modules.items() if isinstance(m, BatchNorm)), ("", None)
         )
         if first is None or first.running_mean is None or first.running_var is None:
+            return
+        if 0 < int(first.num_batches_tracked or 0) < _TRIAL_PASSES:
             return
         if type(first.running_var) is Tensor and not first.running_var.eq(1).all():
             self._first = name, first.running_mean.clone(), first.running_var.clone()

@@ -1,12 +1,14 @@
 """Reads softmaxes and reshapes that give the right shape and the wrong values."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import accumulate, pairwise
 from operator import mul
 
+from lightning_nndebug.backends.batch import row_count
 from lightning_nndebug.checks.steps.step import Step
 from lightning_nndebug.finding import Finding
-from lightning_nndebug.recording.flow import COPYING, Node
+from lightning_nndebug.recording.flow import COPYING, REORDERING, Node
 from lightning_nndebug.recording.layers import CONVOLUTIONS
 
 _KEEPING_AXES = COPYING | {"dropout", "masked_fill"}
@@ -59,7 +61,7 @@ def softmax_axis(step: Step) -> Iterator[Finding]:
             )
         uses = list(_summed_axes(step, node, axis))
         if uses and not any(is_right for _, is_right in uses):
-            yield step.finding(
+            finding = step.finding(
                 node,
                 f"A softmax ({{line}}) runs over axis {axis + len(shape)} of scores of shape "
                 f"{tuple(shape)}, and the weighted sum ({uses[0][0].line}) over another. So its "
@@ -67,6 +69,10 @@ def softmax_axis(step: Step) -> Iterator[Finding]:
                 "Pass the axis that is summed over as dim.",
                 shape=tuple(shape),
             )
+            # Over a layer's own outputs, it may share each input out among clusters.
+            outputs = {"linear": -1, **dict.fromkeys(CONVOLUTIONS, 1 - len(shape))}
+            is_assigning = axis == outputs.get(scores.name) and shape[axis] > 1
+            yield replace(finding, severity="info") if is_assigning else finding
 
 
 def _spans(shape: tuple[int, ...]) -> list[tuple[int, int]]:
@@ -83,6 +89,21 @@ def _torn(shape: tuple[int, ...], other: tuple[int, ...]) -> set[int]:
         for low, high in _spans(shape)
         if any(low < bound < high for bound in bounds) and not {low, high} <= bounds
     }
+
+
+def _may_regroup(step: Step, given: Node, after: tuple[int, ...]) -> bool:
+    """Whether it may split one axis and merge a part with the next, with sizes alike by chance.
+
+    That takes sizes which divide each other. It is the likelier reading where one of them is the
+    batch size, as for the heads of attention, or where the axes have just been put in order.
+    """
+    before = tuple(given.shape or ())
+    bounds = sorted({bound for span in _spans(before) + _spans(after) for bound in span})
+    if any(high % low for low, high in pairwise(bounds)):
+        return False
+    rows = row_count(step.recording.inputs())
+    was, now = ([low for low, high in _spans(s) if high // low == rows] for s in (before, after))
+    return given.through(COPYING).name in REORDERING or was != now
 
 
 def _moves_channels(given: Node, before: tuple[int, ...], after: tuple[int, ...]) -> bool:
@@ -102,15 +123,18 @@ def reshape_for_transpose(step: Step) -> Iterator[Finding]:
         before, after = tuple(given.shape), tuple(node.shape)
         if given.size != node.size or min(len(before), len(after)) < 2:
             continue
+        is_unclear = False
         if len(before) > 2 and _moves_channels(given, before, after):
             layer = given.through(_AFTER_A_CONVOLUTION).module
             where, what = step.name_of(layer), "each position gets pieces of several channels"
         elif moved := _torn(before, after) & _torn(after, before):
             where = step.name_of(node.module)
+            is_unclear = _may_regroup(step, given, after)
             what = f"the axis of size {max(moved)} is mixed with its neighbour"
         else:
             continue
         yield Finding(
+            severity="info" if is_unclear else "warning",
             where=where,
             message=f"A tensor of shape {before} is reshaped to {after} ({node.line}). That moves "
             f"no values, so {what}.",

@@ -44,7 +44,7 @@ class SlipProbe(ReplayingProbe):
     def __init__(self, fit: Fit) -> None:
         super().__init__(fit)
         self._stages, self._compared = {"sanity_check"}, {"sanity_check"}
-        self._weights: dict[str, str | None] = {}
+        self._weights: dict[str, torch.Tensor] = {}
 
     def _wish(self) -> Interest | None:
         if reason := self.fit.cannot_replay():
@@ -62,7 +62,7 @@ class SlipProbe(ReplayingProbe):
     def begin_evaluation_batch(self, batch: EvaluationBatch) -> None:
         # The first batch may mask or normalise a weight, which the next finds done.
         is_due = batch.index == 1 and batch.stage not in self._compared
-        self._weights = state.hashed_weights(self.fit) if is_due else {}
+        self._weights = state.sampled_weights(self.fit) if is_due else {}
 
     def end_evaluation_batch(self, batch: EvaluationBatch) -> None:
         if self._weights:
@@ -82,8 +82,13 @@ class SlipProbe(ReplayingProbe):
 
     def _read(self, step: Step, wanted: list[str]) -> None:
         found = self.facts[Slips].found
-        for name in (name for name in wanted if name not in found):
-            with suppress(Unavailable, torch.OutOfMemoryError, StopIteration), private.unobserved():
-                findings = _READERS[name](step)
-                found[name] = next(f for f in findings if not self.run.ignores(f.where))
+        for name in (
+            name for name in wanted if name not in found or found[name].severity == "info"
+        ):
+            with suppress(Unavailable, torch.OutOfMemoryError), private.unobserved():
+                for finding in _READERS[name](step):
+                    if not self.run.ignores(finding.where):
+                        found[name] = finding
+                        if finding.severity != "info":
+                            break
         self.facts.touch(Slips)

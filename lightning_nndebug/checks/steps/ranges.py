@@ -7,7 +7,14 @@ import torch
 from torch import Tensor
 
 from lightning_nndebug.backends.batch import thin
-from lightning_nndebug.checks.steps.step import BINARY, CLASSIFYING, MOVING, Step, summands
+from lightning_nndebug.checks.steps.step import (
+    BINARY,
+    CLASSIFYING,
+    MOVING,
+    PENALISING,
+    Step,
+    summands,
+)
 from lightning_nndebug.finding import Finding
 from lightning_nndebug.recording.excerpt import values_of
 from lightning_nndebug.recording.flow import Node, ancestors
@@ -39,10 +46,19 @@ def _span(values: Tensor) -> str:
     return f"{values.min():.3g} to {values.max():.3g}"
 
 
+def _is_masked(step: Step, node: Node) -> bool:
+    """Whether data weighs or selects the errors, so that some targets may not count."""
+    users = step.flow.onward(node, MOVING | PENALISING) if node.shape != () else ()
+    others = [*node.inputs[2:], *(given for user in users for given in user.inputs)]
+    return any(other.is_data and other.size > 1 for other in others)
+
+
 def output_range(step: Step) -> Iterator[Finding]:
     for node, output, target in list(step.pairs(*BINARY))[:_MOST_READINGS]:
         last = output.through(_KEEPING_RANGE)
         if not (target.is_data and target.size and (node.name in BINARY or last.name in _RANGES)):
+            continue
+        if _is_masked(step, node):
             continue
         values = _sample(step, target)
         is_kept = node.name in BINARY and node.shape != ()  # It may be masked later.
@@ -145,7 +161,7 @@ def narrow_type(step: Step) -> Iterator[Finding]:
                 "Cast to float or long first.",
             )
     angles = ancestors(flow.named("sin", "cos"), lambda node: not node.is_trained)
-    casts = [n for n in angles if n.dtype in _HALF and n.name in ("to", "arange")]
+    casts = [n for n in angles if n.dtype in _HALF and n.name in ("to", "arange") and n.size]
     for node in casts[:_MOST_READINGS]:
         if _collides(step, node):
             yield step.finding(

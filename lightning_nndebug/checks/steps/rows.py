@@ -1,12 +1,13 @@
 """Finds rows that are paired wrongly, or treated by their place in the batch."""
 
 from collections.abc import Iterator
+from itertools import islice
 from math import isclose
 
 import torch
 
 from lightning_nndebug.backends.batch import row_count
-from lightning_nndebug.checks.steps.step import CLASSIFYING, Step
+from lightning_nndebug.checks.steps.step import CLASSIFYING, MOVING, Step
 from lightning_nndebug.finding import Finding
 from lightning_nndebug.recording.edits import without_dropout
 from lightning_nndebug.recording.excerpt import values_of
@@ -15,6 +16,7 @@ from lightning_nndebug.recording.flow import Node
 _FEWEST_ROWS, _ROWS_FOR_A_SHARE, _FEWEST_CLASSES = 3, 16, 3
 _OVER_CHANCE = 0.15
 _ROUNDING = 2e-5
+_MOST_PAIRS = 4  # A recurrent decoder has a loss for each position.
 # These pair rows by their places on purpose, as for negatives or for mixup.
 _BY_PLACE = "roll", "flip", "chunk", "split", "narrow", "cumsum", "logcumsumexp"
 
@@ -66,19 +68,28 @@ def _depends_on_order(step: Step, rows: int) -> bool:
 
 
 def _unrelated_soft_targets(step: Step) -> Iterator[Finding]:
-    for _, output, labels in step.pairs(*CLASSIFYING):
+    classifying = (pair for pair in step.pairs(*CLASSIFYING) if pair[0].name in CLASSIFYING)
+    for _, output, labels in islice(classifying, _MOST_PAIRS):
         if not output.shape or len(output.shape) != 2 or labels.shape != output.shape[:1]:
             continue
-        for node in step.flow.named("kl_div", "cross_entropy"):
-            target = node.inputs[1]
-            if target.shape != output.shape or target.is_weighted or target.is_noisy:
+        alike = [
+            n
+            for n in step.flow.named("kl_div", "cross_entropy")
+            if n.inputs[1].shape == output.shape
+        ]
+        # Of several, only the user knows which belong to these labels.
+        for node in alike[:1] if len({node.inputs[1] for node in alike}) == 1 else ():
+            target, classes = node.inputs[1], output.shape[1]
+            if target.is_weighted or target.is_noisy:
                 continue
-            soft, hard = step.values(target, labels)
-            said = soft.argmax(1)
+            hard, soft = step.values(labels, target)
+            counted = (hard >= 0) & (hard.long() < classes)
+            said, hard = soft.argmax(1)[counted].cpu(), hard[counted].long().cpu()
             if len(hard) < _ROWS_FOR_A_SHARE or len(said.unique()) < _FEWEST_CLASSES:
                 continue
-            agreeing, chance = ((said == y).float().mean().item() for y in (hard, hard[:, None]))
-            if agreeing < chance + _OVER_CHANCE:
+            agreeing = (said == hard).float().mean().item()
+            chance = (hard.bincount(minlength=classes)[said] / len(hard)).mean().item()
+            if agreeing < chance + min(_OVER_CHANCE, (1 - chance) / 2):
                 yield step.finding(
                     node,
                     f"The soft targets of {node.name} ({{line}}) pick the label in {agreeing:.0%} "
@@ -102,7 +113,11 @@ def all_pairs(step: Step) -> Iterator[Finding]:
         rows = node.shape[0] if node.shape else 0
         sides = {given.shape: given for given in node.inputs if given.batch}
         column, flat = sides.get(torch.Size((rows, 1))), sides.get(torch.Size((rows,)))
-        if rows > 1 and node.is_weighted and column and flat and _is_a_column_by_chance(column):
+        if not (rows > 1 and node.is_weighted and column and flat):
+            continue
+        # One tensor in both shapes is meant to give all pairs.
+        sources = {side.through(MOVING | {"getitem"}) for side in (column, flat)}
+        if len(sources) > 1 and _is_a_column_by_chance(column):
             yield Finding(
                 message=f"Tensors of shapes ({rows}, 1) and ({rows},) meet in {node.name} "
                 f"({node.line}) and broadcast to ({rows}, {rows}), so each row meets every other.",

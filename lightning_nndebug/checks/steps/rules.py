@@ -123,7 +123,8 @@ def softmax_axis(slips: Slips) -> Finding | None:
 
     False alarms:
         A gate over a number of experts that is set to one, and routing in which each input shares
-        itself out among the outputs. Slot attention, which normalises again, is recognised.
+        itself out among the outputs. Slot attention, which normalises again, is recognised. A
+        softmax over a layer's own outputs, as in pooling by clusters, gets information.
     """
     return slips.found.get("softmax-axis")
 
@@ -140,7 +141,9 @@ def reshape_for_transpose(slips: Slips) -> Finding | None:
         Use ``transpose`` or ``permute``.
 
     False alarms:
-        Pretrained weights that have learned the scramble, and a reshape that is later undone.
+        Pretrained weights that have learned the scramble, and a reshape that is later undone. One
+        that may split an axis and merge a part with the batch, or follows a permute, gets
+        information.
     """
     return slips.found.get("reshape-for-transpose")
 
@@ -183,7 +186,7 @@ def output_range(slips: Slips) -> Finding | None:
         Remove the activation, or scale the targets.
 
     False alarms:
-        Targets that stand for missing values, and are masked after the distance is taken.
+        Targets that stand for missing values. A loss with a mask from the data is not judged.
     """
     return slips.found.get("output-range")
 

@@ -22,9 +22,11 @@ _LINEAR = {"neg", "mean", "sum", *RESHAPING, "to", "clone"}
 
 def summands(end: Node) -> list[Node]:
     """The terms that a value adds up, each without its weight."""
-    waiting, found = [end], []
+    waiting, found, seen = [end], [], set()
     while waiting:
-        node = waiting.pop()
+        if (node := waiting.pop()) in seen:
+            continue
+        seen.add(node)
         scaled = [given for given in node.inputs if given.is_weighted]
         is_scaled = node.name in ("mul", "div") and len(scaled) == 1 and node.size <= 1
         if node.name in ("add", "sub", "stack") and node.size <= len(node.inputs):

@@ -29,8 +29,13 @@ class Task(NamedTuple):
     def counted(self) -> Tensor:
         return (self.target >= 0) | (self.layout.kind != "classes")
 
-    def predictions(self, wrong: Tensor) -> Tensor:
-        """Perfect but for the rows that are marked."""
+    @property
+    def left_out(self) -> float:
+        """The share of the cut's values that the loss does not get."""
+        return 1 - self.places.numel() / self.cut.size
+
+    def predictions(self, wrong: Tensor, seed: int | None = None) -> Tensor:
+        """Perfect but for the rows that are marked. With a seed, what is left out is noise."""
         places, (kind, axis) = self.places, self.layout
         shape = [size for n, size in enumerate(places.shape) if kind != "classes" or n != axis]
         target = self.target.reshape(shape).float()
@@ -48,7 +53,10 @@ class Task(NamedTuple):
             ends = {"sigmoid": (0, 1), "softmax": (0, 1), "log_softmax": (-_SURE, 0)}
             low, high = ends.get(self.cut.name, (-_SURE, _SURE))
             values = low + (high - low) * is_set.float()
-        made = values.new_zeros(self.cut.size).index_put([places.flatten()], values.flatten())
+        made = values.new_zeros(self.cut.size)
+        if seed is not None:
+            made += torch.rand(len(made), generator=torch.Generator().manual_seed(seed)).to(made)
+        made[places.flatten()] = values.flatten()
         return made.view(self.cut.shape or ()).to(self.cut.dtype)
 
     def least_share(self, by_row: bool) -> float:
@@ -81,8 +89,11 @@ def _by_the_loss(step: Step) -> list[tuple[Node, Layout, Tensor, frozenset[int]]
     pairs = {(p[1].through(MOVING), p[2].batch): p for p in step.pairs(*CLASSIFYING, *BINARY)}
     found = []
     for node, output, given in list(pairs.values())[:2]:
+        if given.is_noisy:  # Another replay would draw other targets.
+            return []
         target, layout = step.values(given)[0], Layout("numbers")
         if node.name in CLASSIFYING and not target.is_floating_point():
+            target = target.long()
             target = target.where(target != node.argument(4, "ignore_index", -100), -1)
         if node.name in (*CLASSIFYING, *BINARY):
             layout = Layout("classes" if node.name in CLASSIFYING else "yes or no")
@@ -119,7 +130,8 @@ def task_of(step: Step) -> Task | None:
         return None
     ((output, layout, target, batch),) = found
     cut = output.through(MOVING | {"getitem"})
-    is_small = cut.shape and cut.dtype == torch.float32 and cut.size <= _MOST_VALUES
+    is_exact = all(node.dtype in (torch.float32, torch.float64) for node in (cut, output))
+    is_small = is_exact and cut.shape and output.shape and output.size and cut.size <= _MOST_VALUES
     if (
         not is_small
         or bypasses(output, cut)

@@ -41,7 +41,8 @@ def _has_equal_sides(step: Step, node: Node) -> bool:
         is_surrogate = node.name == "sub" and one.is_attached != other.is_attached
         tests_for_nan = node.name == "eq" and one.dtype is not None and one.dtype.is_floating_point
         is_judged = one.batch and (one.is_weighted or node.name != "sub")
-        if is_judged and not tests_for_nan and are_same(one, other):
+        # Two passes that differ by dropout or augmentation are equal in an evaluation.
+        if is_judged and not tests_for_nan and are_same(one, other, reruns=step.trains):
             return node in step.differences or not is_surrogate
     return False
 
@@ -62,7 +63,7 @@ def same_operands(step: Step) -> Iterator[Finding]:
             )
     for end in step.flow.ends if step.trains else ():
         terms = [term for term in summands(end) if term.name.endswith(("_loss", "entropy"))]
-        for one, other in combinations(list(dict.fromkeys(terms))[:_MOST_TERMS], 2):
+        for one, other in combinations(terms[:_MOST_TERMS], 2):
             if one.line != other.line and one.is_attached and are_same(one, other):
                 yield step.finding(
                     other,
@@ -92,9 +93,11 @@ def term_without_gradient(step: Step) -> Iterator[Finding]:
     for end in step.flow.ends:
         terms = summands(end)
         # A Python number is no node of its own.
-        adding = set(ancestors([end], partial(_is_not_among, terms)))
         lost = [
-            n for n in adding if n.call and any(i.slot not in n.call.operands for i in n.inputs)
+            node
+            for node in ancestors([end], partial(_is_not_among, set(terms)))
+            if node.call
+            if any(i.is_trained and i.slot not in node.call.operands for i in node.inputs)
         ]
         for node in (node for node in lost if node.name in ("add", "sub")):
             yield step.finding(
@@ -103,7 +106,8 @@ def term_without_gradient(step: Step) -> Iterator[Finding]:
                 "Add the tensor itself, without item() or float().",
             )
         live = set(ancestors(term for term in terms if term.is_attached))
-        for term in (term for term in terms if term.is_trained and not term.is_attached):
+        detached = [term for term in terms if term.is_trained and not term.is_attached]
+        for term in detached[:_MOST_TERMS]:
             # The constant part of a divergence, or of a surrogate, shares its values with the rest.
             own = [cut for cut in _cuts(term) if cut not in live and cut.call]
             if live and own and set(terms).isdisjoint(ancestors(own[0].inputs, _is_small)):
@@ -116,7 +120,7 @@ def term_without_gradient(step: Step) -> Iterator[Finding]:
                 )
 
 
-def _is_not_among(terms: list[Node], node: Node) -> bool:
+def _is_not_among(terms: set[Node], node: Node) -> bool:
     return node not in terms
 
 
@@ -126,6 +130,11 @@ def _is_small(node: Node) -> bool:
 
 def _trained_weights(node: Node) -> set[Node]:
     return {each for each in ancestors([node], lambda n: n.is_attached) if each.leaf}
+
+
+def _taken_by_layers(node: Node) -> set[int]:
+    """The positions of the batch's tensors that went into it through a layer."""
+    return {n for each in ancestors([node]) if each.name in WEIGHING for n in each.batch}
 
 
 def _is_one_per_row(node: Node) -> bool:
@@ -158,7 +167,11 @@ def _is_log_probability(node: Node) -> bool:
 def target_gradient(step: Step) -> Iterator[Finding]:
     for node in step.differences:
         value, target = sorted(node.inputs, key=_is_bootstrapped)
-        if not _is_bootstrapped(target) or _is_bootstrapped(value) or value.batch == target.batch:
+        if not _is_bootstrapped(target) or _is_bootstrapped(value):
+            continue
+        # The two sides of a differential equation take the same points, and no next state.
+        later = (side for side in target.through(MOVING).inputs if side.is_weighted)
+        if all(_taken_by_layers(side) <= value.batch for side in later):
             continue
         if not _trained_weights(value).isdisjoint(_trained_weights(target)):
             yield step.finding(
@@ -219,6 +232,8 @@ def loss_inverted(step: Step) -> Iterator[Finding]:
     """torch's own loss functions are right, and a wrong sign before one shows in the curve."""
     flow = step.flow
     if len(flow.ends) != 1 or flow.named(*CLASSIFYING, *BINARY) or step.differences:
+        return
+    if any(track.maximizes for track in step.fit.run.tracks):
         return
     (end,), task = flow.ends, task_of(step)
     if task is None or task.layout.kind == "numbers" or end.size != 1 or bypasses(end, task.cut):

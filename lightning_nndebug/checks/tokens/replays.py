@@ -81,7 +81,9 @@ def _moves(step: Step, lookup: Node, ids: Tensor, places: Tensor, is_last: bool)
 
     def predictions(*edits: Any) -> Tensor:
         values = values_of(step.recording, [output], edits=[without_dropout, *edits])[0]
-        values = values.movedim(1, -1) if criterion.name in CLASSIFYING else values
+        values = (
+            values.movedim(1, -1) if criterion.name in CLASSIFYING and values.ndim > 1 else values
+        )
         by_row = values.reshape(len(ids), counted.shape[1], -1)
         return by_row[torch.arange(len(ids)), chosen].float().cpu()
 
