@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cache, cached_property
+from itertools import islice
+from math import isclose
 from typing import Any
 
 import torch
@@ -37,6 +39,7 @@ COPYING = frozenset({"to", "clone", "contiguous", "detach"})
 RESHAPING = frozenset({"reshape", "flatten", "unflatten", "squeeze", "unsqueeze"})
 REORDERING = frozenset({"transpose", "permute", "movedim", "t", "T", "mT"})
 _VIEWING = RESHAPING | REORDERING | {"getitem", "select", "narrow", "detach", "chunk", "split"}
+_LATEST_READS = 8
 _DRAWING = frozenset(
     {"rand", "randn", "randint", "randperm", "rand_like", "randn_like", "randint_like", "normal"}
     | {"uniform", "bernoulli", "multinomial", "poisson", "exponential", "random", "gumbel_softmax"}
@@ -195,6 +198,15 @@ class Flow:
         self.nodes.append(node)
         self.latest[node.slot] = node
 
+    def _source_of(self, number: float, is_a_term: bool) -> Node | None:
+        """What Python read this number from. A term may have got a typed weight since."""
+        if number in self.reads or not (is_a_term and is_a_result(number)):
+            return self.reads.get(number)
+        for read in islice(reversed(self.reads), _LATEST_READS):
+            if number and isclose(weight := number / read, float(f"{weight:.3g}"), rel_tol=1e-12):
+                return self.reads[read]
+        return None
+
     def _add_call(self, call: Call, position: int, module: nn.Module | None) -> None:
         name, inputs = _usual_name(call.name), self._known(effects.valued(call.name, call.operands))
         if call.read is not None:
@@ -202,7 +214,7 @@ class Flow:
             return
         if self.reads:
             numbers = (n for n in innermost((call.args, call.kwargs)) if type(n) is float)
-            inputs += [self.reads[number] for number in numbers if number in self.reads]
+            inputs += filter(None, (self._source_of(n, name in ("add", "sub")) for n in numbers))
 
         def add(slot: Slot, like: tuple[Any, Any, bool], base: Slot | None, *more: Node) -> None:
             node = Node(name, slot, *like, position, call, None, module, base=base)

@@ -83,6 +83,7 @@ STEPS = {
         ce(n.a(x), y) + ((z := n.b(x[:1]))[:, None] - z[None, :]).square().mean()
     ),
     "heavy-tailed-noise": lambda n, x, y: mse(*(n.a(x + x.clone().cauchy_()) for _ in "ab")),
+    "sparse-targets": lambda n, x, y: (n.wide(x).tanh() - x.tanh().to_sparse()).square().mean(),
     "no-time-steps": lambda n, x, y: ce(n.a(x), y) + y[:0].half().sin().sum(),
 }
 

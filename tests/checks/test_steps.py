@@ -129,6 +129,10 @@ PAIRS = {
             lambda n, x, y: ce(n.a(x), y) / ce(n.b(x), y).item(),
         ),
         (
+            lambda n, x, y: ce(n.a(x), y) + 0.1 * ce(n.b(x), y).item(),
+            lambda n, x, y: ce(n.a(x), y) + 0.1 * x.std().item(),
+        ),
+        (
             lambda n, x, y: ce(n.a(x), y) + 0.1 * ce(n.b(x), y).detach(),
             lambda n, x, y: (k := ce(n.b(x), y)) - k.detach() + ce(n.a(x), y),
         ),

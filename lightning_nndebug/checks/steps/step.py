@@ -6,7 +6,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from lightning_nndebug.backends.values import is_dense
 from lightning_nndebug.core.fit import Fit
+from lightning_nndebug.errors import Unavailable
 from lightning_nndebug.finding import Finding
 from lightning_nndebug.recording.excerpt import values_of
 from lightning_nndebug.recording.flow import COPYING, REORDERING, RESHAPING, Node, flow_of
@@ -50,8 +52,11 @@ class Step:
         self.flow = flow_of(recording)
 
     def values(self, *nodes: Node) -> Sequence[Tensor]:
-        """Raises ``Unavailable`` if they cannot be replayed."""
-        return values_of(self.recording, nodes)
+        """Raises ``Unavailable`` if they cannot be replayed, or are sparse or nested."""
+        values = values_of(self.recording, nodes)
+        if not all(map(is_dense, values)):
+            raise Unavailable("the values are not dense")
+        return values
 
     def name_of(self, module: nn.Module | None) -> str | None:
         return self.fit.names.of_module.get(id(module)) or None
