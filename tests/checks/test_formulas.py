@@ -143,6 +143,20 @@ def test_outputs_that_pile_up_from_one_validation_to_the_next(clears):
     assert said == [True] * (not clears)
 
 
+def test_a_loss_that_is_added_up_by_hand_and_divided_by_another_count():
+    class ByHand(Classifier):
+        def on_validation_epoch_start(self):
+            self.total = 0.0
+
+        def validation_step(self, batch, batch_idx):
+            self.total += F.cross_entropy(self(batch[0]), batch[1]).item()
+
+        def on_validation_epoch_end(self):
+            self.log("val_loss", self.total / 17)
+
+    assert rules(fitted(ByHand(), max_epochs=2)) == ["wrong-score"]
+
+
 @pytest.mark.parametrize(
     ("name", "value", "is_stuck"),
     [("ndcg", nan, True), ("val_map", 0.0, True), ("val_map", 0.4, False), ("iou_car", nan, False)],

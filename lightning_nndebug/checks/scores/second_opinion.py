@@ -72,7 +72,8 @@ class ScoreProbe(Probe):
         if pair is not None and layout is not None:
             if loader.tally is None:
                 loader.tally = Tally(layout, loader.source.criterion == "binary_cross_entropy")
-                loader.averaged = frozenset(batch.logged())
+                # What an earlier evaluation logged at its end is still listed, with nothing in it.
+                loader.averaged = frozenset(n for n, total in batch.logged().items() if total.any())
             loader.is_on = loader.tally.add(pair, row_count(batch.data) or len(pair.target))
         else:
             loader.is_on = False
