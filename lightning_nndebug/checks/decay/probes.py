@@ -14,7 +14,8 @@ class DecayProbe(Probe):
     def begin_sample(self, batch: Batch) -> None:
         if self.run.age:
             return
-        fit, gains = self.fit, {}
+        fit = self.fit
+        gains: dict[str, float] = {}
         for optimizer in fit.optimizers:
             decays = {
                 name: float(group.get("weight_decay") or 0) * base_rate(group)

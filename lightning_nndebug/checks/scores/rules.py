@@ -95,7 +95,8 @@ def _possible_slips(
     """Without those that a sound value may agree with."""
     hits, left_out = value * recount.sums.rows, set()
     # Other predictions get some count of the rows right, and few counts are likely.
-    if not (recount.is_only and is_bare(name)) and isclose(hits, round(hits), rel_tol=_EQUAL):
+    is_a_count = kind in OF_COUNTS and isclose(hits, round(hits), rel_tol=_EQUAL)
+    if is_a_count and not (recount.is_only and is_bare(name)):
         left_out |= {slip.LAST_BATCH, slip.EARLIER, slip.DIVISOR}
     if kind == "loss" and name in recount.averaged:  # The loop divides, so a factor is a weight.
         left_out.add(slip.DIVISOR)

@@ -82,9 +82,7 @@ class SlipProbe(ReplayingProbe):
 
     def _read(self, step: Step, wanted: list[str]) -> None:
         found = self.facts[Slips].found
-        for name in (
-            name for name in wanted if name not in found or found[name].severity == "info"
-        ):
+        for name in (n for n in wanted if n not in found or found[n].severity == "info"):
             with suppress(Unavailable, torch.OutOfMemoryError), private.unobserved():
                 for finding in _READERS[name](step):
                     if not self.run.ignores(finding.where):
