@@ -61,7 +61,7 @@ def distilgpt2_lora(fault):
 
     def collate(rows):
         if fault == "uneven-means":
-            rows = [row[: random.choice([4, 100])] for row in rows[:1]]
+            rows = [" ".join(rows[: random.choice([1, 1, 4])])]
         rows = [start + row + tag + tokenizer.eos_token for row in rows]
         batch = dict(tokenizer(rows, padding=True, return_tensors="pt"))
         ids, mask = batch["input_ids"], batch["attention_mask"]
@@ -113,7 +113,7 @@ def distilgpt2_lora(fault):
 class Shaken(TensorDataset):
     def __getitem__(self, index):
         image, label = super().__getitem__(index)
-        return image.roll(random.randint(-4, 4), -1), label
+        return image.roll(int(torch.randint(-4, 5, ())), -1), label
 
 
 def resnet50(fault):
