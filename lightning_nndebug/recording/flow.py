@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cache, cached_property
+from itertools import islice
+from math import isclose
 from typing import Any
 
 import torch
@@ -20,6 +22,7 @@ from lightning_nndebug.recording.tape import (
     Recording,
     Slot,
     innermost,
+    map_arguments,
 )
 from lightning_nndebug.recording.trimming import is_a_result
 
@@ -36,10 +39,19 @@ COPYING = frozenset({"to", "clone", "contiguous", "detach"})
 RESHAPING = frozenset({"reshape", "flatten", "unflatten", "squeeze", "unsqueeze"})
 REORDERING = frozenset({"transpose", "permute", "movedim", "t", "T", "mT"})
 _VIEWING = RESHAPING | REORDERING | {"getitem", "select", "narrow", "detach", "chunk", "split"}
+_LATEST_READS = 8
 _DRAWING = frozenset(
     {"rand", "randn", "randint", "randperm", "rand_like", "randn_like", "randint_like", "normal"}
     | {"uniform", "bernoulli", "multinomial", "poisson", "exponential", "random", "gumbel_softmax"}
-    | {"sample_dirichlet", "standard_gamma", "rrelu"}
+    | {
+        "sample_dirichlet",
+        "standard_gamma",
+        "rrelu",
+        "cauchy",
+        "log_normal",
+        "geometric",
+        "binomial",
+    }
 )
 
 
@@ -186,6 +198,15 @@ class Flow:
         self.nodes.append(node)
         self.latest[node.slot] = node
 
+    def _source_of(self, number: float, is_a_term: bool) -> Node | None:
+        """What Python read this number from. A term may have got a typed weight since."""
+        if number in self.reads or not (is_a_term and is_a_result(number)):
+            return self.reads.get(number)
+        for read in islice(reversed(self.reads), _LATEST_READS):
+            if number and isclose(weight := number / read, float(f"{weight:.3g}"), rel_tol=1e-12):
+                return self.reads[read]
+        return None
+
     def _add_call(self, call: Call, position: int, module: nn.Module | None) -> None:
         name, inputs = _usual_name(call.name), self._known(effects.valued(call.name, call.operands))
         if call.read is not None:
@@ -193,7 +214,7 @@ class Flow:
             return
         if self.reads:
             numbers = (n for n in innermost((call.args, call.kwargs)) if type(n) is float)
-            inputs += [self.reads[number] for number in numbers if number in self.reads]
+            inputs += filter(None, (self._source_of(n, name in ("add", "sub")) for n in numbers))
 
         def add(slot: Slot, like: tuple[Any, Any, bool], base: Slot | None, *more: Node) -> None:
             node = Node(name, slot, *like, position, call, None, module, base=base)
@@ -232,9 +253,14 @@ class Flow:
 
     def onward(self, node: Node, names: Collection[str]) -> Iterator[Node]:
         """The first users that feed the ends, past those of these names."""
-        for user in self.users[node]:
-            if user in self.feeding:
-                yield from self.onward(user, names) if user.name in names else [user]
+        waiting, seen = self.users[node][::-1], set()
+        while waiting:
+            if (user := waiting.pop()) in self.feeding and user not in seen:
+                seen.add(user)
+                if user.name in names:
+                    waiting += reversed(self.users[user])
+                else:
+                    yield user
 
 
 def flow_of(recording: Recording) -> Flow:
@@ -245,8 +271,7 @@ def flow_of(recording: Recording) -> Flow:
 
 
 def _options(call: Call) -> str:
-    given = innermost((call.args, call.kwargs))
-    return repr([None if type(value) is Slot else value for value in given])
+    return repr(map_arguments((call.args, call.kwargs), lambda v: Slot if type(v) is Slot else v))
 
 
 def _are_equal_leaves(one: Node, other: Node) -> bool:
@@ -264,8 +289,12 @@ def _uncopied(node: Node) -> Node:
     return node
 
 
-def are_same(one: Node, other: Node) -> bool:
-    """Whether two values are equal for any weights: one tensor, or one computation made twice."""
+def are_same(one: Node, other: Node, reruns: bool = True) -> bool:
+    """Whether two values are equal for any weights: one tensor, or one computation made twice.
+
+    Args:
+        reruns: Whether that computation may run a layer twice.
+    """
     waiting, seen = [(one, other)], set()
     while waiting:
         a, b = pair = tuple(map(_uncopied, waiting.pop()))
@@ -279,6 +308,7 @@ def are_same(one: Node, other: Node) -> bool:
                 return False
             continue
         is_chance = a.name in _DRAWING or "empty" in a.name or effects.drops_out(a.call)
+        is_chance |= not reruns and any(given.leaf and given.is_weighted for given in a.inputs)
         places = ([*c.results, n.slot].index(n.slot) for n, c in ((a, a.call), (b, b.call)))
         if is_chance or len(set(places)) > 1 or _options(a.call) != _options(b.call):
             return False
