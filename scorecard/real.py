@@ -29,7 +29,7 @@ FAULTS = {
     "detached": ("no-gradient", 4),
     "softmax": ("double-softmax", 4),
     "eval": ("eval-mode", 4),
-    "pixels": ("input-scale", 4),
+    "pixels": ("statistics-misfit", 4),
     "unshifted": ("future-leak", 4),
     "high-rate": ("lr-too-high", 60),
     "low-rate": ("lr-too-low", 110),

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable
 from itertools import count
 
+import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -86,6 +87,8 @@ class Slots:
     def leaf(self, tensor: Tensor) -> Slot:
         if is_named(tensor, "DTensor"):
             raise Unavailable("the step computes on tensors that are spread over the ranks")
+        if tensor.is_nested and torch.is_inference_mode_enabled():
+            raise Unavailable("torch cannot detach a nested tensor in inference mode")
         leaf = Leaf(tensor, tensor.detach(), tensor.requires_grad, memory_size(tensor))
         if not isinstance(tensor, nn.Parameter) and copy_size(tensor) <= _ALWAYS_COPIED_BYTES:
             leaf.value, leaf.is_copy = leaf.value.clone(), True

@@ -62,4 +62,7 @@ FAIR: dict[str, tuple[str, ...]] = {
     "validation_total_over_training_step_count": ("wrong-score",),
     "validation_criterion_gets_the_inputs": ("score-formula",),
     "teacher_logits_on_both_sides_of_kl": ("same-operands",),
+    "constraint_penalty_replaces_labelling_loss": ("unused-result",),
+    # Round 6
+    "word_model_hands_raw_scores_to_nll": ("double-softmax",),
 }

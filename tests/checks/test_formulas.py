@@ -235,3 +235,17 @@ def test_dropout_that_is_active_in_a_test():
     trainer.test(Forgetful(), loader(), verbose=False)
 
     assert [(f.rule, f.where) for f in alarms(trainer)] == [("eval-mode", "net.3")]
+
+
+def test_a_small_macro_average_that_is_taken_batch_by_batch():
+    def by_batch(out, x, y):
+        return [("val_f1", metrics.f1_score(y, out.argmax(1), average="macro"))]
+
+    torch.manual_seed(0)
+    rows = torch.randn(400, 8), torch.randint(60, (400,))
+    model = Logging(by_batch, net=nn.Linear(8, 60))
+
+    (found,) = validated(model, loader(*rows, batch_size=8))
+
+    assert found.rule == "wrong-score"
+    assert abs(found.evidence["logged"] - found.evidence["recomputed"]) < 0.02

@@ -189,6 +189,29 @@ def test_a_sound_evaluation(name):
     assert validated(Evaluating(EVALUATIONS[name]), data) == []
 
 
+def test_an_evaluation_of_jagged_rows():
+    class Jagged(Logging):
+        def validation_step(self, batch, batch_idx):
+            rows = torch.nested.nested_tensor([batch[0][:3], batch[0][3:]], layout=torch.jagged)
+            self.log("val_loss", ce(self((rows * 1).values()), batch[1]))
+
+    assert validated(Jagged()) == []
+
+
+@pytest.mark.parametrize("weights", [(0.5, 0.1), (0.3,)])
+def test_a_weighted_total_of_losses_that_are_read_one_by_one(weights):
+    class Weighted(Logging):
+        def validation_step(self, batch, batch_idx):
+            out = self(batch[0])
+            parts = zip(weights, [ce(out, batch[1]), out.square().mean()], strict=False)
+            self.kept.append(sum(weight * part.item() for weight, part in parts) * len(out))
+
+        def on_validation_epoch_end(self):
+            self.log("val_loss", sum(self.kept) / 200)
+
+    assert validated(Weighted()) == []
+
+
 def test_a_loss_of_probabilities_that_is_added_up_by_hand():
     class ByHand(Stepping):
         def validation_step(self, batch, batch_idx):

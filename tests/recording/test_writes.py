@@ -173,6 +173,7 @@ def test_a_write_that_nothing_shows_is_stopped_below_the_replay(monkeypatch):
 
 class WithTeacher(Classifier):
     def __init__(self):
+        torch.manual_seed(0)
         super().__init__(nn.Sequential(nn.Linear(8, 1024), nn.ReLU(), nn.Linear(1024, 3)), lr=1e-3)
         self.teacher = deepcopy(self.net).requires_grad_(False)
 

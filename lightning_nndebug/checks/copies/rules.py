@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from statistics import median
 
-from lightning_nndebug.checks.loss.learning import PLAIN_GAIN, has_run_its_course
+from lightning_nndebug.checks.loss.learning import PLAIN_GAIN
 from lightning_nndebug.core.cadence import OPENING_STEPS
 from lightning_nndebug.core.facts import Fact
 from lightning_nndebug.core.rule import Rung, rule
@@ -131,7 +131,7 @@ def best_not_kept(run: Run, kept: Kept) -> Finding | None:
     False alarms:
         A score that really was zero throughout.
     """
-    is_due = kept.validations >= _FEWEST_VALIDATIONS and has_run_its_course(run)
+    is_due = kept.validations >= _FEWEST_VALIDATIONS and run.finished
     for name in run.not_ignored(kept.unbeaten) if is_due else ():
         return Finding(
             where=name,

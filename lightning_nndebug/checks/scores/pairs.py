@@ -1,6 +1,7 @@
 """Finds an evaluation step's predictions and their targets."""
 
 from collections import Counter
+from math import isclose, isfinite
 from typing import Any, NamedTuple
 from weakref import ref
 
@@ -21,6 +22,8 @@ from lightning_nndebug.core.layouts import (
 from lightning_nndebug.core.lineage import operands
 from lightning_nndebug.core.model import has_matrix, is_metric
 from lightning_nndebug.core.probe import Interest
+
+_ROUNDING = 1e-6
 
 
 class Pair(NamedTuple):
@@ -81,16 +84,21 @@ class Source:
         is_sure: Whether there is one, and no other layer's output has that shape.
         is_only: Whether the step has no other predictions, as of a second head or before a margin.
         is_partial: Whether its targets are only some of the batch's.
-        is_read_plainly: Whether the step calls ``item`` on its very result, a plain mean.
     """
 
     def __init__(self) -> None:
         self.layout: Layout | None = None
         self.criterion: str | None = None
-        self.is_sure = self.is_only = self.is_read_plainly = self.is_partial = False
+        self.is_sure = self.is_only = self.is_partial = False
+        self._reads_the_mean = self._reads_a_term = False
         self._module: tuple[str, str] | None = None
         self._call: tuple[int, bool] | None = None
         self.begin(None)
+
+    @property
+    def is_read_plainly(self) -> bool:
+        """Whether Python takes the loss function's plain mean, and nothing that could join it."""
+        return self._reads_the_mean and not self._reads_a_term
 
     def begin(self, data: Any) -> Interest:
         self._batch = {} if self._call or data is None else plain_tensors(data)
@@ -126,8 +134,7 @@ class Source:
         self, forward: ForwardPass, name: str, args: Any, kwargs: Any, result: Any
     ) -> None:
         if name == "item":
-            means = (c.value for c, *_ in self._criteria if c.is_plain and not c.is_sum)
-            self.is_read_plainly |= any(v is not None and v.item() == result for v in means)
+            self._note_read(result)
             return
         sides, ordinal = operands(args, kwargs)[:2], self._calls[""]
         self._calls[""] += 1
@@ -143,6 +150,15 @@ class Source:
             criterion.target_leaves = forward.lineage.origin(target).leaves
             criterion = criterion if self._criteria else _kept(criterion)
             self._criteria.append((criterion, (ordinal, is_swapped), self._maker(output)))
+
+    def _note_read(self, number: Any) -> None:
+        means = (c.value for c, *_ in self._criteria if c.is_plain and not c.is_sum)
+        if any(mean is not None and mean.item() == number for mean in means):
+            self._reads_the_mean = True
+        elif isinstance(number, float) and isfinite(number):
+            # A count of the targets, or a share of them, is a score and no term of the loss.
+            counts = (number * target.numel() for target in self._batch.values())
+            self._reads_a_term |= not any(isclose(n, round(n), rel_tol=_ROUNDING) for n in counts)
 
     def _maker(self, output: Tensor) -> str | None:
         """The outermost module that returned these very values."""

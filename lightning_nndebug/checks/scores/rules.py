@@ -21,6 +21,7 @@ _SHARES = (*OF_COUNTS, "AUROC", "average precision")
 _EQUAL = 1e-5  # The rounding of float32, summed over many batches.
 # A score that is off by less changes no decision. One that nothing explains must be off by more.
 _MATERIAL, _UNEXPLAINED = 0.02, 0.05
+_TENTH = 0.1
 _FAR_FROM_ZERO, _FAR_LOWER = 0.3, 0.75
 _MOST_OVERLAP = 2  # What Dice comes to at most if its factor is wrong.
 # A class is renumbered if so large a share of so many rows goes to one other, and little else does.
@@ -81,7 +82,10 @@ def _is_told(how: str, kind: str, value: float, right: float, recount: Recount) 
     if how == slip.BATCH_MEAN:
         # For masks, the mean over images or batches is a convention too.
         is_convention = recount.is_dense and kind in (*OF_COUNTS, "loss")
-        return not is_convention and gap >= (_MATERIAL if kind in _SHARES else _UNEXPLAINED)
+        is_far = gap >= (_MATERIAL if kind in _SHARES else _UNEXPLAINED)
+        # With many classes a macro average is small, and so is a gap of a tenth of it.
+        is_far_for_its_size = kind in OF_COUNTS and kind != "accuracy" and gap >= _TENTH * right
+        return not is_convention and (is_far or is_far_for_its_size)
     if how == slip.OTHER_CUT:  # Any high threshold gives a weak model a score of zero.
         return value > 0 or right > _FAR_FROM_ZERO
     if how == slip.OWN_RANK:
@@ -137,10 +141,9 @@ def _is_too_low(value: float, ours: float, recount: Recount) -> bool:
     """Further terms would raise a loss, and a root or a round weight may lower it."""
     if not (recount.is_sure and recount.is_read_plainly and 0 < value < _FAR_LOWER * ours):
         return False
-    factor = ours / value
-    return abs(factor - round(factor)) > _EQUAL * factor and not isclose(
-        value**2, ours, rel_tol=_UNEXPLAINED
-    )
+    divisor, tenths = ours / value, value / ours / _TENTH
+    is_weighted = any(isclose(n, round(n), rel_tol=_EQUAL) for n in (divisor, tenths))
+    return not (is_weighted or isclose(value**2, ours, rel_tol=_UNEXPLAINED))
 
 
 def _second_opinion(name: str, shown: float, recount: Recount) -> Finding | None:
