@@ -128,7 +128,7 @@ def accelerate_cases():
 
     data = batches(12, spoil=[5])
     found, watcher = mixed(data, True)
-    assert "cannot-overfit" in watcher.close().checked
+    assert "batch-mixing" in watcher.close().checked
     assert rules(watcher) == ["non-finite"]
     assert_identical(found, mixed(data[:5] + data[6:], False)[0])
 

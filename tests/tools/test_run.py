@@ -15,9 +15,9 @@ import sys, torch, lightning as L
 class Model(L.LightningModule):
     def __init__(self):
         super().__init__()
-        self.net = torch.nn.Linear(4, 1)
+        self.net, self.other = torch.nn.Linear(4, 1), torch.nn.Identity()
     def training_step(self, x, index):
-        return torch.nn.functional.mse_loss(self.net(x), x[:, :1])
+        return torch.nn.functional.mse_loss(self.other(self.net(x)), x[:, :1])
     def configure_optimizers(self):
         return torch.optim.Adam((self.other if "left-out" in sys.argv else self.net).parameters())
 
@@ -146,13 +146,13 @@ def test_what_cannot_be_run_is_named(arguments, message):
         ("warning", [], None, 0),
         ("error", ["prefix"], "weights-not-loaded", 0),
         ("warning", ["prefix", "ddp"], "weights-not-loaded", 1),
-        ("error", ["left-out", "ddp_spawn"], "not-in-optimizer", 1),
+        ("warning", ["left-out", "ddp_spawn"], "not-in-optimizer", 1),
     ],
 )
 def test_a_lightning_script_is_watched_and_gated(gate, arguments, rule, status):
     done = run("--fail-on", gate, script(LIGHTNING), *arguments)
 
-    assert done.returncode == status, done.stderr
+    assert done.returncode == status and "Traceback" not in done.stderr, done.stderr
     assert (f"[{rule}]" if rule else "no problem found") in done.stdout
     assert Path("nndebug/report.html").exists()
 

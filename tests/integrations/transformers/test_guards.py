@@ -130,6 +130,6 @@ def test_a_loss_scalers_overflows_are_routine_and_a_nan_is_not():
 
     assert scale < 2.0**20
     assert_identical(seen, expected)
-    assert alarms(healthy) == [] and "cannot-overfit" in summary(healthy).checked
+    assert alarms(healthy) == [] and "batch-mixing" in summary(healthy).checked
     assert rules(spoiled) == ["non-finite"] and is_finite(spoiled.model)
     assert scale_after_nan == scale
