@@ -145,17 +145,14 @@ def main():
     row("`nndebug --help`", f"{seconds:.2f} s")
 
     for name in ("mlp", "resnet", "gpt", "lora"):
-        bare, watched = (
-            fresh(Workload(name), 101, suite) for suite in (None, {"preflight": False})
+        bare, *watched = (
+            fresh(Workload(name), 101, suite) for suite in (None, {"preflight": False}, {})
         )
-        full = fresh(Workload(name), 2, {})
         step = (bare.starts[100] - bare.starts[50]) / 50
-        preflight = (full.starts[1] - full.starts[0]) - (watched.starts[1] - watched.starts[0])
-        opening = (watched.starts[100] - watched.starts[0]) - (bare.starts[100] - bare.starts[0])
+        own, without, whole = ((w.starts[100] - w.starts[0]) / step for w in (bare, *watched))
         row(
-            f"{name}: pre-flight; added to the first 100 steps; end of fit",
-            f"{preflight:.2f} s, or {preflight / step:.0f} steps; "
-            f"{opening / step:.0f} steps; {watched.ending:.2f} s",
+            f"{name}: added to the first 100 steps; without the pre-flight; end of fit",
+            f"{whole - own:.0f} steps; {without - own:.0f} steps; {watched[1].ending:.2f} s",
         )
 
     bare, watched = (

@@ -1,4 +1,4 @@
-"""Step time added in a plain loop with ``watch``, and under two-process DDP."""
+"""Step time added under DDP, in a plain loop, under transformers' Trainer and in a validation."""
 
 import itertools
 import os
@@ -8,12 +8,13 @@ from functools import partial
 import lightning as L
 import torch
 import torch.nn.functional as F
+import transformers
 
 import lightning_nndebug as nnd
 from benchmarks.arms import ARMS
 from benchmarks.overhead import as_loader, make_trainer
 from benchmarks.turns import WallClock, seconds_per_step
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import WORKLOADS, Timed
 from scorecard.fitting import quiet_lightning
 
 DDP_ARMS = ("bare", "bare again", "floor", "default suite")
@@ -30,6 +31,42 @@ def plain_loop(model, batches, folder, watched, clock):
         note(F.cross_entropy(model(x).flatten(0, -2), y.flatten())).backward()
         optimizer.step()
         optimizer.zero_grad()
+
+
+def under_transformers(model, batches, folder, watched, clock):
+    class Ticker(transformers.TrainerCallback):
+        def on_step_begin(self, *args, **kwargs):
+            clock.tick()
+
+    rows = [{"input_ids": row, "labels": row} for x, _ in batches for row in x]
+    arguments = transformers.TrainingArguments(
+        tempfile.mkdtemp(dir=folder), per_device_train_batch_size=len(batches[0][0]),
+        learning_rate=model.lr, max_steps=1000, use_cpu=True, report_to="tensorboard",
+        save_strategy="no", disable_tqdm=True, remove_unused_columns=False,
+    )  # fmt: skip
+    callbacks = [Ticker(), *([nnd.transformers_callback()] if watched else [])]
+    transformers.Trainer(model.net, arguments, train_dataset=rows, callbacks=callbacks).train()
+
+
+def validation(model, batches, folder, watched, clock):
+    class Scored(Timed):
+        def validation_step(self, batch, batch_idx):
+            clock.tick()
+            scores, y = self(batch[0]).flatten(0, -2), batch[1].flatten()
+            self.log("val_loss", F.cross_entropy(scores, y))
+            self.log("val_acc", (scores.argmax(1) == y).float().mean())
+
+    with quiet_lightning():
+        callbacks = nnd.default_callbacks() if watched else []
+        trainer = make_trainer(callbacks, tempfile.mkdtemp(dir=folder))
+        trainer.validate(Scored(model.net), as_loader(batches * 20))
+
+
+LOOPS = {
+    "Plain loop": (plain_loop, ("mlp", "gpt")),
+    "Validation": (validation, ("mlp", "resnet", "gpt")),
+    "transformers.Trainer": (under_transformers, ("distilgpt2",)),
+}
 
 
 class RankTicker(L.Callback):
@@ -73,12 +110,13 @@ def main():
         fit = partial(on_two_ranks, *build(), folder)
         arms = {arm: partial(fit, arm) for arm in DDP_ARMS}
         report("DDP, resnet", seconds_per_step(arms, steps, WallClock))
-    for name in ("mlp", "gpt"):
-        build, steps = WORKLOADS[name]
-        with tempfile.TemporaryDirectory() as folder:
-            loop = partial(plain_loop, *build(), folder)
-            arms = {arm: partial(loop, arm == "watch") for arm in ("bare", "bare again", "watch")}
-            report(f"Plain loop, {name}", seconds_per_step(arms, steps))
+    for title, (function, names) in LOOPS.items():
+        for name in names:
+            build, steps = WORKLOADS[name]
+            with tempfile.TemporaryDirectory() as folder:
+                loop = partial(function, *build(), folder)
+                arms = {a: partial(loop, a == "watched") for a in ("bare", "bare again", "watched")}
+                report(f"{title}, {name}", seconds_per_step(arms, steps))
 
 
 if __name__ == "__main__":

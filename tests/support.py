@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from lightning_utilities.core.imports import RequirementCache
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 from torch import nn
 from torch.utils._pytree import tree_flatten
@@ -85,6 +86,11 @@ def fit(model, data=None, callbacks=(), val=None, ckpt_path=None, **options):
     trainer = make_trainer(callbacks, **options)
     trainer.fit(model, loader() if data is None else data, val, ckpt_path=ckpt_path)
     return trainer
+
+
+needs_duck_callbacks = pytest.mark.skipif(
+    not RequirementCache("lightning>=2.6"), reason="it refuses a foreign callback before we can act"
+)
 
 
 def suite_in_full():

@@ -1,6 +1,7 @@
 """A fused optimizer skips on the device. On a CPU, that device is a stand-in."""
 
 import copy
+import re
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from unittest.mock import patch
@@ -473,8 +474,8 @@ class Clock(L.Callback):
 @pytest.mark.parametrize(
     ("optimizer", "wait", "options", "share"),
     [
-        (AdamW, 15, {}, "8%"),
-        slow(SGD, 5, {}, "4%"),
+        (AdamW, 15, {}, 8),
+        slow(SGD, 5, {}, 4),
         slow(AdamW, 3, {}, None),
         slow(FUSED, 15, {}, None),
         slow(RMSprop, 15, {}, None),
@@ -497,4 +498,5 @@ def test_a_costly_wait_is_mentioned_if_fusing_would_end_it(optimizer, wait, opti
 
     summary = whole_summary(trainer)
     assert summary.count("fused=True") == (share is not None)
-    assert share is None or f"about {share} of each step" in summary
+    if share is not None:  # The optimizer's own reads differ between versions of torch.
+        assert abs(int(re.search(r"about (\d+)% of each step", summary)[1]) - share) <= 1

@@ -328,3 +328,17 @@ def test_an_exemption_from_decay_that_misses_the_gains(exempts, decay, severitie
     found = nnd.findings(fit(model, None, [nnd.OptimizerCheck()], max_steps=2))
 
     assert [(f.where, f.severity) for f in found] == [("net.0.weight", s) for s in severities]
+
+
+@pytest.mark.parametrize("by_row", [True, False])
+def test_a_table_of_positions_whose_length_is_a_multiple_of_the_batch_size(by_row):
+    def step(net, x, y):
+        positions = net.table[: len(x)] if by_row else net.table[:8, 0]
+        return ce(net.a((x[:, :, None] * x[:, None] + positions).tanh().mean(1)), y)
+
+    model = Stepping(step)
+    model.net.register_buffer("table", torch.randn(512, 1, 8))
+
+    trainer = fit(model, None, [nnd.LossCheck(), nnd.ModelCheck()], max_steps=1)
+
+    assert [finding.rule for finding in alarms(trainer)] == ["rows-mispaired"] * by_row

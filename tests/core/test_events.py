@@ -19,7 +19,7 @@ from lightning_nndebug.core.fit import Fit
 from lightning_nndebug.core.probe import Interest, Probe
 from lightning_nndebug.core.rule import rule
 from tests.integrations import test_watch as plain
-from tests.support import Classifier, blobs, fit, loader, make_trainer
+from tests.support import Classifier, blobs, fit, loader, make_trainer, needs_duck_callbacks
 
 
 @dataclass
@@ -265,6 +265,7 @@ assert isinstance(pl.Trainer(callbacks=callbacks, logger=False).callbacks[0], pl
 """
 
 
+@needs_duck_callbacks
 def test_a_plain_loop_imports_no_lightning_and_its_callbacks_still_suit_a_trainer():
     child = subprocess.run([sys.executable, "-c", PLAIN_THEN_TRAINER], capture_output=True)
 

@@ -53,9 +53,11 @@ def _depends_on_order(step: Step, rows: int) -> bool:
         return False
     # What the step made from a list would stay in its order.
     constants = (n for n in flow.feeding if not n.inputs and not n.batch and not n.is_weighted)
-    lengths = (n.shape[0] for n in constants if n.shape and n.name in ("", "tensor", "as_tensor"))
-    if any(length % rows == 0 for length in lengths):
-        return False
+    buffers = {id(buffer) for buffer in step.fit.model.buffers()}
+    for node in (n for n in constants if n.shape and n.name in ("", "tensor", "as_tensor")):
+        is_buffer = node.leaf is not None and id(node.leaf.source) in buffers
+        if _has_rows(node, rows) or (not is_buffer and node.shape and node.shape[0] % rows == 0):
+            return False
     order = torch.randperm(rows, generator=torch.Generator().manual_seed(0))
     leaves = {n: n.leaf.value for n in flow.feeding if n.leaf and n.batch and _has_rows(n, rows)}
     shuffled = {node: value[order.to(value.device)] for node, value in leaves.items()}

@@ -45,6 +45,7 @@ def against_all_scores(model, scores, labels):
     return F.cross_entropy(scores - 0.1 * centre, labels)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="its all_reduce passes a function mode by")
 @pytest.mark.parametrize(
     ("exchange", "is_checked"), [(by_all_rows, True), (against_all_scores, False)]
 )

@@ -30,7 +30,7 @@ from tests.integrations.transformers.support import (
     train,
 )
 from tests.support import Classifier as LightningClassifier
-from tests.support import alarms, assert_identical, fit, rules
+from tests.support import alarms, assert_identical, fit, needs_duck_callbacks, rules
 
 slow = partial(pytest.param, marks=pytest.mark.slow)
 EVERYTHING = {"gradient_accumulation_steps": 5, "gradient_checkpointing": True, "bf16": True}
@@ -252,6 +252,7 @@ def test_a_callback_for_lightning_names_the_right_one(callbacks):
         trainer.train()
 
 
+@needs_duck_callbacks
 def test_lightning_names_the_right_callback_too():
     with pytest.raises(TypeError, match=r"for transformers.Trainer.*default_callbacks\(\)"):
         fit(LightningClassifier(), callbacks=[nnd.transformers_callback()])

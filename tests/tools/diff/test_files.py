@@ -184,6 +184,8 @@ def test_a_foreign_file_is_a_one_line_error(capsys, name, content, message):
 
 @pytest.mark.parametrize(("dtype", "n_bytes"), [("F4", 2), ("F6_E2M3", 3)])
 def test_a_type_narrower_than_a_byte_is_refused(capsys, dtype, n_bytes):
+    if dtype == "F4" and not hasattr(torch, "float4_e2m1fn_x2"):
+        pytest.skip("this torch has no float4")
     entry = {"dtype": dtype, "shape": [4], "data_offsets": [0, n_bytes]}
     header = json.dumps({"w": entry}).encode()
     Path("narrow").write_bytes(len(header).to_bytes(8, "little") + header + bytes(n_bytes))
