@@ -93,7 +93,9 @@ def _harm(loss: Progress, nans: NonFinite, ratio: float) -> str | None:
     if bad and (loss.now > loss.risen(_BLOWN_UP) or (is_at_once and ratio > 1)):
         return f"the loss went from {loss.start:.3g} to {loss.now:.3g} and then overflowed"
     has_exploded = loss.run.finished and loss.now > loss.risen(_EXPLODED)
-    if not (has_exploded or loss.is_stuck or loss.stays_over(loss.risen(RISE), BLOCKS)):
+    # A loss below zero is a difference, as of two energies, and may rise in a sound run.
+    has_risen = (loss.start > 0 or ratio > 1) and loss.stays_over(loss.risen(RISE), BLOCKS)
+    if not (has_exploded or loss.is_stuck or has_risen):
         return None
     peak = max(step.loss for step in (*loss.track.first, *loss.track.typical))
     return f"{loss}, with a peak of {peak:.3g}"
