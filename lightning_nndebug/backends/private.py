@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from traceback import walk_stack
-from types import FunctionType, MethodType
+from types import ClassMethodDescriptorType, FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -86,6 +86,8 @@ class EagerDispatchMode(TorchDispatchMode):
 @cache
 def function_base() -> Any:
     """The class whose ``apply`` every custom autograd function ends in."""
+    if isinstance(vars(torch.autograd.Function)["apply"], ClassMethodDescriptorType):
+        return torch.autograd.Function  # From torch 2.14 that is native, and skips its bases.
     return _required("torch.autograd.function:_SingleLevelFunction")
 
 

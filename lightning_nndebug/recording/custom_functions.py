@@ -66,8 +66,16 @@ class CustomFunctions:
         if not (recorder.is_on and self._is_seen()):
             return apply()
         given = [value for value in args if isinstance(value, Tensor)]
-        if kind is CheckpointFunction:
-            return self._inline(apply, given)
+        recorder.open_functions += 1
+        try:
+            if kind is CheckpointFunction:
+                return self._inline(apply, given)
+            return self._nested(kind, apply, given)
+        finally:
+            recorder.open_functions -= 1
+
+    def _nested(self, kind: Any, apply: Callable[[], Any], given: list[Tensor]) -> Any:
+        recorder = self._recorder
         inputs: list[Slot | None] = []
         with recorder.guarded():
             inputs += map(recorder.slots.of, given)
@@ -142,4 +150,4 @@ class CustomFunctions:
 
 
 # These hand on a call that the step made.
-RELAYS = _apply, CustomFunctions._record, CustomFunctions._inline
+RELAYS = _apply, CustomFunctions._record, CustomFunctions._nested, CustomFunctions._inline

@@ -63,6 +63,7 @@ class Recorder:
     Attributes:
         events: Where the next event goes: the recording, or a pass of a custom function.
         forces_grad: Whether calls count as made with gradients on, as in a re-entrant checkpoint.
+        open_functions: How many custom functions are known to be running.
     """
 
     def __init__(
@@ -77,6 +78,7 @@ class Recorder:
         self.recording = recording = Recording(devices)
         self.events: list[Event] = recording.events
         self.forces_grad = False
+        self.open_functions = 0
         self.is_on = True
         self._on_error = on_error
         self._device_types = list(dict.fromkeys(device.type for device in devices))
@@ -144,6 +146,9 @@ class Recorder:
             return None
         if len(self.events) > _MOST_EVENTS:
             raise Unavailable(f"the step makes over {_MOST_EVENTS:,} calls")
+        may_be_within = not (self.open_functions or torch.is_inference_mode_enabled())
+        if may_be_within and private.in_custom_function():
+            raise Unavailable("the step calls a custom function through a stored `apply`")
         # The memo of a deep copy may hold anything.
         operands = tensors_in(args[:1] if name == "__deepcopy__" else (args, kwargs))
         if any(map(is_lazy, operands)):

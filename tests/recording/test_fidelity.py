@@ -232,6 +232,18 @@ def test_what_cannot_be_recorded_is_not_checked(build, words):
     assert words in result.not_checked["cannot-overfit"]
 
 
+def test_a_stored_apply_is_recorded_or_not_checked():
+    halved = Halved.apply
+
+    result = preflight_of(Through(lambda m, h: halved(h)))
+
+    assert result.findings == []
+    if torch.__version__ < "2.14":
+        assert result.passed
+    else:
+        assert "stored `apply`" in result.not_checked["cannot-overfit"]
+
+
 def test_a_frozen_fused_layer_keeps_its_kernel_and_hides_the_batch():
     model = Through(encoded, encoder().eval().requires_grad_(False))
     model.net[0].requires_grad_(False)
