@@ -198,8 +198,10 @@ def test_an_evaluation_of_jagged_rows():
     assert validated(Jagged()) == []
 
 
-@pytest.mark.parametrize("weights", [(0.5, 0.1), (0.3,)])
-def test_a_weighted_total_of_losses_that_are_read_one_by_one(weights):
+@pytest.mark.parametrize(
+    ("weights", "pixels"), [((0.5, 0.1), 1), ((0.5, 0.1), 3 * 224 * 224), ((0.3,), 1)]
+)
+def test_a_weighted_total_of_losses_that_are_read_one_by_one(weights, pixels):
     class Weighted(Logging):
         def validation_step(self, batch, batch_idx):
             out = self(batch[0])
@@ -209,7 +211,10 @@ def test_a_weighted_total_of_losses_that_are_read_one_by_one(weights):
         def on_validation_epoch_end(self):
             self.log("val_loss", sum(self.kept) / 200)
 
-    assert validated(Weighted()) == []
+    x, y = blobs(200, seed=1)
+    images = torch.ones(1, pixels).expand(200, -1)
+
+    assert validated(Weighted(), loader(x, y, images, batch_size=50)) == []
 
 
 def test_a_loss_of_probabilities_that_is_added_up_by_hand():

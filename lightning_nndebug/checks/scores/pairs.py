@@ -24,6 +24,7 @@ from lightning_nndebug.core.model import has_matrix, is_metric
 from lightning_nndebug.core.probe import Interest
 
 _ROUNDING = 1e-6
+_LARGEST_COUNT = 10**4  # Far above it, that rounding lets any number pass for a whole one.
 
 
 class Pair(NamedTuple):
@@ -158,7 +159,8 @@ class Source:
         elif isinstance(number, float) and isfinite(number):
             # A count of the targets, or a share of them, is a score and no term of the loss.
             counts = (number * target.numel() for target in self._batch.values())
-            self._reads_a_term |= not any(isclose(n, round(n), rel_tol=_ROUNDING) for n in counts)
+            telling = (n for n in counts if abs(n) <= _LARGEST_COUNT)
+            self._reads_a_term |= not any(isclose(n, round(n), rel_tol=_ROUNDING) for n in telling)
 
     def _maker(self, output: Tensor) -> str | None:
         """The outermost module that returned these very values."""
