@@ -14,6 +14,11 @@ def clean_name(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
 
 
+def joined(path: str, name: str) -> str:
+    """The name of a module's member. The model itself has the empty path."""
+    return f"{path}.{name}".lstrip(".")
+
+
 def owner(name: str) -> str:
     """The path of the module that holds a parameter: ``""`` for the root module."""
     return name.rpartition(".")[0]

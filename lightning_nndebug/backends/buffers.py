@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from lightning_nndebug.backends.private import own_buffers
-from lightning_nndebug.names import clean_name
+from lightning_nndebug.names import clean_name, joined
 
 
 def named_buffers(modules: Mapping[str, nn.Module]) -> Iterator[tuple[str, Tensor]]:
@@ -14,7 +14,7 @@ def named_buffers(modules: Mapping[str, nn.Module]) -> Iterator[tuple[str, Tenso
     for path, module in modules.items():
         for key, buffer in own_buffers(module).items():
             if buffer is not None and not is_lazy(buffer):
-                yield f"{path}.{key}".lstrip("."), buffer
+                yield joined(path, key), buffer
 
 
 def set_buffers(model: nn.Module, values: Mapping[str, Tensor]) -> None:
@@ -22,6 +22,6 @@ def set_buffers(model: nn.Module, values: Mapping[str, Tensor]) -> None:
     for path, module in model.named_modules():
         table = own_buffers(module)
         for key in dict(table.items()):
-            value = values.get(clean_name(f"{path}.{key}".lstrip(".")))
+            value = values.get(clean_name(joined(path, key)))
             if value is not None:
                 table[key] = value.clone()

@@ -19,6 +19,10 @@ _ALL_HERE = b"all here"
 _PAUSES = tuple(0.00005 * 2**doubling for doubling in range(8))
 
 
+def is_shared(world_size: int) -> bool:
+    return world_size > 1 and dist.is_available() and dist.is_initialized()
+
+
 def agree_to_begin(failure: str | None, group: Any = None) -> str:
     """A name for this fit that all ranks share. A collective.
 

@@ -6,10 +6,12 @@ from functools import wraps
 from typing import Any, TypeVar
 
 from lightning_nndebug.backends.base import Backend
+from lightning_nndebug.backends.roll_call import agree_to_begin, is_shared
 from lightning_nndebug.core import outcomes
 from lightning_nndebug.core.check import Check
 from lightning_nndebug.core.diagnosis import Order
 from lightning_nndebug.core.facts import Facts
+from lightning_nndebug.core.fit import Fit
 from lightning_nndebug.core.monitor import Monitor
 from lightning_nndebug.core.reporter import INTERNAL_ERROR, Reporter
 from lightning_nndebug.core.run import Run
@@ -18,6 +20,7 @@ from lightning_nndebug.errors import InputError, NNDebugError, describe, raise_i
 from lightning_nndebug.finding import Findings, Summary
 
 F = TypeVar("F", bound=Callable[..., Any])
+_Fit = TypeVar("_Fit", bound=Fit)
 
 
 def contained(method: F) -> F:
@@ -108,6 +111,19 @@ class Boundary:
             for check in self._checks:
                 self._stand_in.diagnosis.add(check.rules, check.thresholds)
         return self._stand_in
+
+    def begin_together(self, build: Callable[[], _Fit], world_size: int) -> _Fit:
+        """Build the fit, so that all ranks begin to watch or none does."""
+        try:
+            fit = build()
+        except Exception as error:
+            if is_shared(world_size):
+                agree_to_begin(describe(error))
+            raise
+        if is_shared(world_size):
+            fit.backend.begin_roll_call(agree_to_begin(None))
+        self.backend = fit.backend
+        return fit
 
     def _is_checked(self, summary: Summary) -> bool:
         """An evaluation by itself may have nothing to check. A fit that runs to its end has."""

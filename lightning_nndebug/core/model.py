@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from lightning_nndebug.backends import private
-from lightning_nndebug.names import clean_name
+from lightning_nndebug.names import clean_name, joined
 from lightning_nndebug.recording.compiled import unannounced_hooks
 
 if TYPE_CHECKING:
@@ -123,4 +123,4 @@ def user_attributes(modules: dict[str, nn.Module]) -> Iterator[tuple[str, Any]]:
             if isinstance(value, Tensor) and private.is_view_of_flat_parameter(value):
                 continue
             if not key.startswith("__") and isinstance(value, _HOLDERS):
-                yield f"{name}.{key}".lstrip("."), value
+                yield joined(name, key), value

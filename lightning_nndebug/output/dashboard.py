@@ -14,12 +14,13 @@ from tensorboard.plugins.custom_scalar.layout_pb2 import Layout
 from tensorboard.plugins.custom_scalar.metadata import CONFIG_SUMMARY_TAG
 from torch.utils.tensorboard.summary import custom_scalars
 
+from lightning_nndebug.core.sink import PROBLEMS
 from lightning_nndebug.storage.location import Location, children, locate
 
 _CATEGORY = "nndebug"
 _ANY_OPTIMIZER = r"nndebug(_optimizer\d+)?"
 _CHARTS = {
-    "Problems": "nndebug/problems",
+    "Problems": PROBLEMS,
     "Gradient norm: max, mean, last": f"{_ANY_OPTIMIZER}/grad_norm_(max|mean|last)",
     "Share of steps clipped": f"{_ANY_OPTIMIZER}/clipped_share",
     "Skipped steps": "nndebug/(skipped_steps|scaler_overflows)",

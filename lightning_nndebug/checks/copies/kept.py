@@ -15,7 +15,7 @@ from lightning_nndebug.core.cadence import OPENING_STEPS, copy_checks
 from lightning_nndebug.core.events import Evaluation
 from lightning_nndebug.core.fit import Fit
 from lightning_nndebug.core.probe import Probe
-from lightning_nndebug.names import some
+from lightning_nndebug.names import joined, some
 
 _OF_A_COPY = {
     "best", "old", "prev", "previous", "ema", "shadow", "backup", "snapshot", "ref", "reference",
@@ -31,7 +31,7 @@ def _attributes(fit: Fit) -> Iterator[tuple[str, Any]]:
     for prefix, holder in {"": fit.model, **fit.attendants()}.items():
         children = private.own_children(holder) if isinstance(holder, nn.Module) else {}
         found = {**vars(type(holder)), **getattr(holder, "__dict__", {}), **children}
-        yield from ((f"{prefix}.{name}".lstrip("."), value) for name, value in found.items())
+        yield from ((joined(prefix, name), value) for name, value in found.items())
 
 
 class KeptProbe(Probe):

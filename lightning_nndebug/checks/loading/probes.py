@@ -9,6 +9,7 @@ from lightning_nndebug.checks.loading.rules import EmptyLoad, LoadedMatrices, Lo
 from lightning_nndebug.core.events import Batch, EvaluationBatch
 from lightning_nndebug.core.fit import Fit
 from lightning_nndebug.core.probe import Probe
+from lightning_nndebug.names import joined
 
 # Pruning nine weights in ten by size leaves about 0.6. A new draw seldom reaches 0.25.
 _LEAST_CORRELATION = 0.3
@@ -52,7 +53,7 @@ class LoadProbe(Probe):
         for path, module in self.fit.modules.items():
             if (miss := LEDGER.miss_of(module)) is not None:
                 own = (name for name, p in own_parameters(module).items() if p is not None)
-                found.setdefault(miss, []).extend(f"{path}.{name}".lstrip(".") for name in own)
+                found.setdefault(miss, []).extend(joined(path, name) for name in own)
         return [
             EmptyLoad(miss.call, names, miss.offered, miss.example, miss.resembles)
             for miss, names in found.items()
@@ -71,7 +72,7 @@ class LoadProbe(Probe):
                     continue
                 seen.add(id(parameter))
                 matrices = found.setdefault(then.hit, LoadedMatrices(then.hit.call))
-                matrices.loaded.append(whole := f"{path}.{name}".lstrip("."))
+                matrices.loaded.append(whole := joined(path, name))
                 if _is_redrawn(then.sample, now):
                     matrices.redrawn.append(whole)
         return list(found.values())

@@ -21,7 +21,8 @@ _SHARES = (*OF_COUNTS, "AUROC", "average precision")
 _EQUAL = 1e-5  # The rounding of float32, summed over many batches.
 # A score that is off by less changes no decision. One that nothing explains must be off by more.
 _MATERIAL, _UNEXPLAINED = 0.02, 0.05
-_TENTH = 0.1
+_MATERIAL_SHARE = 0.1  # Of a macro average, which with many classes is small.
+_ROUND_WEIGHT = 0.1  # A typed weight is a multiple of it.
 _FAR_FROM_ZERO, _FAR_LOWER = 0.3, 0.75
 _MOST_OVERLAP = 2  # What Dice comes to at most if its factor is wrong.
 # A class is renumbered if so large a share of so many rows goes to one other, and little else does.
@@ -83,8 +84,9 @@ def _is_told(how: str, kind: str, value: float, right: float, recount: Recount) 
         # For masks, the mean over images or batches is a convention too.
         is_convention = recount.is_dense and kind in (*OF_COUNTS, "loss")
         is_far = gap >= (_MATERIAL if kind in _SHARES else _UNEXPLAINED)
-        # With many classes a macro average is small, and so is a gap of a tenth of it.
-        is_far_for_its_size = kind in OF_COUNTS and kind != "accuracy" and gap >= _TENTH * right
+        is_far_for_its_size = (
+            kind in OF_COUNTS and kind != "accuracy" and gap >= _MATERIAL_SHARE * right
+        )
         return not is_convention and (is_far or is_far_for_its_size)
     if how == slip.OTHER_CUT:  # Any high threshold gives a weak model a score of zero.
         return value > 0 or right > _FAR_FROM_ZERO
@@ -109,8 +111,8 @@ def _possible_slips(
 
 def _explained(
     kind: str, value: float, reading: Reading, recount: Recount
-) -> tuple[str, str, float] | None:
-    """What the value really is, the fix, and the right value under the same convention."""
+) -> tuple[str, str, str, float] | None:
+    """The slip, what the value really is, the fix, and the right value by that convention."""
     for how, candidates in reading.slips.items():
         if (n := _match(value, (each[:AVERAGES] for each in candidates))) is None:
             continue
@@ -119,16 +121,16 @@ def _explained(
         what, fix = _SLIPS.get(how, (f"the {how}", "Check the formula, or rename the value."))
         outputs, cut = ("logits", "0.5") if recount.are_logits else ("probabilities", "0")
         what = what.format(batches=recount.sums.batches, outputs=outputs, cut=cut)
-        return f"That is {what}.", fix, reading.whole[n]
+        return how, f"That is {what}.", fix, reading.whole[n]
     return None
 
 
 def _is_settled(kind: str, recount: Recount) -> bool:
     """Whether the outputs that we hold leave no room for another reading of this score."""
-    sums, accuracy = recount.sums, recount.reading("accuracy")
-    if kind not in _SHARES or accuracy is None or recount.is_partial or not recount.ranked:
+    if kind not in _SHARES or recount.is_partial or not (recount.is_only and recount.ranked):
         return False
-    if not recount.is_only:
+    sums, accuracy = recount.sums, recount.reading("accuracy")
+    if accuracy is None:
         return False
     if sums.is_multilabel and kind in OF_COUNTS:
         return False  # It may be taken row by row, or at a threshold for each label.
@@ -141,7 +143,7 @@ def _is_too_low(value: float, ours: float, recount: Recount) -> bool:
     """Further terms would raise a loss, and a root or a round weight may lower it."""
     if not (recount.is_sure and recount.is_read_plainly and 0 < value < _FAR_LOWER * ours):
         return False
-    divisor, tenths = ours / value, value / ours / _TENTH
+    divisor, tenths = ours / value, value / ours / _ROUND_WEIGHT
     is_weighted = any(isclose(n, round(n), rel_tol=_EQUAL) for n in (divisor, tenths))
     return not (is_weighted or isclose(value**2, ours, rel_tol=_UNEXPLAINED))
 
@@ -161,12 +163,12 @@ def _second_opinion(name: str, shown: float, recount: Recount) -> Finding | None
         return None
     known = _explained(kind, value, _possible_slips(name, kind, value, reading, recount), recount)
     # A tuned threshold may be the one that logits are cut at in error.
-    if _match(value, right) is not None and not (known and "cut at" in known[0]):
+    if _match(value, right) is not None and not (known and known[0] == slip.OTHER_CUT):
         return None
     # The scores of single classes would excuse nearly any value.
     usual = np.concatenate([reading.whole[:AVERAGES], *reading.fair])
     if known:
-        what, fix, ours = known
+        _, what, fix, ours = known
     elif not is_bare(name):
         return None
     elif kind in _SHARES and value > 1 + _EQUAL and ours > _UNEXPLAINED:

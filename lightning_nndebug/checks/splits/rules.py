@@ -24,6 +24,7 @@ _EQUAL_VALIDATIONS = 3
 # Factors on a std. Another domain's images stay within the first, and one batch within the second.
 _OTHER_SCALE, _MISFIT = 8, 3
 _FAR_WORSE, _STEPS_TO_SETTLE = 3, 100
+_LITTLE_LEARNED = 0.5  # Of the first training loss.
 _LEAST_SHARED, _FEWEST_SHARED = 0.1, 5
 
 
@@ -225,7 +226,7 @@ def is_far_worse(run: Run, validation: ValidationLosses) -> bool:
         return False
     (track,), held_out = run.tracks, validation.losses[-1][1]
     now = max((step.loss for step in last(track.typical, _EQUAL_VALIDATIONS)), default=0.0)
-    return held_out > _FAR_WORSE * now > 0 and held_out + held_out > track.first[0].loss
+    return held_out > _FAR_WORSE * now > 0 and held_out > _LITTLE_LEARNED * track.first[0].loss
 
 
 @rule(

@@ -12,7 +12,7 @@ from lightning_nndebug.checks.steps.step import Step
 from lightning_nndebug.core.fit import Fit
 from lightning_nndebug.core.model import is_metric
 from lightning_nndebug.finding import Finding
-from lightning_nndebug.names import owner, place, some, spread_evenly
+from lightning_nndebug.names import joined, owner, place, some, spread_evenly
 
 _MOST_SAMPLED = 64
 _ROUNDINGS = 4  # A weight that is normalised again moves in its last bits.
@@ -28,7 +28,7 @@ def _has_moved(before: Tensor, now: Tensor) -> bool:
 def _saved_tensors(step: Step) -> dict[int, str]:
     """BatchNorm in train mode has a rule of its own."""
     return {
-        id(tensor): f"{prefix}.{name}".lstrip(".")
+        id(tensor): joined(prefix, name)
         for prefix, module in step.fit.modules.items()
         if not (isinstance(module, BatchNorm) or is_metric(module))
         for name, tensor in (own_parameters(module) | own_buffers(module)).items()

@@ -19,6 +19,7 @@ from lightning_nndebug.core.undo.buffer_copies import (
     is_plain,
     put_back,
 )
+from lightning_nndebug.names import joined
 
 # Copying this much at every step costs less than a small layer does.
 _ALWAYS_BYTES = 2**18
@@ -206,7 +207,7 @@ class BufferSnapshot:
         return [name for name, parameter in frozen if holds_nan(parameter.detach())]
 
     def _name(self, slot: Slot) -> str:
-        return f"{self._fit.names.of_module.get(id(slot[0]), '')}.{slot[1]}".lstrip(".")
+        return joined(self._fit.names.of_module.get(id(slot[0]), ""), slot[1])
 
     def by_name(self) -> dict[str, Tensor]:
         """The buffers as they were, by their names in the model. Others have not changed."""

@@ -1,37 +1,27 @@
 """The one callback that Lightning really calls, on behalf of all of ours."""
 
-from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import Tensor
 
-from lightning_nndebug.backends.roll_call import agree_to_begin
 from lightning_nndebug.checks.causes import RULES
 from lightning_nndebug.core.boundary import Boundary, contained
 from lightning_nndebug.core.check import Check
 from lightning_nndebug.core.events import Batch, Evaluation, EvaluationBatch, Load, Loss, Save
 from lightning_nndebug.core.facts import Fact
-from lightning_nndebug.core.fit import Fit
 from lightning_nndebug.core.monitor import Monitor
 from lightning_nndebug.core.stored_state import load, save
-from lightning_nndebug.errors import describe
 from lightning_nndebug.finding import Finding, Findings, Notice, Summary
 from lightning_nndebug.integrations.lightning import private
 from lightning_nndebug.integrations.lightning.any_callback import AnyCallback
-from lightning_nndebug.integrations.lightning.fit import (
-    EvaluationFit,
-    TrainerFit,
-    is_shared,
-    stage_of,
-)
+from lightning_nndebug.integrations.lightning.fit import EvaluationFit, TrainerFit, stage_of
 from lightning_nndebug.integrations.lightning.logged import LoggedValues
 from lightning_nndebug.integrations.lightning.spawn import hand_over, ignore_termination, is_spawned
 from lightning_nndebug.integrations.lightning.steps import TrainerSteps, real_optimizers
 from lightning_nndebug.integrations.outputs import console_only, loggers_and_writers
 
-F = TypeVar("F", bound=Fit)
 _NO_LOGGED_VALUES = Notice(
     "This release of Lightning keeps what self.log gets out of our sight: it was not checked, and "
     "keeps the NaN of a skipped step."
@@ -123,7 +113,9 @@ class Driver(AnyCallback):
     def _build(self, trainer: Any) -> None:
         if is_spawned(trainer):
             self._finish_before_exit(trainer)
-        fit = self._fit = self._agreed(trainer, TrainerFit)
+        fit = self._fit = self.boundary.begin_together(
+            partial(TrainerFit, trainer), trainer.world_size
+        )
         fit.optimizers = real_optimizers(trainer)
         fit.refresh()
         sinks = []
@@ -133,19 +125,6 @@ class Driver(AnyCallback):
             loggers, writers = loggers_and_writers(trainer.loggers, are_borrowed=True)
             sinks = standard_sinks(fit.folder, self.checks, fit.settings(), loggers, writers)
         self._monitor = self.boundary.monitor = Monitor(fit, self.checks, RULES, sinks)
-
-    def _agreed(self, trainer: Any, kind: Callable[[Any], F]) -> F:
-        """All ranks begin to watch, or none does."""
-        try:
-            fit = kind(trainer)
-        except Exception as error:
-            if is_shared(trainer):
-                agree_to_begin(describe(error))
-            raise
-        if is_shared(trainer):
-            fit.backend.begin_roll_call(agree_to_begin(None))
-        self.boundary.backend = fit.backend
-        return fit
 
     def _finish_before_exit(self, trainer: Any) -> None:
         """In a spawned process ``on_exception`` never runs, and the callbacks do not return."""
@@ -250,7 +229,7 @@ class Driver(AnyCallback):
 
     @contained
     def _build_for_evaluation(self, trainer: Any) -> None:
-        fit = self._agreed(trainer, EvaluationFit)
+        fit = self.boundary.begin_together(partial(EvaluationFit, trainer), trainer.world_size)
         for fact in self._outliving:
             fit.facts.put(fact)
         sinks = console_only(trainer.is_global_zero, summarises=False)

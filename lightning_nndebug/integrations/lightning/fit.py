@@ -4,9 +4,8 @@ from collections.abc import Sized
 from math import ceil, isfinite
 from typing import Any
 
-import torch.distributed as dist
-
 from lightning_nndebug.backends.distributed import Distributed
+from lightning_nndebug.backends.roll_call import is_shared
 from lightning_nndebug.backends.select import backend_for, is_named
 from lightning_nndebug.core.events import Stage
 from lightning_nndebug.core.fit import Fit, LoopState
@@ -39,10 +38,6 @@ def stage_of(trainer: Any) -> Stage:
     return "test" if trainer.testing else "validation"
 
 
-def is_shared(trainer: Any) -> bool:
-    return bool(trainer.world_size > 1 and dist.is_available() and dist.is_initialized())
-
-
 def _last_batch_size(loader: Any, batches: int | None) -> int | None:
     size, sampler = getattr(loader, "batch_size", None), getattr(loader, "sampler", None)
     if not (size and batches and isinstance(sampler, Sized)):
@@ -58,7 +53,7 @@ class EvaluationFit(Fit):
 
     def __init__(self, trainer: Any) -> None:
         super().__init__(
-            trainer.lightning_module, [], Distributed() if is_shared(trainer) else None
+            trainer.lightning_module, [], Distributed() if is_shared(trainer.world_size) else None
         )
         self.run.step = logger_step(trainer)
         self._may_shard = is_named(trainer.strategy, *_SHARDING)

@@ -8,11 +8,9 @@ from pathlib import Path
 from typing import Any
 from weakref import ref
 
-import torch.distributed as dist
 from torch.nn.parameter import is_lazy
 
 from lightning_nndebug.backends.private import unwrap_module
-from lightning_nndebug.backends.roll_call import agree_to_begin
 from lightning_nndebug.checks.causes import RULES
 from lightning_nndebug.core.boundary import Boundary, contained
 from lightning_nndebug.core.check import Check
@@ -114,16 +112,8 @@ class TransformersDriver:
     @contained
     def _build(self, checks: Sequence[Check], checkpoint: str | None) -> None:
         trainer = self._trainer
-        is_shared = trainer.args.world_size > 1 and dist.is_available() and dist.is_initialized()
-        try:
-            fit = self._fit = TransformersFit(trainer)
-        except Exception as error:
-            if is_shared:
-                agree_to_begin(describe(error))
-            raise
-        if is_shared:
-            fit.backend.begin_roll_call(agree_to_begin(None))
-        self.boundary.backend = fit.backend
+        build = partial(TransformersFit, trainer)
+        fit = self._fit = self.boundary.begin_together(build, trainer.args.world_size)
         sinks = []
         if trainer.is_world_process_zero():
             from lightning_nndebug.output.sinks import standard_sinks  # Keeps our import quick.
