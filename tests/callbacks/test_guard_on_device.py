@@ -1,7 +1,6 @@
 """A fused optimizer skips on the device. On a CPU, that device is a stand-in."""
 
 import copy
-import re
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from unittest.mock import patch
@@ -474,8 +473,8 @@ class Clock(L.Callback):
 @pytest.mark.parametrize(
     ("optimizer", "wait", "options", "share"),
     [
-        (AdamW, 15, {}, 8),
-        slow(SGD, 5, {}, 4),
+        (AdamW, 15, {}, "7%" if torch.__version__ < "2.7" else "8%"),
+        slow(SGD, 5, {}, "4%"),
         slow(AdamW, 3, {}, None),
         slow(FUSED, 15, {}, None),
         slow(RMSprop, 15, {}, None),
@@ -498,5 +497,4 @@ def test_a_costly_wait_is_mentioned_if_fusing_would_end_it(optimizer, wait, opti
 
     summary = whole_summary(trainer)
     assert summary.count("fused=True") == (share is not None)
-    if share is not None:  # The optimizer's own reads differ between versions of torch.
-        assert abs(int(re.search(r"about (\d+)% of each step", summary)[1]) - share) <= 1
+    assert share is None or f"about {share} of each step" in summary

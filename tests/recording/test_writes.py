@@ -83,7 +83,7 @@ WRITES = {
     "aten": lambda t: torch.ops.aten.add_.Scalar(t, 0.5),
     "max_norm": lambda t: F.embedding(torch.tensor([0, 1]), t, max_norm=0.5),
     "statistics": lambda t: F.batch_norm(torch.rand(4, t.shape[1]), t[0], t[1], training=True),
-    "custom function": Nudge.apply,
+    "custom function": lambda *args: Nudge.apply(*args),  # A stored `apply` has its own test.
 }
 EDITS = st.tuples(*(st.sampled_from(list(table)) for table in (TARGETS, WAYS, WRITES)))
 
