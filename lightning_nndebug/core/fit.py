@@ -158,6 +158,10 @@ class Fit:
         """The latest value that the user logged under this name."""
         return None
 
+    def step_logs(self) -> dict[str, Tensor]:
+        """By name, the tensors in which the loop holds what the training step has logged."""
+        return {}
+
     def token_labels(self, batch: Mapping[str, Tensor]) -> Tensor | None:
         """For a loss that is fused or written out: each position's label, if the loop knows it."""
         return None

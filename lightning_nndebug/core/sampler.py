@@ -147,6 +147,8 @@ class Sampler(Listeners[Probe]):
             forward.recorder.note_loss(loss.original, None, is_divided=False)
         elif forward.recorder is not None:
             forward.recorder.note_loss(loss.value, scale, is_divided=not fit.several_passes)
+            if fit.run.age == 0 and not fit.several_passes:
+                forward.recorder.note_logged(fit.step_logs())
         if not fit.several_passes:
             self.end_forward()
 

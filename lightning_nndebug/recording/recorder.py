@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -92,7 +93,7 @@ class Recorder:
 
     def give_up(self, reason: str) -> None:
         recording = self.recording
-        recording.failure = recording.failure or reason
+        recording.failure, recording.of_logs = recording.failure or reason, None
         for part in (recording.events, recording.leaves, recording.memory):
             part.clear()
         self.close()
@@ -303,8 +304,15 @@ class Recorder:
         """In an evaluation, what the step has logged takes the place of the losses."""
         if self.is_on:
             with self.guarded():
-                self.recording.logged = list(values)
-                self.recording.losses = [(self.slots.of(each), each) for each in values.values()]
+                recording = self.recording
+                ends = [(self.slots.of(each), each) for each in values.values()]
+                if not recording.losses:
+                    recording.logged, recording.losses = list(values), ends
+                elif values:  # The step itself is cut off at its loss, to be replayed often.
+                    events, ends = list(recording.events), ends + recording.losses
+                    recording.of_logs = replace(
+                        recording, events=events, losses=ends, logged=list(values)
+                    )
 
     def finish(self, ran_compiled: bool) -> Recording:
         """After the last loss. The backward of a custom function is still to be added."""

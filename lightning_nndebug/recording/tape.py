@@ -138,6 +138,7 @@ class Recording:
         batch: The slots of the batch's tensors, in their order.
         losses: Each loss as the user gave it, with its real value. Or what an evaluation logged.
         logged: The names of those values.
+        of_logs: The same training step, with the values that it logged before its loss.
         constants: The leaves that are no parameter, no buffer and no part of the batch.
         measured: The slots whose shape the step's Python read.
         memory: The storages that belong to the user.
@@ -154,6 +155,7 @@ class Recording:
     batch: list[Slot] = field(default_factory=list)
     losses: list[tuple[Slot, Tensor]] = field(default_factory=list)
     logged: list[str] = field(default_factory=list)
+    of_logs: "Recording | None" = None
     constants: set[Slot] = field(default_factory=set)
     measured: set[Slot] = field(default_factory=set)
     memory: dict[Memory, list[Leaf]] = field(default_factory=dict)

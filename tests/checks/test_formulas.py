@@ -52,20 +52,70 @@ def hits(out, y):
     return (out.argmax(1) == y).float()
 
 
-@pytest.mark.parametrize(
-    ("value", "said"),
-    [
-        (lambda out, x, y: hits(out, y).mean(), None),
-        (lambda out, x, y: 100 * hits(out, y).mean().item(), None),
-        (lambda out, x, y: hits(out, y).sum() / out.numel(), "0.333 for perfect predictions"),
-        (lambda out, x, y: hits(out, y)[-1], "the last row"),
-        (lambda out, x, y: (x[:, :3].argmax(1) == y).float().mean(), "does not depend"),
-    ],
-)
+ACCURACIES = [
+    (lambda out, x, y: hits(out, y).mean(), None),
+    (lambda out, x, y: hits(out, y).mean().item(), None),
+    (lambda out, x, y: 100 * hits(out, y).mean().item(), None),
+    (lambda out, x, y: 100 * (out.argmax(1) == y).sum().item() / len(y), None),
+    (lambda out, x, y: 1 - (out.argmax(1) != y).sum().item() / len(y), None),
+    (lambda out, x, y: hits(out, y).sum() / out.numel(), "0.333 for perfect predictions"),
+    (lambda out, x, y: (out.argmax(1) == y).sum().item() / 256, "0.0625 for perfect predictions"),
+    (lambda out, x, y: hits(out, y)[-1], "the last row"),
+    (lambda out, x, y: hits(out, y).sum() // len(y), "as soon as one row is wrong"),
+    (lambda out, x, y: (x[:, :3].argmax(1) == y).float().mean(), "does not depend"),
+]
+
+
+@pytest.mark.parametrize(("value", "said"), ACCURACIES)
 def test_the_formula_of_an_accuracy(value, said):
+    torch.manual_seed(0)
     found = validated(Logging(lambda *given: [("val_acc", value(*given))]))
 
     assert [said in finding.message for finding in found[:1]] == [True] * bool(said)
+
+
+@pytest.mark.parametrize("on_epoch", [False, True])
+@pytest.mark.parametrize(("value", "said"), ACCURACIES)
+def test_the_formula_of_an_accuracy_that_training_logs(value, said, on_epoch):
+    class Training(Logging):
+        def training_step(self, batch, batch_idx):
+            out = self(batch[0])
+            self.log("train/acc", value(out, *batch), on_step=not on_epoch, on_epoch=on_epoch)
+            loss = F.cross_entropy(out, batch[1])
+            self.log("train/loss", loss.item())
+            return loss
+
+    torch.manual_seed(0)
+    trainer = make_trainer([nnd.EvalCheck()], max_steps=2)
+    trainer.fit(Training(), loader(*blobs()), loader(*blobs(seed=1)))
+
+    found = [(finding.where, said in finding.message) for finding in alarms(trainer)]
+    assert found == [("train/acc", True)] * bool(said)
+
+
+def smoothed(out, y):
+    shown = 0.0
+    for part in hits(out, y).split(16):
+        shown = 0.9 * shown + 0.1 * part.mean()
+    return shown
+
+
+@pytest.mark.parametrize(
+    ("at_end", "said"),
+    [
+        (lambda out, y: {"acc": smoothed(out, y)}, "a moving average of its 13 batches"),
+        (lambda out, y: {"acc": hits(out, y)[:192].mean()}, "only some of its 13 batches"),
+        (lambda out, y: {"acc": hits(out, y).mean(), "f1": hits(out, y).mean()}, None),
+        (lambda out, y: {"acc": hits(out, y).mean(), "entropy": hits(out, y).mean()}, "exactly"),
+        (lambda out, y: {"aux_mse": out.std(), "aux_mae": out.std()}, "different measures"),
+        (lambda out, y: {"aux_mse": out.std(), "aux_loss": out.std()}, None),
+        (lambda out, y: {"aux_mse": 0.0, "aux_mae": 0.0}, None),
+    ],
+)
+def test_values_that_are_put_together_at_the_end(at_end, said):
+    torch.manual_seed(0)
+
+    assert [said in f.message for f in validated(Logging(at_end=at_end))] == [True] * bool(said)
 
 
 @pytest.mark.parametrize(("names", "count"), [(("mae", "mae"), 1), (("mae", "other_mae"), 0)])

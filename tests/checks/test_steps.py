@@ -171,6 +171,18 @@ PAIRS = {
     ],
     "wrong-distribution": [
         (
+            lambda n, x, y: -(n.a(x).softmax(1).gather(1, y[:, None])[:, 0] * x[:, 0].exp()).mean(),
+            lambda n, x, y: -(n.a(x).softmax(1) * x[:, :3]).sum(1).mean(),
+        ),
+        (
+            lambda n, x, y: -n.a(x).softmax(1)[torch.arange(16), y].mean(),
+            lambda n, x, y: (1 - n.a(x).softmax(1)[torch.arange(16), y]).mean(),
+        ),
+        (
+            lambda n, x, y: -n.a(x).softmax(1).gather(1, y[:, None]).sum() / 16,
+            lambda n, x, y: -(n.a(x).softmax(1).gather(1, y[:, None]) / x[:, :1].exp()).mean(),
+        ),
+        (
             lambda n, x, y: F.kl_div(logs(n.a(x)), logs(n.b(x)), reduction="sum"),
             lambda n, x, y: F.kl_div(logs(n.a(x)), logs(n.b(x)), reduction="sum", log_target=True),
         ),

@@ -22,6 +22,12 @@ _HIGHER_IS_BETTER = (_SCORES.keys() - _LOWER_IS_BETTER) | {
     "map", "psnr", "ssim", "sdr", "snr", "bleu", "rouge", "ndcg", "mrr", "hr", "mcc", "kappa",
     "pearson", "spearman", "reward",
 }  # fmt: skip
+# Micro averages and single classes make any two scores of counts equal.
+_MEASURES = {
+    word: kind if kind in (*ERRORS, "R²", "perplexity", "average precision") else "counts"
+    for word, kind in _SCORES.items()
+} | {word: word for word in ("entropy", "psnr", "ssim", "bleu", "fid", "smape", "ndcg")}
+_OF_TRAINING = {"train", "training", "trn", "tr", "step", "batch"}
 # A best value starts at infinity, and the spread of a single value is NaN.
 _NO_MEAN = {"best", "lowest", "max", "min", "std", "var"}
 _NO_SCORE = _NO_MEAN | {"average", "at", "pr", "train", "step"}
@@ -56,6 +62,18 @@ def score_named(name: str) -> str | None:
     said = words(name)
     kinds = {"loss"} if "loss" in said else {_SCORES[word] for word in said & _SCORES.keys()}
     return kinds.pop() if len(kinds) == 1 and not said & _NO_SCORE and "@" not in name else None
+
+
+def without_training(name: str) -> str:
+    """The name that an evaluation would give to this value of a training step."""
+    return "_".join(sorted(words(name) - _OF_TRAINING)) + "@" * ("@" in name)
+
+
+def measure_named(name: str) -> str | None:
+    """Values of different measures are never equal but by chance, and a loss may be any error."""
+    said = words(name)
+    kinds = {_MEASURES[word] for word in said & _MEASURES.keys()}
+    return kinds.pop() if len(kinds) == 1 and "loss" not in said else None
 
 
 def is_bare(name: str) -> bool:

@@ -70,20 +70,25 @@ class Course:
 
 @dataclass
 class Rounds(Fact):
-    """The evaluations so far, and the scores with plain names that they logged."""
+    """The evaluations so far, and the scores with plain names that they logged.
+
+    Attributes:
+        twins: By name, another measure that had the very same value, and that value.
+    """
 
     missing = "no epoch or evaluation ended"
 
     count: int = 0
     are_due: bool = False
     scores: dict[str, Course] = field(default_factory=dict)
+    twins: dict[str, tuple[str, float]] = field(default_factory=dict)
 
 
 @dataclass
 class Formulas(Fact):
     """By logged name, what is wrong with how it is computed, and the user's line."""
 
-    missing = "no evaluation step that logs a tensor was recorded"
+    missing = "no step that logs a score was recorded"
 
     faults: dict[str, tuple[str, str]] = field(default_factory=dict)
 
@@ -198,13 +203,14 @@ def monitor_direction(choosers: Choosers) -> Iterator[Finding]:
     "score-formula", "evaluation", "experiment", needs=(Formulas,), harms=False,
     works="without training", explains=("wrong-score", "score-stuck", "validation-constant"),
 )  # fmt: skip
-def score_formula(formulas: Formulas) -> Iterator[Finding]:
+def score_formula(formulas: Formulas, rounds: Rounds) -> Iterator[Finding]:
     """The calls that make a logged score cannot make what its name says.
 
     Evidence:
-        In a replay of the first evaluation step with predictions of our own, perfect ones do not
-        get the best score, or only one row counts. Or the value does not come from the model's
-        output at all, or one name is given the scores of different targets.
+        In a replay of the first training or evaluation step with predictions of our own, perfect
+        ones do not get the best score, or only one row counts. Or the value does not come from the
+        model's output at all, or one name is given the scores of different targets. Or two
+        different measures, such as MSE and MAE, are equal to the last bit.
 
     Fix:
         Check which tensors the formula gets, their shapes, and what it divides by.
@@ -219,6 +225,15 @@ def score_formula(formulas: Formulas) -> Iterator[Finding]:
             fix="Check which tensors go into it, their shapes, and what it is divided by.",
             evidence={"line": line},
         )
+    for name, (other, value) in rounds.twins.items():
+        if not {name, other} & formulas.faults.keys():
+            yield Finding(
+                where=name,
+                message=f"{name} and {other} name different measures, and both are exactly "
+                f"{value:.6g}.",
+                fix="Check which variable each of them is logged from.",
+                evidence={"same_as": other, "value": value},
+            )
 
 
 def _is_at_its_worst(name: str, course: Course) -> bool:

@@ -2,13 +2,14 @@
 
 from collections import Counter
 from collections.abc import Sized
+from math import isfinite
 
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 from torchmetrics import Metric
 
 from lightning_nndebug.backends import private
 from lightning_nndebug.backends.select import is_named
-from lightning_nndebug.checks.evaluation.names import is_bare, is_loss
+from lightning_nndebug.checks.evaluation.names import is_bare, is_loss, measure_named
 from lightning_nndebug.checks.scores.bookkeeping import (
     Choosers,
     Course,
@@ -24,6 +25,10 @@ from lightning_nndebug.core.fit import Fit
 from lightning_nndebug.core.model import is_metric
 from lightning_nndebug.core.probe import Probe
 from lightning_nndebug.names import is_within
+
+_ROUND = 0.125
+# Each is a ratio of small counts where the rows are few, or the predictions whole numbers.
+_MAY_AGREE = [{"counts", "average precision"}, {"counts", "ndcg"}, {"counts", "bleu"}]
 
 
 class MetricProbe(Probe):
@@ -108,6 +113,18 @@ class ChooserProbe(Probe):
             self.facts.put(Choosers(self.fit.choosers()))
 
 
+def _twins(logged: dict[str, float]) -> dict[str, tuple[str, float]]:
+    """A round number is a bound or a default, which many measures share."""
+    firsts: dict[float, tuple[str, str]] = {}
+    found = {}
+    for name, value in logged.items():
+        if (measure := measure_named(name)) and isfinite(value) and value % _ROUND:
+            other, its_measure = firsts.setdefault(value, (name, measure))
+            if its_measure != measure and {measure, its_measure} not in _MAY_AGREE:
+                found[name] = other, value
+    return found
+
+
 class RoundsProbe(Probe):
     makes = (Rounds,)
     has_cadence = False
@@ -120,6 +137,8 @@ class RoundsProbe(Probe):
         for name, value in evaluation.logged.items():
             if is_bare(name) and not is_loss(name):
                 rounds.scores.setdefault(name, Course(value, value)).add(value)
+        if rounds.count == 1:  # Later, errors of at most 1 may equal their squares.
+            rounds.twins = _twins(evaluation.logged)
         self.facts.touch(Rounds)
 
     def end_epoch(self) -> None:

@@ -16,6 +16,9 @@ from lightning_nndebug.checks.scores.conventions import (
 
 BATCH_MEAN, LAST_BATCH, OTHER_CUT, EARLIER = "batch mean", "last batch", "other cut", "earlier"
 SWAP, FLATTENED, DIVISOR, OWN_RANK, HARD = "swap", "flattened", "divisor", "own rank", "hard"
+SOME_BATCHES, SMOOTHED = "some batches", "smoothed"
+_MOST_BATCHES = 4096
+_STRIDES, _DECAYS = (5, 10, 20, 50, 100), np.array([0.5, 0.7, 0.8, 0.9, 0.95, 0.98, 0.99])
 _MISTAKEN_FOR = {"RMSE": "MSE", "MSE": "RMSE", "MAE": "MSE", "IoU": "Dice", "Dice": "IoU"}
 
 
@@ -31,6 +34,7 @@ class Sums:
         widest: The rows of the largest batch.
         by_batch: By that name and a score, the batches' own values, added up with and without
             their sizes.
+        accuracies: The rows and the accuracy of each batch, unless there are very many.
     """
 
     is_multilabel: bool = False
@@ -40,6 +44,7 @@ class Sums:
     whole: dict[str, np.ndarray] = field(default_factory=dict)
     last: dict[str, np.ndarray] = field(default_factory=dict)
     by_batch: dict[tuple[str, str], np.ndarray] = field(default_factory=dict)
+    accuracies: list[tuple[int, float]] = field(default_factory=list)
 
     @classmethod
     def of(cls, sums: dict[str, np.ndarray], rows: list[int], is_multilabel: bool) -> "Sums":
@@ -51,6 +56,8 @@ class Sums:
                 each = scores(kind, values, is_multilabel)
                 with np.errstate(all="ignore"):
                     found.by_batch[name, kind] = np.stack([rows @ each, each.sum(0)])
+                if (name, kind) == ("counts", "accuracy"):
+                    found.accuracies = list(zip(rows, each[:, 0].tolist(), strict=True))
         return found
 
     def fits(self, other: "Sums") -> bool:
@@ -67,6 +74,7 @@ class Sums:
             _added(self.whole, later.whole),
             later.last,
             _added(self.by_batch, later.by_batch),
+            (self.accuracies + later.accuracies) * (self.batches + later.batches <= _MOST_BATCHES),
         )
 
     def score(self, name: str, kind: str) -> np.ndarray:
@@ -74,6 +82,20 @@ class Sums:
 
     def batch_means(self, name: str, kind: str) -> list[np.ndarray]:
         return list(self.by_batch[name, kind] / np.array([[self.rows], [self.batches]]))
+
+
+def _of_some_batches(accuracies: list[tuple[int, float]]) -> dict[str, list[np.ndarray]]:
+    """What a meter shows that skips batches, or forgets the earlier ones."""
+    rows, values = np.array(accuracies).T
+    parts = [slice(1), slice(-1), *(slice(n, None, k) for k in _STRIDES for n in (0, k - 1))]
+    means = [np.average(values[part], weights=rows[part]) for part in parts if len(rows[part])]
+    ages = np.arange(len(values))[::-1]
+    from_zero, left = (1 - _DECAYS) * (_DECAYS[:, None] ** ages @ values), _DECAYS ** len(values)
+    smoothed = from_zero, from_zero + left * values[0], from_zero / (1 - left)
+    return {
+        SOME_BATCHES: list(np.array(means)[:, None]),
+        SMOOTHED: list(np.hstack(smoothed)[:, None]),
+    }
 
 
 class Reading(NamedTuple):
@@ -148,6 +170,8 @@ class Recount:
         if sums.is_multilabel and kind in OF_COUNTS:
             flat = scores(kind, two_classes(sums.whole[name].sum(0, keepdims=True)))
             slips[FLATTENED] = [np.roll(flat, -1)[:1], flat[:AVERAGES]]
+        if (name, kind) == ("counts", "accuracy") and len(sums.accuracies) > 1 and not self.own:
+            slips |= _of_some_batches(sums.accuracies)
         if other is not None:
             slips[other] = self._all(sums, name, other)
         if kind == "perplexity":

@@ -45,6 +45,11 @@ _SLIPS = {
         "scikit-learn takes the targets first, and torchmetrics the predictions.",
     ),
     slip.LAST_BATCH: ("the last batch's alone", "Collect all batches, or log with on_epoch=True."),
+    slip.SOME_BATCHES: ("that of only some of its {batches} batches", "Count every batch."),
+    slip.SMOOTHED: (
+        "a moving average of its {batches} batches, in which the last count most",
+        "Add up the hits and the rows, and divide at the end.",
+    ),
     slip.DIVISOR: (
         "the total over its {batches} batches, divided by another count",
         "Weigh each batch by its rows, and divide by the rows of this very loader.",
@@ -104,6 +109,9 @@ def _possible_slips(
     is_a_count = kind in OF_COUNTS and isclose(hits, round(hits), rel_tol=_EQUAL)
     if is_a_count and not (recount.is_only and is_bare(name)):
         left_out |= {slip.LAST_BATCH, slip.EARLIER, slip.DIVISOR}
+    # These are many, so they must not be taken for any count of all rows.
+    if is_a_count or not recount.is_only:
+        left_out |= {slip.SOME_BATCHES, slip.SMOOTHED}
     if kind == "loss" and name in recount.averaged:  # The loop divides, so a factor is a weight.
         left_out.add(slip.DIVISOR)
     return reading._replace(slips={k: v for k, v in reading.slips.items() if k not in left_out})

@@ -31,6 +31,7 @@ _NARROW = torch.uint8, torch.int8, torch.int16
 _HALF = torch.float16, torch.bfloat16
 _ARITHMETIC = "add", "sub", "mul", "pow", "sum", "cumsum", "matmul", "neg"
 _WHOLE_IN_BFLOAT16 = 256
+_LINEAR = MOVING | {"getitem", "stack", "cat", "neg", "mean", "sum", "mul", "div", "add", "sub"}
 
 
 def _sample(step: Step, node: Node) -> Tensor:
@@ -91,7 +92,50 @@ def output_range(step: Step) -> Iterator[Finding]:
             )
 
 
+def _without_logarithm(step: Step) -> Iterator[Finding]:
+    """The chosen entry's probability, maximised as it is. ``1 - p`` is a robust loss."""
+    flow = step.flow
+    for chances in (node for node in flow.named("softmax") if node.is_attached):
+        picks = list(flow.onward(chances, MOVING))
+        if not picks or not all(_picks_by_data(pick) for pick in picks):
+            continue
+        later = {node for pick in picks for node in _descendants(step, pick)}
+        is_linear = all(
+            node.name in _LINEAR
+            and (node.name not in ("mul", "div") or sum(i.is_attached for i in node.inputs) == 1)
+            and (node.name not in ("div", "add", "sub") or node.size <= 1 or _adds_picks(node))
+            for node in later
+        )
+        if is_linear and any(node.name == "neg" for node in later):
+            yield step.finding(
+                chances,
+                "The loss takes the chosen entry of a softmax ({line}) with a minus and no "
+                "logarithm, so an entry that is unlikely now gets next to no gradient.",
+                "Use log_softmax, or a distribution's log_prob.",
+            )
+
+
+def _picks_by_data(node: Node) -> bool:
+    indices = [given for given in node.inputs[1:] if given.dtype == torch.long]
+    return node.name in ("gather", "getitem") and any(i.is_data or i.is_noisy for i in indices)
+
+
+def _adds_picks(node: Node) -> bool:
+    """Not an old probability that makes a ratio, nor a constant."""
+    return node.name == "add" and sum(given.is_attached for given in node.inputs) == 2
+
+
+def _descendants(step: Step, node: Node) -> set[Node]:
+    waiting, found = [node], set[Node]()
+    while waiting:
+        users = set(step.flow.onward(waiting.pop(), ())) - found
+        found |= users
+        waiting += users
+    return found
+
+
 def wrong_distribution(step: Step) -> Iterator[Finding]:
+    yield from _without_logarithm(step)
     for node in step.flow.named("kl_div"):
         given, target = (side.through(MOVING) for side in node.inputs[:2])
         takes_logs = bool(node.argument(5, "log_target"))

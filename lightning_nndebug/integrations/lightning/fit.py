@@ -4,6 +4,8 @@ from collections.abc import Sized
 from math import ceil, isfinite
 from typing import Any
 
+from torch import Tensor
+
 from lightning_nndebug.backends.distributed import Distributed
 from lightning_nndebug.backends.roll_call import is_shared
 from lightning_nndebug.backends.select import backend_for, is_named
@@ -13,7 +15,9 @@ from lightning_nndebug.core.run import Plan
 from lightning_nndebug.integrations.lightning.private import (
     hyperparameter_options,
     logger_step,
+    shows_logged_values,
     toggled_off,
+    training_totals,
 )
 from lightning_nndebug.integrations.lightning.sandbox import TrainerSandbox
 from lightning_nndebug.integrations.outputs import run_folder
@@ -164,6 +168,9 @@ class TrainerFit(Fit):
     def metric(self, name: str) -> float | None:
         value = self.trainer.callback_metrics.get(name)
         return None if value is None else float(value)
+
+    def step_logs(self) -> dict[str, Tensor]:
+        return training_totals(self.trainer) if shows_logged_values(self.trainer) else {}
 
     def sandbox(self, share_weights: bool = False) -> Sandbox:
         optimizers = self.backend.optimizers_for_a_copy(self.optimizers, share_weights)

@@ -59,6 +59,13 @@ def evaluation_totals(trainer: Any) -> dict[str, Tensor]:
     return {name: result.value for name, result in found if result.is_tensor}
 
 
+def training_totals(trainer: Any) -> dict[str, Tensor]:
+    """The same for the training step."""
+    results = training_results(trainer).values()
+    own = (each for each in results if each.is_tensor and each.meta.fx == "training_step")
+    return {result.meta.name: result.value for result in own}
+
+
 def evaluation_metrics(trainer: Any) -> dict[str, float]:
     """The scalars that were logged during the validation or test that has just ended."""
     names, values = _evaluation_results(trainer), trainer.callback_metrics
