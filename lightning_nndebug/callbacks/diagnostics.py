@@ -20,6 +20,7 @@ from lightning_nndebug.checks.evaluation.rules import eval_mode, overfitting, va
 from lightning_nndebug.checks.feeding.rules import FEEDING_RULES
 from lightning_nndebug.checks.gradients.flow import gradients_not_zeroed
 from lightning_nndebug.checks.loss.rules import double_softmax, loss_broadcast, softmax_mismatch
+from lightning_nndebug.checks.objective.rules import OBJECTIVE_RULES
 from lightning_nndebug.checks.optimizer.rules import constant_clipping, lr_too_high, lr_too_low
 from lightning_nndebug.checks.optimizer.schedule import lr_schedule
 from lightning_nndebug.checks.order.rules import borrowed_gradient, clipping_moment
@@ -85,6 +86,7 @@ class LossCheck(DebugCallback):
     rules = (
         double_softmax, softmax_mismatch, loss_broadcast, labels_unrelated, validation_not_finite,
         overfitting, loss_diverges, loss_oscillates, loss_constant, latent_ignored, *IN_THE_LOSS,
+        *OBJECTIVE_RULES,
     )  # fmt: skip
 
 

@@ -9,6 +9,7 @@ from lightning_nndebug.callbacks.base import DebugCallback
 from lightning_nndebug.checks.copies.rules import COPY_RULES
 from lightning_nndebug.checks.data.repeats import RepeatProbe
 from lightning_nndebug.checks.evaluation.rules import eval_mode_in_a_test
+from lightning_nndebug.checks.feeding.rules import resume_repeats
 from lightning_nndebug.checks.loading.probes import LoadProbe
 from lightning_nndebug.checks.loading.rules import LOADING_RULES, Loads
 from lightning_nndebug.checks.scores.bookkeeping import (
@@ -66,8 +67,8 @@ class TokenCheck(DebugCallback):
     The summary gives the share of supervised tokens and of trainable weights.
 
     Reports ``label-shift``, ``padding-mask``, ``padding-in-loss``, ``end-token``,
-    ``rows-without-labels``, ``frozen-tokens``, ``packed-attention``, ``doubled-start`` and
-    ``token-averaging``.
+    ``rows-without-labels``, ``frozen-tokens``, ``packed-attention``, ``doubled-start``,
+    ``token-averaging`` and ``unknown-tokens``.
     """
 
     rules = TOKEN_RULES
@@ -93,12 +94,12 @@ class CheckpointCheck(DebugCallback):
 
     Puts a few hashes into each checkpoint, to compare when a fit resumes from it.
 
-    Reports ``lost-state``, ``copy-out-of-step``, ``freeze-without-effect`` and
+    Reports ``lost-state``, ``resume-repeats``, ``copy-out-of-step``, ``freeze-without-effect`` and
     ``frozen-statistics``. Under ``nndebug run``, also ``weights-not-loaded`` and
     ``weights-reinitialised``.
     """
 
-    rules = (*COPY_RULES, *LOADING_RULES)
+    rules = (*COPY_RULES, resume_repeats, *LOADING_RULES)
 
     def probes(self, fit: Fit) -> list[Probe]:
         """All ranks must have the same, and those that Lightning starts follow no loads."""

@@ -28,6 +28,7 @@ from lightning_nndebug.checks.gradients.spikes import gradient_spike
 from lightning_nndebug.checks.loading.rules import LOADING_RULES
 from lightning_nndebug.checks.loss.rules import double_softmax, loss_broadcast, softmax_mismatch
 from lightning_nndebug.checks.non_finite.rules import non_finite
+from lightning_nndebug.checks.objective.rules import OBJECTIVE_RULES
 from lightning_nndebug.checks.optimizer.rules import constant_clipping, lr_too_high, lr_too_low
 from lightning_nndebug.checks.optimizer.scaler import LOOP_RULES
 from lightning_nndebug.checks.optimizer.schedule import lr_schedule
@@ -70,14 +71,15 @@ _BY_PRECEDENCE = (
     # Exact faults.
     feeding.no_batches, *RANK_RULES, *LOOP_RULES,
     repeated_batch, constant_target, feeding.data_changes, feeding.mask_misaligned,
+    feeding.mask_blended,
     softmax_mismatch, future_leak, steps.target_overwritten, target_leak, *TOKEN_RULES,
     steps.narrow_type, statistics_misfit, input_scale, steps.output_range, target_scale,
     steps.wrong_distribution, batch_mixing, steps.softmax_axis, steps.reshape_for_transpose,
     double_softmax, loss_broadcast, steps.rows_mispaired, copy_is_live, steps.same_operands,
-    steps.loss_inverted, steps.unused_result,
+    steps.loss_inverted, steps.unused_result, *OBJECTIVE_RULES,
     unregistered_parameter, not_in_optimizer, symmetric_init, gradients_not_zeroed,
     borrowed_gradient, lr_schedule, eval_mode, *LOADING_RULES,
-    lost_state, freeze_without_effect, copy_out_of_step,
+    lost_state, feeding.resume_repeats, freeze_without_effect, copy_out_of_step,
     # A bad start.
     latent_ignored, saturated_units, dead_units, activation_scale,
     no_gradient, steps.term_without_gradient, steps.target_gradient, steps.weights_after_mean,

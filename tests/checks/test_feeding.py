@@ -104,3 +104,30 @@ def test_inputs_on_another_scale_than_in_pretraining(factor, expected):
         model(x)
 
     assert found(loader(factor * x, y), model, max_steps=1) == expected
+
+
+def discs(side, outline=None):
+    """One disc of class 3 to 7 in each mask."""
+    generator = torch.Generator().manual_seed(0)
+    centres = side * (0.35 + 0.3 * torch.rand(2, 16, 1, 1, 1, generator=generator))
+    at = torch.arange(side)
+    distances = ((at[:, None] - centres[0]) ** 2 + (at - centres[1]) ** 2).sqrt() - side / 5
+    masks = (distances < 0) * torch.randint(3, 8, (16, 1, 1, 1), generator=generator).float()
+    return masks if outline is None else masks.masked_fill(distances.abs() < 0.8, outline)
+
+
+@pytest.mark.parametrize(
+    ("masks", "is_blended"),
+    [
+        (F.interpolate(discs(20), 32, mode="bilinear"), True),
+        (F.interpolate(discs(75), 32, mode="bilinear"), True),
+        (F.interpolate(discs(75), 32, mode="nearest"), False),
+        pytest.param(discs(32, outline=1), False, id="class-for-outlines"),
+        pytest.param(discs(32, outline=-100), False, id="void-outlines"),
+    ],
+)
+def test_class_masks_that_were_resized_with_smoothing(masks, is_blended):
+    torch.manual_seed(0)
+    data = loader(masks.clamp(0, 1) + 0.2 * torch.randn_like(masks), masks[:, 0].long())
+
+    assert found(data, Classifier(nn.Conv2d(1, 8, 1))) == ["mask-blended"] * is_blended

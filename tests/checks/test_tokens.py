@@ -211,3 +211,26 @@ def test_examine_shows_the_supervised_spans_of_a_row():
         (False, model.tokenizer.decode(ids[0, :3].tolist())),
         (True, model.tokenizer.decode(ids[0, 3:length].tolist())),
     ]
+
+
+class WordTokenizer:
+    def __init__(self, **ids):
+        vars(self).update(ids)
+
+
+@pytest.mark.parametrize(
+    ("share", "ids", "expected"),
+    [
+        (0.5, {"unk_token_id": 3}, ["unknown-tokens"]),
+        (0.05, {"unk_token_id": 3}, []),
+        pytest.param(0.5, {"unk_token_id": 3, "mask_token_id": 3}, [], id="also-the-mask"),
+        pytest.param(0.0, {"unk_token_id": PAD}, [], id="also-the-padding"),
+        pytest.param(0.5, {}, [], id="has-none"),
+    ],
+)
+def test_a_text_that_the_tokenizer_does_not_know(share, ids, expected):
+    (words, mask), model = texts(), Bigram()
+    model.tokenizer = WordTokenizer(**ids)
+    words = words.masked_fill((torch.rand(words.shape) < share) & (words > END), 3)
+
+    assert found(batches(words, mask), model) == expected

@@ -237,8 +237,8 @@ def target_leak(
 
 @rule(
     "repeated-batch", "data", "fact", needs=(Repeats,),
-    explains=("input-scale", "constant-target", "dead-units"), searches=(Graph,),
-    requires=Capability.LOADER, works="without an optimizer",
+    explains=("input-scale", "constant-target", "dead-units", "fixed-randomness"),
+    searches=(Graph,), requires=Capability.LOADER, works="without an optimizer",
 )  # fmt: skip
 def repeated_batch(run: Run, repeats: Repeats, graph: Graph) -> Finding | None:
     """The same batch comes several times in one epoch.

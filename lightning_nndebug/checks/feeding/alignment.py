@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lightning_nndebug.checks.feeding.borders import borders
 from lightning_nndebug.checks.feeding.rules import Alignment
 from lightning_nndebug.core.forward import ForwardPass
 from lightning_nndebug.core.probe import Interest, Probe
@@ -56,6 +57,8 @@ class AlignmentProbe(Probe):
         masks = masks.reshape(shape)[:_ROWS_OF_A_BATCH]
         if masks.is_floating_point() and not masks.round().equal(masks):
             return
+        for low, high, ramp in borders(masks):
+            self.facts[Alignment].borders[low, high][ramp] += 1
         self._compare(_shrunk(images).nan_to_num(), _shrunk(masks > 0))
 
     def _compare(self, images: Tensor, masks: Tensor) -> None:

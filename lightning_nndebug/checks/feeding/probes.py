@@ -9,11 +9,14 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 from torch.utils.data.dataloader import default_collate
 
-from lightning_nndebug.backends.batch import fingerprint, row_count, telling_labels, tensors, thin
+from lightning_nndebug.backends.batch import fingerprint, row_count, tensors, thin
 from lightning_nndebug.backends.source import calling_line
 from lightning_nndebug.backends.values import is_dense
 from lightning_nndebug.checks.feeding.alignment import AlignmentProbe as AlignmentProbe
+from lightning_nndebug.checks.feeding.marks import mark_of
+from lightning_nndebug.checks.feeding.resuming import ResumptionProbe as ResumptionProbe
 from lightning_nndebug.checks.feeding.rules import Feeding
+from lightning_nndebug.checks.feeding.workers import unseeded_draw
 from lightning_nndebug.core.events import Batch
 from lightning_nndebug.core.fit import Fit
 from lightning_nndebug.core.forward import ForwardPass
@@ -55,11 +58,6 @@ def _has_drifted(before: np.ndarray, after: np.ndarray) -> bool:
         return abs(np.corrcoef(before[changed], after[changed])[0, 1]) > _RESEMBLES
 
 
-def _mark(batch: Batch) -> str | None:
-    """The labels where those tell batches apart, since augmentation changes the inputs."""
-    return fingerprint(telling_labels(batch.data) or batch.data)
-
-
 def _shuffler(loader: DataLoader[Any]) -> str | None:
     for part in (loader.sampler, loader.batch_sampler, loader.dataset):
         options: Mapping[str, Any] = getattr(part, "__dict__", {})
@@ -81,6 +79,7 @@ class FeedingProbe(Probe):
         self._marks_vary = False
         self._stored: list[dict[str, np.ndarray]] = []
         self._draws: list[tuple[str, str | None]] = []
+        self._generator_state: bytes | None = None
 
     def _loader(self) -> DataLoader[Any] | None:
         loader = self.fit.loader()
@@ -89,7 +88,9 @@ class FeedingProbe(Probe):
     def begin_epoch(self, batch: Batch) -> None:
         if (loader := self._loader()) is None or self.run.epochs >= _EPOCHS or batch.index:
             return
-        self._openings.append(_mark(batch))
+        self._openings.append(mark_of(batch))
+        if loader.num_workers:
+            self._read_workers(loader)
         is_long = self.run.age >= _FEWEST_BATCHES * self.run.epochs
         if is_long and self._marks_vary and self._openings == self._openings[:1] * _EPOCHS:
             self._seen.same_order = _shuffler(loader)
@@ -103,11 +104,21 @@ class FeedingProbe(Probe):
                     self._seen.changing = name, float(course[0].std()), float(course[-1].std())
         self.facts.touch(Feeding)
 
+    def _read_workers(self, loader: DataLoader[Any]) -> None:
+        """A lone worker repeats itself if each epoch starts it anew from the same state."""
+        is_first = len(self._openings) == 1
+        if not (is_first or self._generator_state) or (draw := unseeded_draw(loader)) is None:
+            return
+        if loader.num_workers > 1 or draw.state() == self._generator_state:
+            self._seen.copied_generator = draw.path, loader.num_workers, draw.is_certain
+        elif not loader.persistent_workers:
+            self._generator_state = draw.state()
+
     def begin_sample(self, batch: Batch) -> None:
         loader, plan, rows = self._loader(), self.run.plan, row_count(batch.data)
         # Episodes may have the same labels in every batch, and a dummy loader the same values.
         if self._openings and not self._marks_vary:
-            self._marks_vary = batch.index > 0 and _mark(batch) != self._openings[0]
+            self._marks_vary = batch.index > 0 and mark_of(batch) != self._openings[0]
         is_users = loader is not None and loader.collate_fn is not default_collate
         is_last = batch.index + 1 >= (self.fit.batches_per_epoch() or 0)
         # Packing makes fewer rows too, but has no one label for each.

@@ -1,8 +1,10 @@
 """An order that stays, a data set that does not, lost samples, and masks that are out of line."""
 
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from lightning_nndebug.backends.capability import Capability
+from lightning_nndebug.checks.parameters.rules import Graph
 from lightning_nndebug.core.facts import Fact
 from lightning_nndebug.core.rule import rule
 from lightning_nndebug.core.run import Run
@@ -11,6 +13,9 @@ from lightning_nndebug.finding import Finding
 _FEWEST_BATCHES, _FEWEST_SAMPLES = 3, 16
 _NEARLY_ALL = 0.8
 _MANY = 0.3  # A flip that only the image gets spoils half of the samples.
+NEGLIGIBLE_SHARE = 0.05  # Of a run's steps. Half an epoch in ten is no more.
+# Shrinking without antialiasing blends only some of the borders. Thin objects make far fewer ramps.
+_BLENDED, _FEWEST_RAMPS = 0.15, 24
 
 
 @dataclass
@@ -20,6 +25,7 @@ class Feeding(Fact):
     Attributes:
         same_order: The sampler or data set that is to shuffle, if three epochs opened alike.
         same_noise: The line of a draw that gave the same values on three steps.
+        copied_generator: One that no worker seeds, their number, and whether it is surely used.
         changing: The data set's array that changed in two epochs, and its std then and now.
         too_few: The samples and the batch size of a loader that has no batch.
         sizes: The rows of each opening batch that a collate function of the user's made.
@@ -29,6 +35,7 @@ class Feeding(Fact):
 
     same_order: str | None = None
     same_noise: str | None = None
+    copied_generator: tuple[str, int, bool] | None = None
     changing: tuple[str, float, float] | None = None
     too_few: tuple[int, int | None] | None = None
     sizes: list[int] = field(default_factory=list)
@@ -36,13 +43,30 @@ class Feeding(Fact):
 
 @dataclass
 class Alignment(Fact):
-    """The opening samples with an image and a mask, and those whose mask fits elsewhere."""
+    """The opening samples with an image and a mask, and those whose mask fits elsewhere.
+
+    Attributes:
+        borders: By two class ids that are far apart, how often which ids led from one to the other.
+    """
 
     missing = "no batch was seen"
 
     samples: int = 0
     shifted: int = 0
     flipped: int = 0
+    borders: defaultdict[tuple[int, int], Counter[tuple[int, ...]]] = field(
+        default_factory=lambda: defaultdict(Counter)
+    )
+
+
+@dataclass
+class Resumption(Fact):
+    """The step at which a fit resumed, and for how many it then repeats its epoch's batches."""
+
+    missing = "the fit was not resumed"
+
+    step: int = 0
+    repeated: int = 0
 
 
 @rule("no-batches", "data", "fact", needs=(Feeding,), requires=Capability.LOADER)
@@ -71,19 +95,35 @@ def no_batches(feeding: Feeding) -> Finding | None:
     )
 
 
+def _copied_generator(path: str, workers: int, is_certain: bool) -> Finding:
+    who = f"each of the {workers} workers" if workers > 1 else "each epoch's worker"
+    return Finding(
+        severity="warning" if is_certain else "info",
+        message=f"The random generator {path} is copied into {who} in the same state, so they "
+        f"{'draw' if is_certain else 'would draw'} the same numbers from it.",
+        fix="Draw from torch's, NumPy's or Python's global generator, which each worker seeds. Or "
+        "seed this one in a worker_init_fn, from get_worker_info().seed.",
+        evidence={"generator": path, "workers": workers},
+    )
+
+
 @rule("fixed-randomness", "data", "fact", needs=(Feeding,), harms=False)
 def fixed_randomness(run: Run, feeding: Feeding) -> Finding | None:
     """What is meant to be random is the same each time.
 
     Evidence:
         A loader that is to shuffle opens three epochs with the same batch. Or a draw from the
-        global generator gives the same values on three steps.
+        global generator gives the same values on three steps. Or the code that fetches a sample
+        uses a generator of its own, which the loader's workers copy and nothing seeds there. That
+        is information if the draw lies in a branch that may never be taken.
 
     Fix:
-        Seed once, before the fit. Let a sampler's seed depend on the epoch.
+        Seed once, before the fit. Let a sampler's seed depend on the epoch. In a data set, draw
+        from the global generators.
 
     False alarms:
         An order that is shuffled once on purpose. A loader that does not shuffle is not judged.
+        Nor is a data set whose code or ``worker_init_fn`` may set a seed.
     """
     if feeding.same_noise:
         return Finding(
@@ -91,7 +131,7 @@ def fixed_randomness(run: Run, feeding: Feeding) -> Finding | None:
             fix="Remove the call that sets the seed within the step.",
         )
     if feeding.same_order is None or run.plan.repeats_on_purpose:
-        return None
+        return _copied_generator(*feeding.copied_generator) if feeding.copied_generator else None
     return Finding(
         message=f"{feeding.same_order} is to shuffle, and three epochs began alike.",
         fix="Call set_epoch on it, and do not set the same seed before each epoch.",
@@ -175,8 +215,76 @@ def mask_misaligned(seen: Alignment) -> Finding | None:
         message=f"In {moved} of {seen.samples} samples, the mask fits the image far better when it "
         "is shifted or flipped.",
         fix="Draw each random crop, flip or rotation once, and apply it to image and mask alike.",
-        evidence=dict(vars(seen)),
+        evidence={"samples": seen.samples, "shifted": seen.shifted, "flipped": seen.flipped},
     )
 
 
-FEEDING_RULES = no_batches, data_changes, mask_misaligned, fixed_randomness, samples_dropped
+@rule("mask-blended", "data", "fact", needs=(Alignment,), harms=False)
+def mask_blended(seen: Alignment) -> Finding | None:
+    """Class masks were resized or turned with smoothing, which puts other classes along borders.
+
+    Evidence:
+        Where two regions meet whose ids are three or more apart, a few pixels often hold ids in
+        between, and not always the same. Masks of three classes or fewer, and soft ones, are not
+        judged.
+
+    Fix:
+        Use nearest-neighbour interpolation for masks.
+
+    False alarms:
+        Classes that are ordered, such as bins of depth or thin layers of tissue. A class for
+        outlines is recognised.
+    """
+    blended: Counter[tuple[int, int]] = Counter()
+    for pair, kinds in seen.borders.items():
+        ramps = [count for ramp, count in kinds.items() if ramp]
+        if ramps and max(ramps) < _NEARLY_ALL * sum(ramps):
+            blended[pair] = sum(ramps)
+    share = blended.total() / max(sum(kinds.total() for kinds in seen.borders.values()), 1)
+    if blended.total() < _FEWEST_RAMPS or share < _BLENDED:
+        return None
+    (((low, high), _),) = blended.most_common(1)
+    return Finding(
+        message=f"At {share:.0%} of the borders between distant class ids, such as {low} and "
+        f"{high}, the masks hold a thin line of the ids in between, as smoothing leaves it.",
+        fix="Resize, rotate and warp the masks with nearest-neighbour interpolation.",
+        evidence={"share": share, "classes": [low, high]},
+    )
+
+
+@rule("resume-repeats", "copies and checkpoints", "fact", needs=(Resumption,), harms=False)
+def resume_repeats(run: Run, graph: Graph, seen: Resumption) -> Finding | None:
+    """A fit that resumes in mid-epoch trains on that epoch's opening batches again.
+
+    Evidence:
+        Its first batch hashes like the one that opened the epoch, and the repeat is over a
+        twentieth of the run. It is information if the run has epochs and no set end. A loader that
+        starts again in another order is missed.
+
+    Fix:
+        Use a loader with ``state_dict`` and ``load_state_dict``, or resume from an epoch's end.
+
+    False alarms:
+        None known.
+    """
+    plan = run.plan
+    repeated = min(seen.repeated, plan.most_steps - seen.step) if plan.most_steps else seen.repeated
+    steps = plan.most_steps or max(seen.step + repeated, repeated * (plan.epochs or 1))
+    # A batch that the step never looks at only counts the steps.
+    is_idle = plan.repeats_on_purpose or (graph.was_seen and not graph.uses_batch)
+    if is_idle or repeated <= NEGLIGIBLE_SHARE * steps:
+        return None
+    return Finding(
+        severity="warning" if plan.most_steps or not plan.steps_per_epoch else "info",
+        message=f"The fit resumed in mid-epoch, at step {seen.step}, and the loader began that "
+        f"epoch again. Up to {repeated} steps repeat its batches, in place of those yet to come.",
+        fix="Use a loader with state_dict and load_state_dict, such as torchdata's "
+        "StatefulDataLoader, or resume from an epoch's end. In transformers, leave "
+        "ignore_data_skip off.",
+        evidence={"resumed_at": seen.step, "repeated_steps": repeated},
+    )
+
+
+FEEDING_RULES = (
+    no_batches, data_changes, mask_misaligned, mask_blended, fixed_randomness, samples_dropped,
+)  # fmt: skip

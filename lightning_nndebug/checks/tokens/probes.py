@@ -1,5 +1,6 @@
 """Reads the token ids and their labels off the opening steps."""
 
+from functools import cached_property
 from math import isclose
 from typing import Any
 
@@ -17,6 +18,7 @@ from lightning_nndebug.checks.tokens.padding import (
 )
 from lightning_nndebug.checks.tokens.replays import AttendingProbe as AttendingProbe
 from lightning_nndebug.checks.tokens.rules import Supervision, Tokens
+from lightning_nndebug.checks.tokens.tokenizers import unknown_id
 from lightning_nndebug.core.criteria import Criterion
 from lightning_nndebug.core.fit import Fit
 from lightning_nndebug.core.forward import ForwardPass
@@ -135,6 +137,17 @@ class TokenProbe(Probe):
         first = torch.zeros(len(ids), dtype=torch.long) if padding is None else padding.first
         opening = ids.gather(1, (first[:, None] + torch.arange(3)).clamp(max=ids.shape[1] - 1))
         tokens.starts.update(a if a == b != c else None for a, b, c in opening.tolist())
+        if self._unknown_id is not None:
+            # A run of that id at either end of a row may be padding.
+            is_known = ids != self._unknown_id
+            real = (is_known.cumsum(1) > 0) & (is_known.flip(1).cumsum(1).flip(1) > 0)
+            real &= True if padding is None else padding.real
+            tokens.real += int(real.sum())
+            tokens.unknown += int((real & ~is_known).sum())
+
+    @cached_property
+    def _unknown_id(self) -> int | None:
+        return unknown_id(self.fit)
 
     def _read_labels(
         self, forward: ForwardPass, criterion: Criterion, labels: Tensor, counted: Tensor

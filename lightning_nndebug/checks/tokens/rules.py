@@ -17,6 +17,8 @@ _NEARLY_ALL = 0.8
 # The std of the batches' counts of tokens over their mean, and the batches to take it from.
 _UNEVEN, _FEWEST_BATCHES = 0.5, 8
 _STEPS_FOR_A_SHARE = 3
+# A small vocabulary of whole words leaves a tenth of a text unknown, and is meant to.
+_MOSTLY_UNKNOWN, _FEWEST_TOKENS = 0.25, 256
 
 
 @dataclass
@@ -26,6 +28,7 @@ class Tokens(Fact):
     Attributes:
         starts: How often each id opened a row twice over. None counts the other rows.
         inverted_mask: The batch's attention mask, if that is 1 on the padding.
+        real: The tokens that are no padding, if a tokenizer names an id for ``unknown`` ones.
     """
 
     missing = "no batch of token ids was seen to be embedded"
@@ -33,6 +36,8 @@ class Tokens(Fact):
 
     starts: Counter[int | None] = field(default_factory=Counter)
     inverted_mask: str | None = None
+    real: int = 0
+    unknown: int = 0
 
 
 @dataclass
@@ -299,6 +304,36 @@ def doubled_start(tokens: Tokens) -> Finding | None:
     )
 
 
+@rule(
+    "unknown-tokens", "tokens", "fact", needs=(Tokens,), min_steps=_STEPS_FOR_A_SHARE,
+    explains=("labels-unrelated",), harms=False,
+)  # fmt: skip
+def unknown_tokens(tokens: Tokens) -> Finding | None:
+    """Much of the text reaches the model as the tokenizer's unknown token.
+
+    Evidence:
+        A quarter of the first batches' real ids are the ``unk_token_id`` of a tokenizer that the
+        model, the data module, the data set, the collate function or the Trainer holds. Without
+        such a tokenizer, nothing is judged.
+
+    Fix:
+        Check that the vocabulary was loaded, and fits the text's language, case and spacing.
+
+    False alarms:
+        A data set that replaces words by that token on purpose.
+    """
+    if tokens.real < _FEWEST_TOKENS or tokens.unknown < _MOSTLY_UNKNOWN * tokens.real:
+        return None
+    share = tokens.unknown / tokens.real
+    return Finding(
+        message=f"{share:.0%} of the first {tokens.real} tokens are the tokenizer's unknown token, "
+        "so the model cannot tell what stood there.",
+        fix="Decode a row. Check that the vocabulary was loaded, and that it fits the text's "
+        "language, case and spacing.",
+        evidence={"share": share},
+    )
+
+
 def _heard_padding(heard: Heard) -> Finding:
     marked = ", although the batch has a mask for it" if heard.is_marked else ""
     return Finding(
@@ -376,5 +411,5 @@ def padding_mask(tokens: Tokens, pooling: Pooling, attending: Attending) -> Find
 
 TOKEN_RULES = (
     label_shift, padding_mask, padding_in_loss, end_token, rows_without_labels, frozen_tokens,
-    packed_attention, doubled_start, token_averaging,
+    packed_attention, doubled_start, token_averaging, unknown_tokens,
 )  # fmt: skip

@@ -3,24 +3,20 @@
 from collections.abc import Callable
 from itertools import groupby
 from operator import itemgetter
-from typing import Any
 
 import torch
 
 from lightning_nndebug.checks.loss.probes import supervised
 from lightning_nndebug.checks.tokens.probes import by_row, embedded_ids, shift_of
+from lightning_nndebug.checks.tokens.tokenizers import tokenizers_of
 from lightning_nndebug.core.fit import Fit
 from lightning_nndebug.core.forward import ForwardPass
 from lightning_nndebug.tools.examine.result import Span
 
 
 def _decoder(fit: Fit) -> Callable[[list[int]], str]:
-    """That of a tokenizer which the model, its data module, the loader or its data set holds."""
-    loader, trainer = fit.loader(), getattr(fit, "trainer", None)
-    parts = (getattr(loader, name, None) for name in ("collate_fn", "dataset"))
-    holders: list[Any] = [fit.model, getattr(trainer, "datamodule", None), *parts]
-    for value in (v for holder in holders for v in getattr(holder, "__dict__", {}).values()):
-        if "tokenizer" in type(value).__name__.lower() and hasattr(value, "decode"):
+    for value in tokenizers_of(fit):
+        if hasattr(value, "decode"):
             return lambda ids, tokenizer=value: str(tokenizer.decode(ids))  # type: ignore[misc]
     return lambda ids: " ".join(map(str, ids))
 

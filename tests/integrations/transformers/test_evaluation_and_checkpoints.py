@@ -166,3 +166,19 @@ def test_a_checkpoint_with_only_the_model_may_start_a_new_schedule():
     trainer = run(Classifier(), points(), callbacks, checkpoint="out/checkpoint-5")
 
     assert alarms(trainer) == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("step", "skips", "expected"), [(5, False, ["resume-repeats"]), (5, True, []), (10, False, [])]
+)
+def test_a_resumed_fit_that_does_not_skip_what_it_has_seen(step, skips, expected):
+    run = partial(train, max_steps=14, train_sampling_strategy="sequential", **SAVING)
+    run(Classifier(), points(80), [nnd.transformers_callback()])
+
+    callbacks, checkpoint = [nnd.transformers_callback()], f"out/checkpoint-{step}"
+    trainer = run(
+        Classifier(), points(80), callbacks, checkpoint=checkpoint, ignore_data_skip=not skips
+    )
+
+    assert [finding.rule for finding in alarms(trainer)] == expected

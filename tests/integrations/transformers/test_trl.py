@@ -11,6 +11,7 @@ from tests.integrations.transformers.support import (
     Snapshots,
     arguments,
     language_model,
+    make_trainer,
     outcome,
     sentences,
     spoil,
@@ -84,6 +85,28 @@ def test_a_healthy_fit_is_bit_identical_and_silent(kind, lora):
 
     assert_identical(outcome(trainer), expected)
     assert (summary(trainer).steps, alarms(trainer)) == (12, [])
+
+
+def test_dpo_with_dropout_left_on():
+    options = {"disable_dropout": False, "gradient_checkpointing": False, "max_steps": 2}
+
+    trainer = train("DPO", language_model(), sentences(), [nnd.transformers_callback()], **options)
+
+    assert rules(trainer) == ["reference-disagrees"]
+
+
+def test_the_trainers_tokenizer_tells_which_id_is_unknown():
+    known, rows = tokenizer(), sentences()
+    known.unk_token = "w0"
+    for row in rows:
+        row["input_ids"][1:-1:2] *= row["input_ids"][1:-1:2] == END
+
+    trainer = make_trainer(
+        language_model(), rows, [nnd.transformers_callback()], given={"processing_class": known}
+    )
+    trainer.train()
+
+    assert "unknown-tokens" in rules(trainer)
 
 
 @pytest.mark.parametrize(("wrong", "rule"), [(shifted, "label-shift"), (without_end, "end-token")])
