@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import torch
+
 from lightning_nndebug.checks.objective.rules import LogRatio
 from lightning_nndebug.recording.edits import without_dropout
 from lightning_nndebug.recording.effects import drops_out
@@ -16,9 +18,17 @@ _PICKING = {"gather", "take_along_dim", "nll_loss", "cross_entropy"}
 _FURTHEST = {*_LOGARITHMS, *WEIGHING, "multinomial"}
 
 
+def _is_fused_head(node: Node) -> bool:
+    """A custom autograd function that takes the labels, as TRL's does."""
+    takes_labels = (given.is_data and given.dtype == torch.long for given in node.inputs)
+    return node.call is None and any(takes_labels)
+
+
 def _is_log_probability(side: Node) -> bool:
     """Of given labels. Distillation takes all classes, or the teacher's best few."""
     near = list(ancestors([side], lambda node: node.is_weighted and node.name not in _FURTHEST))
+    if any(map(_is_fused_head, near)):
+        return True
     names = {each.name for node in near for each in node.inputs} | {side.name}
     is_indexed = any(node.name == "getitem" and node.inputs[1:] for node in near)
     return bool(names & _LOGARITHMS and (is_indexed or names & _PICKING)) and "topk" not in names

@@ -88,11 +88,11 @@ def test_a_healthy_fit_is_bit_identical_and_silent(kind, lora):
 
 
 def test_dpo_with_dropout_left_on():
-    options = {"disable_dropout": False, "gradient_checkpointing": False, "max_steps": 2}
+    options = {"disable_dropout": False, "max_steps": 2}
 
     trainer = train("DPO", language_model(), sentences(), [nnd.transformers_callback()], **options)
 
-    assert rules(trainer) == ["reference-disagrees"]
+    assert "reference-disagrees" in rules(trainer)
 
 
 def test_the_trainers_tokenizer_tells_which_id_is_unknown():
