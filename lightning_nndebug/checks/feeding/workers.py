@@ -42,10 +42,16 @@ def _is_set(value: object) -> bool:
     return bool(value) if type(value) in (bool, int, float, str, list) else value is not None
 
 
+def _is_filler(step: dis.Instruction) -> bool:
+    """What may stand between a value and the jump on it. Python 3.10 spells ``is not None`` out."""
+    is_test = (step.opname, step.argval) in (("LOAD_CONST", None), ("IS_OP", 1))
+    return is_test or step.opname in ("TO_BOOL", "EXTENDED_ARG")
+
+
 def _always_reads(function: FunctionType, name: str, own: Mapping[str, Any]) -> bool | None:
     """Whether only tests of attributes that are set lie in the way. None if it never reads it."""
     code = function.__code__
-    steps = [s for s in dis.get_instructions(code) if s.opname not in ("TO_BOOL", "EXTENDED_ARG")]
+    steps = [s for s in dis.get_instructions(code) if not _is_filler(s)]
 
     def reads(at: int) -> bool:
         source = steps[at - 1].argval
