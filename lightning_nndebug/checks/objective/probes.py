@@ -7,7 +7,7 @@ import torch
 
 from lightning_nndebug.backends.private import unobserved
 from lightning_nndebug.checks.objective.ratios import noisy_ratio
-from lightning_nndebug.checks.objective.rules import Objective
+from lightning_nndebug.checks.objective.rules import FirstLoss
 from lightning_nndebug.core.events import Update
 from lightning_nndebug.core.probe import Interest, ReplayingProbe
 from lightning_nndebug.errors import Unavailable
@@ -15,27 +15,27 @@ from lightning_nndebug.recording.flow import flow_of
 from lightning_nndebug.recording.tape import Recording
 
 
-class ObjectiveProbe(ReplayingProbe):
-    makes = (Objective,)
+class FirstLossProbe(ReplayingProbe):
+    makes = (FirstLoss,)
     has_cadence = False
 
     def interest(self) -> Interest | None:
         if self.run.age:
             return None
         if reason := self.fit.cannot_replay():
-            self.facts.unmeasured[Objective] = reason
+            self.facts.unmeasured[FirstLoss] = reason
         return None if reason else Interest(recording=True)
 
     def use(self, recording: Recording, update: Update) -> None:
         if recording.failure is not None:
-            self.facts.unmeasured[Objective] = recording.failure
+            self.facts.unmeasured[FirstLoss] = recording.failure
             return
-        self.facts.put(Objective(division=self._division(recording)))
+        self.facts.put(FirstLoss(division=self._division(recording)))
         try:
             with unobserved():
-                self.facts[Objective].ratio = noisy_ratio(recording)
+                self.facts[FirstLoss].ratio = noisy_ratio(recording)
         except (Unavailable, torch.OutOfMemoryError):
-            self.facts.incomplete[Objective] = "the log-ratio could not be replayed"
+            self.facts.incomplete[FirstLoss] = "the log-ratio could not be replayed"
 
     def _division(self, recording: Recording) -> tuple[str, int] | None:
         batches, step = self.fit.loss_factor, getattr(type(self.fit.model), "training_step", None)

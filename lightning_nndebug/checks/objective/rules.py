@@ -21,7 +21,7 @@ class LogRatio(NamedTuple):
 
 
 @dataclass
-class Objective(Fact):
+class FirstLoss(Fact):
     """The first step's loss.
 
     Attributes:
@@ -36,8 +36,8 @@ class Objective(Fact):
     division: tuple[str, int] | None = None
 
 
-@rule("reference-disagrees", "loss", "experiment", needs=(Objective,), harms=False)
-def reference_disagrees(objective: Objective) -> Finding | None:
+@rule("reference-disagrees", "loss", "experiment", needs=(FirstLoss,), harms=False)
+def reference_disagrees(loss: FirstLoss) -> Finding | None:
     """A policy and its reference disagree before any update, because dropout is on.
 
     Evidence:
@@ -52,7 +52,7 @@ def reference_disagrees(objective: Objective) -> Finding | None:
         A recipe that keeps dropout to regularise. Consistency training and distillation, which
         compare whole outputs, are recognised.
     """
-    ratio = objective.ratio
+    ratio = loss.ratio
     if ratio is None or not (ratio.noisy > _NOTICEABLE and ratio.calm < _GONE * ratio.noisy):
         return None
     return Finding(
@@ -63,8 +63,8 @@ def reference_disagrees(objective: Objective) -> Finding | None:
     )
 
 
-@rule("divided-twice", "loss", "fact", needs=(Objective,), harms=False)
-def divided_twice(run: Run, objective: Objective) -> Finding | None:
+@rule("divided-twice", "loss", "fact", needs=(FirstLoss,), harms=False)
+def divided_twice(run: Run, loss: FirstLoss) -> Finding | None:
     """The step divides its loss by the number of accumulated batches, and so does Lightning.
 
     Evidence:
@@ -78,9 +78,9 @@ def divided_twice(run: Run, objective: Objective) -> Finding | None:
     False alarms:
         A learning rate that was tuned with this division in place.
     """
-    if objective.division is None or not run.tracks:
+    if loss.division is None or not run.tracks:
         return None
-    (line, batches), is_adaptive = objective.division, run.tracks[0].adaptive
+    (line, batches), is_adaptive = loss.division, run.tracks[0].adaptive
     if is_adaptive and not run.plan.clip_norm:
         return None
     effect = "the limit for clipping were that much higher"
