@@ -68,4 +68,11 @@ FAIR: dict[str, tuple[str, ...]] = {
     "memory_table_likelihood_lacks_its_log": ("wrong-distribution",),
     "smoothed_progress_value_given_as_epoch_accuracy": ("wrong-score",),
     "word_model_hands_raw_scores_to_nll": ("double-softmax",),
+    # Round 7
+    "flat_rewards_meet_a_column_of_values": ("loss-broadcast",),
+    "validation_falls_back_to_the_training_table": ("target-leak",),
+    "trained_on_rgb_tested_on_bgr": ("test-split",),
+    "probabilities_fed_to_cross_entropy": ("double-softmax",),
+    "epoch_accuracy_computed_and_never_reset": ("stale-metric",),
+    "training_step_logs_the_loss_and_returns_nothing": ("no-gradient",),
 }
