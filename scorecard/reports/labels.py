@@ -75,4 +75,6 @@ FAIR: dict[str, tuple[str, ...]] = {
     "probabilities_fed_to_cross_entropy": ("double-softmax",),
     "epoch_accuracy_computed_and_never_reset": ("stale-metric",),
     "training_step_logs_the_loss_and_returns_nothing": ("no-gradient",),
+    "validation_loss_summed_over_batches": ("wrong-score",),
+    "psnr_taken_from_the_l1_criterion": ("score-formula",),
 }

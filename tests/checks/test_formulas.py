@@ -109,6 +109,10 @@ def smoothed(out, y):
         (lambda out, y: {"acc": hits(out, y).mean(), "entropy": hits(out, y).mean()}, "exactly"),
         (lambda out, y: {"aux_mse": out.std(), "aux_mae": out.std()}, "different measures"),
         (lambda out, y: {"aux_mse": out.std(), "aux_loss": out.std()}, None),
+        (
+            lambda out, y: {"loss": sum(map(F.cross_entropy, out.split(16), y.split(16)))},
+            "the sum of its 13 batches' means",
+        ),
         (lambda out, y: {"aux_mse": 0.0, "aux_mae": 0.0}, None),
     ],
 )
@@ -149,6 +153,26 @@ def regression():
 def test_errors_of_a_regression(in_step, at_end, said):
     torch.manual_seed(0)
     model = Logging(in_step, at_end, nn.Sequential(nn.Linear(8, 1)), F.mse_loss)
+
+    assert [said in f.message for f in validated(model, regression())] == [True] * bool(said)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "said"),
+    [
+        ("psnr", lambda error: 10 * (4 / error.square().mean()).log10(), None),
+        ("psnr", lambda error: (20 * (255 / error.square().mean(1).sqrt()).log10()).mean(), None),
+        ("psnr", lambda error: -10 * error.abs().mean().log10(), "falls by 3.0 dB"),
+        ("psnr", lambda error: -20 * error.square().mean().log10(), "falls by 12.0 dB"),
+        ("mae", lambda error: 37 * error.abs().mean(), None),
+        ("mae", lambda error: (37 * error).square().mean(), "grows 4 times"),
+        ("mse", lambda error: (37 * error).abs().mean(), "grows 2 times"),
+    ],
+)
+def test_the_power_of_an_error_in_any_unit(name, value, said):
+    torch.manual_seed(0)
+    net = nn.Sequential(nn.Linear(8, 1))
+    model = Logging(lambda out, x, y: [(name, value(out - y))], None, net, F.mse_loss)
 
     assert [said in f.message for f in validated(model, regression())] == [True] * bool(said)
 

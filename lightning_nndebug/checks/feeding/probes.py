@@ -1,8 +1,9 @@
 """Compares the openings of the first epochs, and looks at the data set behind them."""
 
-from collections.abc import Iterator, Mapping, Sized
+from collections.abc import Callable, Iterator, Mapping, Sized
 from itertools import islice, pairwise
 from typing import Any
+from weakref import ref
 
 import numpy as np
 from torch import Tensor, nn
@@ -55,7 +56,10 @@ def _has_drifted(before: np.ndarray, after: np.ndarray) -> bool:
         changed = np.abs(after - before) > 0
         if changed.sum() < _FEWEST_VALUES:
             return False
-        return abs(np.corrcoef(before[changed], after[changed])[0, 1]) > _RESEMBLES
+        likeness = np.corrcoef(before[changed], after[changed])[0, 1]
+    # Among few possible values, those that differ go against each other by themselves.
+    is_varied = len(np.unique(before[changed])) >= _FEWEST_VALUES
+    return (abs(likeness) if is_varied else likeness) > _RESEMBLES
 
 
 def _shuffler(loader: DataLoader[Any]) -> str | None:
@@ -78,6 +82,7 @@ class FeedingProbe(Probe):
         self._openings: list[str | None] = []
         self._marks_vary = False
         self._stored: list[dict[str, np.ndarray]] = []
+        self._owner: Callable[[], object] = lambda: None
         self._draws: list[tuple[str, str | None]] = []
         self._generator_state: bytes | None = None
 
@@ -94,6 +99,9 @@ class FeedingProbe(Probe):
         is_long = self.run.age >= _FEWEST_BATCHES * self.run.epochs
         if is_long and self._marks_vary and self._openings == self._openings[:1] * _EPOCHS:
             self._seen.same_order = _shuffler(loader)
+        owner = loader.dataset if isinstance(loader.dataset, Dataset) else loader
+        if self._owner() is not owner:  # Data that is made anew has not been changed.
+            self._owner, self._stored = ref(owner), []
         if not isinstance(loader.dataset, IterableDataset):
             self._stored.append(dict(islice(_arrays(loader.dataset, "dataset"), _MOST_ARRAYS)))
         if len(self._stored) == _EPOCHS:

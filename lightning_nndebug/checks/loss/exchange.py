@@ -1,6 +1,7 @@
 """The loss of guessing under any loss: a replay in which the model's outputs change places."""
 
 import random
+from contextlib import suppress
 from math import inf, isclose, isfinite
 from typing import Any
 
@@ -8,10 +9,13 @@ import torch
 from torch import Tensor
 
 from lightning_nndebug.backends.batch import row_count
+from lightning_nndebug.backends.private import unobserved
 from lightning_nndebug.backends.values import is_dense
 from lightning_nndebug.checks.loss.learning import RISE, Learning, patience
 from lightning_nndebug.checks.loss.rules import Baseline, Exchange, Exchanges, Objective
 from lightning_nndebug.checks.loss.sequential import BLOCKS
+from lightning_nndebug.checks.steps.step import Step
+from lightning_nndebug.checks.steps.terms import weighs_by_advantage
 from lightning_nndebug.core.cadence import DEFAULT_SPACING, FIRST_EXCHANGE, exchanges
 from lightning_nndebug.core.events import Update
 from lightning_nndebug.core.fit import Fit
@@ -110,6 +114,10 @@ class ExchangeProbe(ReplayingProbe):
         layers = LastLayers(recording)
         exchanges.has_moving_targets |= layers.has_others and objective.criterion is None
         if self.run.age == 0:
+            if objective.criterion is None and recording.failure is None:
+                with suppress(Unavailable), unobserved():
+                    step = Step(self.fit, recording, trains=True)
+                    exchanges.has_moving_targets |= weighs_by_advantage(step)
             return
         try:
             exchanges.latest.append(_exchanged(recording, layers, self.run.age))

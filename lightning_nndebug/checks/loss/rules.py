@@ -82,7 +82,8 @@ class Exchanges(Fact):
     """Made only while it is in doubt whether the run is learning.
 
     Attributes:
-        has_moving_targets: Whether a loss that is written by hand takes in a teacher's outputs.
+        has_moving_targets: Whether a loss that is written by hand takes in a teacher's outputs,
+            or is a policy's gradient.
     """
 
     missing = "the fit was too short to tell whether it learns"

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from math import isclose, isfinite
+from math import inf, isclose, isfinite, log2, log10
 
 import torch
 from torch import Tensor
@@ -31,8 +31,11 @@ _SMOOTHING = 0.05
 _FEWEST_ROWS = 4
 _ROUNDING, _IN_DOUBLE = 1e-3, 1e-12
 _PERCENT = 100
+_POWERS = {"MSE": 2, "RMSE": 1, "MAE": 1, "PSNR": 2}
+_SHARES_OFF, _DECIBELS = (0.1, 0.2), 10 * log10(2)
+_BENT = 0.02  # By rounding to pixels, or by a unit that is not linear.
 # By whether the targets are numbers.
-_TRIED = {True: (*ERRORS, "R²"), False: (*OF_COUNTS, "NDCG")}
+_TRIED = {True: (*ERRORS, "R²", "PSNR"), False: (*OF_COUNTS, "NDCG")}
 _FEW_LEFT_OUT, _FILLINGS = 0.25, 3
 
 
@@ -68,10 +71,30 @@ def _count_behind(step: Step, value: Node) -> tuple[Node, float] | None:
     return (scored[0][0], share / read) if is_exact else None
 
 
+def _wrong_power(step: Step, task: Task, kind: str, value: Node) -> str | None:
+    """Doubling every error shows a missing root or square, in whatever unit it is logged."""
+    if kind not in _POWERS or task.left_out:
+        return None
+    small, large = (
+        values_of(step.recording, [value], {task.cut: task.near(share)})[0].item()
+        for share in _SHARES_OFF
+    )
+    if kind == "PSNR":
+        power, seen = (small - large) / _DECIBELS, f"falls by {small - large:.1f} dB, not by 6,"
+    elif 0 < small < inf and large > 0:
+        power, seen = log2(large / small), f"grows {large / small:.2g} times"
+    else:
+        return None
+    is_off = any(isclose(power, _POWERS[kind] * slip, rel_tol=_BENT) for slip in (0.5, 2))
+    return f"{seen} when every error is doubled, as no {kind} does" if is_off else None
+
+
 def _trial(step: Step, task: Task, kind: str, value: Node, factor: float) -> str | None:
     """What is wrong with this value, times the factor, as a score of that kind."""
     if bypasses(value, task.cut):
         return None
+    if (fault := _wrong_power(step, task, kind, value)) or kind == "PSNR":
+        return fault
     rows = next(iter(step.recording.inputs())).shape[:1].numel()
     rows = rows if rows and task.target.numel() % rows == 0 and task.counted.all() else 1
 
@@ -107,7 +130,7 @@ def _trial(step: Step, task: Task, kind: str, value: Node, factor: float) -> str
 def _kind_of(name: str, trains: bool) -> str | None:
     """The score that the name plainly stands for. A training step's loss is the real one."""
     name = without_training(name) if trains else name
-    kind = "NDCG" if "ndcg" in words(name) else score_named(name)
+    kind = next((k for k in ("NDCG", "PSNR") if k.lower() in words(name)), score_named(name))
     return kind if is_bare(name) and not (trains and kind in ("loss", "perplexity")) else None
 
 

@@ -16,7 +16,7 @@ from lightning_nndebug.checks.scores.conventions import (
 
 BATCH_MEAN, LAST_BATCH, OTHER_CUT, EARLIER = "batch mean", "last batch", "other cut", "earlier"
 SWAP, FLATTENED, DIVISOR, OWN_RANK, HARD = "swap", "flattened", "divisor", "own rank", "hard"
-SOME_BATCHES, SMOOTHED = "some batches", "smoothed"
+SOME_BATCHES, SMOOTHED, UNDIVIDED = "some batches", "smoothed", "undivided"
 _MOST_BATCHES = 4096
 _STRIDES, _DECAYS = (5, 10, 20, 50, 100), np.array([0.5, 0.7, 0.8, 0.9, 0.95, 0.98, 0.99])
 _MISTAKEN_FOR = {"RMSE": "MSE", "MSE": "RMSE", "MAE": "MSE", "IoU": "Dice", "Dice": "IoU"}
@@ -167,6 +167,8 @@ class Recount:
             DIVISOR: [plain[:1] / count for count in counts if count > 1]
             + [by_rows[:1] / count for count in (sums.batches * sums.widest, *self.divisors)],
         }
+        if sums.batches > 1:
+            slips[UNDIVIDED] = [plain[:1]]
         if sums.is_multilabel and kind in OF_COUNTS:
             flat = scores(kind, two_classes(sums.whole[name].sum(0, keepdims=True)))
             slips[FLATTENED] = [np.roll(flat, -1)[:1], flat[:AVERAGES]]

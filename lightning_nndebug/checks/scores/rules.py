@@ -50,6 +50,10 @@ _SLIPS = {
         "a moving average of its {batches} batches, in which the last count most",
         "Add up the hits and the rows, and divide at the end.",
     ),
+    slip.UNDIVIDED: (
+        "the sum of its {batches} batches' means, which grows with their number",
+        "Weigh each batch by its rows, and divide by all rows.",
+    ),
     slip.DIVISOR: (
         "the total over its {batches} batches, divided by another count",
         "Weigh each batch by its rows, and divide by the rows of this very loader.",
@@ -108,12 +112,12 @@ def _possible_slips(
     # Other predictions get some count of the rows right, and few counts are likely.
     is_a_count = kind in OF_COUNTS and isclose(hits, round(hits), rel_tol=_EQUAL)
     if is_a_count and not (recount.is_only and is_bare(name)):
-        left_out |= {slip.LAST_BATCH, slip.EARLIER, slip.DIVISOR}
+        left_out |= {slip.LAST_BATCH, slip.EARLIER, slip.DIVISOR, slip.UNDIVIDED}
     # These are many, so they must not be taken for any count of all rows.
     if is_a_count or not recount.is_only:
         left_out |= {slip.SOME_BATCHES, slip.SMOOTHED}
     if kind == "loss" and name in recount.averaged:  # The loop divides, so a factor is a weight.
-        left_out.add(slip.DIVISOR)
+        left_out |= {slip.DIVISOR, slip.UNDIVIDED}
     return reading._replace(slips={k: v for k, v in reading.slips.items() if k not in left_out})
 
 

@@ -53,10 +53,18 @@ class Task(NamedTuple):
             ends = {"sigmoid": (0, 1), "softmax": (0, 1), "log_softmax": (-_SURE, 0)}
             low, high = ends.get(self.cut.name, (-_SURE, _SURE))
             values = low + (high - low) * is_set.float()
+        return self._placed(values, seed)
+
+    def near(self, share: float) -> Tensor:
+        """Numbers that lie this share of the way to the targets' mean, so that no clamp acts."""
+        target = self.target.float()
+        return self._placed(target.lerp(target.mean(), share))
+
+    def _placed(self, values: Tensor, seed: int | None = None) -> Tensor:
         made = values.new_zeros(self.cut.size)
         if seed is not None:
             made += torch.rand(len(made), generator=torch.Generator().manual_seed(seed)).to(made)
-        made[places.flatten()] = values.flatten()
+        made[self.places.flatten()] = values.flatten()
         return made.view(self.cut.shape or ()).to(self.cut.dtype)
 
     def least_share(self, by_row: bool) -> float:

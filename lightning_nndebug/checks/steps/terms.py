@@ -164,6 +164,16 @@ def _is_log_probability(node: Node) -> bool:
     return node.is_attached and source.name in ("gather", "log", "log_softmax")
 
 
+def weighs_by_advantage(step: Step) -> bool:
+    """Whether log-probabilities get weights of both signs, as in a policy's gradient."""
+    for node in step.flow.named("mul"):
+        weights = [side for side in node.inputs if side.batch and not side.is_attached]
+        if len(weights) == 1 and weights[0].size > 1 and any(map(_is_log_probability, node.inputs)):
+            (values,) = step.values(*weights)
+            return bool((values < 0).any() and (values > 0).any())
+    return False
+
+
 def target_gradient(step: Step) -> Iterator[Finding]:
     for node in step.differences:
         value, target = sorted(node.inputs, key=_is_bootstrapped)
