@@ -61,6 +61,7 @@ _foreach_norm = torch._foreach_norm
 _graph_task = torch._C._current_graph_task_id
 _is_in_functorch = torch._C._are_functorch_transforms_active
 _is_tracing = torch._C._is_tracing
+count_modes = torch._C._len_torch_function_stack
 _count_dispatch_modes = torch._C._len_torch_dispatch_stack
 _next_node = _optional("torch._C:_autograd._get_sequence_nr")
 _current_node = _optional("torch._C:_current_autograd_node")

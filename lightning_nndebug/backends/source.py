@@ -1,11 +1,9 @@
 """Where in the user's code an operation was called."""
 
 import dis
-import inspect
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import lru_cache
 from itertools import pairwise
@@ -40,25 +38,32 @@ class Caller(NamedTuple):
     site: Site | None
 
 
-def _frames() -> Iterator[tuple[FrameType, str, bool]]:
+@lru_cache(maxsize=4096)
+def _package(module: str) -> tuple[str, bool]:
+    package = module.partition(".")[0]
+    # The demos that a framework ships stand for a user's code.
+    return package, package not in _FRAMEWORKS or ".demo" in module
+
+
+def _frames() -> Iterator[tuple[FrameType, tuple[str, bool]]]:
     """From the inside out: each frame, its package, and whether it is the user's."""
-    frame = inspect.currentframe()
+    frame: FrameType | None = sys._getframe(2)
     while frame is not None:
-        module = frame.f_globals.get("__name__", "")
-        package = module.partition(".")[0]
-        # The demos that a framework ships stand for a user's code.
-        yield frame, package, package not in _FRAMEWORKS or ".demo" in module
+        yield frame, _package(frame.f_globals.get("__name__", ""))
         frame = frame.f_back
 
 
+@lru_cache(maxsize=4096)
+def _spelt(file: str, line: int) -> str:
+    return f"{os.path.basename(file)}:{line}"
+
+
 def _line(frame: FrameType) -> str:
-    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+    return _spelt(frame.f_code.co_filename, frame.f_lineno)
 
 
 @lru_cache(maxsize=4096)
 def _branches_on_mode(code: CodeType) -> bool:
-    if "training" not in code.co_names:
-        return False
     skipped = "TO_BOOL", "COPY", "EXTENDED_ARG"
     pairs = pairwise(step for step in dis.get_instructions(code) if step.opname not in skipped)
     return any(load.argval == "training" and "_IF_" in jump.opname for load, jump in pairs)
@@ -66,12 +71,13 @@ def _branches_on_mode(code: CodeType) -> bool:
 
 def caller() -> Caller:
     line, depends_on_mode, only_logs, site = None, False, False, None
-    for frame, package, is_users in _frames():
+    for frame, (package, is_users) in _frames():
         if is_users:
             only_logs |= line is None and package == "torchmetrics"
             if line is None:
                 line, site = _line(frame), Site(frame.f_code, frame.f_lasti)
-            depends_on_mode |= _branches_on_mode(frame.f_code)
+            if "training" in frame.f_code.co_names:  # First, since hashing code is slow.
+                depends_on_mode |= _branches_on_mode(frame.f_code)
         elif line is None:
             only_logs |= package in _LIGHTNING
         elif package in _LIGHTNING or frame.f_code.co_name == "_call_impl":
@@ -81,7 +87,7 @@ def caller() -> Caller:
 
 def clipping_limit() -> float | None:
     """That of torch's clipping of gradients, if the running call is a part of it."""
-    for frame, _, is_users in _frames():
+    for frame, (_, is_users) in _frames():
         if is_users:
             break
         if frame.f_code.co_name in ("clip_grad_norm_", "clip_grad_value_"):
@@ -93,14 +99,14 @@ def clipping_limit() -> float | None:
 
 def calling_line() -> str:
     """The line of the running call, or of the recorded one that is being replayed."""
-    return _replayed.get() or next((_line(f) for f, _, is_users in _frames() if is_users), _UNKNOWN)
+    users = (frame for frame, (_, is_users) in _frames() if is_users)
+    return _replayed.get() or next(map(_line, users), _UNKNOWN)
 
 
-@contextmanager
-def replayed_line(line: str) -> Iterator[None]:
+def at_replayed_line(line: str, work: Callable[..., None], *args: Any) -> None:
     token = _replayed.set(line)
     try:
-        yield
+        work(*args)
     finally:
         _replayed.reset(token)
 

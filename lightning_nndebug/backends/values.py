@@ -23,6 +23,11 @@ def is_dense(tensor: Tensor) -> bool:
     return tensor.layout is torch.strided and not tensor.is_nested
 
 
+def is_bare(tensor: Tensor) -> bool:
+    """Whether it is dense and of no subclass, as nearly all are."""
+    return type(tensor) in _PLAIN and tensor.layout is torch.strided and not tensor.is_nested
+
+
 def is_sparse(tensor: Tensor) -> bool:
     """In any of the layouts, where torch's attribute means COO only."""
     return tensor.layout not in (torch.strided, torch.jagged) and not tensor.is_mkldnn
@@ -113,7 +118,7 @@ def values_of(tensor: Tensor) -> Tensor | None:
     Of a sparse tensor the stored ones, of a nested one all samples', of a DTensor this rank's.
     None if there are none: on the meta device, in quantized codes, or as one rank's summand.
     """
-    if type(tensor) in _PLAIN and is_dense(tensor):
+    if is_bare(tensor):
         return None if tensor.is_meta or tensor.is_quantized else tensor.detach()
     if tensor.is_meta or is_packed(tensor):
         return None
@@ -138,7 +143,7 @@ def _wrapped_values(wrapper: Tensor) -> Tensor | None:
 
 def dense_values(tensor: Tensor) -> Tensor | None:
     """Like ``values_of``, for statistics in which zeros count. A sparse tensor's first rows."""
-    if not is_sparse(tensor) or tensor.is_meta:
+    if tensor.layout is torch.strided or not is_sparse(tensor) or tensor.is_meta:
         return values_of(tensor)
     listed = _bare(tensor).to_sparse_coo()
     if listed.numel() > PIECE:
@@ -176,6 +181,8 @@ def stored(tensor: Tensor) -> list[Tensor]:
     """The tensors whose bits make up this one: values, codes, scales, indices and offsets."""
     if tensor.is_meta:
         return []
+    if is_bare(tensor) and not tensor.is_quantized:
+        return [tensor.detach()]
     if tensor.is_nested:
         return [_bare(sample) for sample in tensor.detach().unbind()]
     if is_wrapper(tensor):

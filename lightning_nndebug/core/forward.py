@@ -18,7 +18,7 @@ from lightning_nndebug.core.model import ModuleStack, Names, is_layer
 from lightning_nndebug.core.probe import Interest, Probe
 from lightning_nndebug.recording.compiled import stepping_aside, unannounced_hooks
 from lightning_nndebug.recording.custom_functions import CustomFunctions
-from lightning_nndebug.recording.effects import name_of
+from lightning_nndebug.recording.effects import READS_SHAPE, READS_TYPE, name_of
 from lightning_nndebug.recording.recorder import Recorder
 from lightning_nndebug.recording.tape import Recording
 
@@ -46,13 +46,15 @@ class _Functions(TorchFunctionMode):
         kwargs = kwargs or {}
         if torch.compiler.is_compiling():
             return func(*args, **kwargs)
-        forward, call = self.forward, as_caller()
+        forward, name = self.forward, name_of(func)
+        if name in READS_TYPE or (name in READS_SHAPE and forward.recorder is None):
+            return func(*args, **kwargs)
         if forward.recorder is not None and forward.is_live():
-            result = forward.recorder.run(func, args, kwargs, call)
+            result = forward.recorder.run(func, args, kwargs, as_caller())
         else:
-            result = call(func, args, kwargs)
+            result = as_caller()(func, args, kwargs)
         if getattr(func, "__name__", "") != "__get__" or isinstance(result, Tensor):
-            forward.show_function(name_of(func), args, kwargs, result)
+            forward.show_function(name, args, kwargs, result)
         return result
 
 
@@ -94,15 +96,20 @@ class ForwardPass:
         self.ran_compiled = self.depends_on_mode = False
         self._traces = any(interest.lineage for _, interest in interests)
         self.lineage = Lineage(batch if self._traces else None)
-        self._listeners = [(p, i) for p, i in interests if i.functions or i.every_function]
+        self._wanting: dict[str, list[Probe]] = {}
+        self._watching = [(p, i.modules) for p, i in interests if i.modules is None or i.modules]
         self.recorder: Recorder | None = None
         self.custom_functions: CustomFunctions | None = None
         self._batch = tensors(batch) if self.recorders else []
         if self.recorders:
             self._begin_recording()
-        needs_mode = self._listeners or self._traces or self.recorder
-        self._mode = _Functions(self) if needs_mode else None
+        calling = [i for _, i in interests if i.functions or i.every_function or i.lineage]
+        self._mode = _Functions(self) if calling or self.recorder else None
         self._mode_position: int | None = None
+        starts = {None if self.recorder else interest.after for interest in calling}
+        is_late = len(starts) == 1 and all(i.modules is not None for _, i in interests)
+        start = starts.pop() if is_late else None
+        self._awaited = names.modules.get(start) if start else None
 
     def _begin_recording(self) -> None:
         self.recorder = Recorder(self.names.root, self._batch, self._drop_recording)
@@ -142,7 +149,9 @@ class ForwardPass:
             stack.callback(self._hooks.close)
             self._add_hooks()
             if self._mode is not None:
-                private.insert_mode(self._mode)
+                self._mode_position = private.count_modes()
+                if self._awaited is None:
+                    self._put_mode_back()
                 stack.callback(private.remove_mode, self._mode)
             self._exit = stack.pop_all()
         return self
@@ -152,7 +161,7 @@ class ForwardPass:
         hooks = self._hooks
         hooks.enter_context(unannounced_hooks())
         wanted = [interest.modules for _, interest in self._interests]
-        if self._mode is not None or None in wanted:
+        if (self._mode is not None and self._awaited is None) or None in wanted:
             hooks.enter_context(register_module_forward_pre_hook(self.enter_module))
             hooks.enter_context(register_module_forward_hook(self.leave_module, always_call=True))
         else:
@@ -165,7 +174,9 @@ class ForwardPass:
     def _leave_for_compiled(self) -> None:
         self.ran_compiled |= not self.paused
         self._hooks.close()
-        if self._fused is None:
+        if self._awaited is not None:  # It may return unseen.
+            self._awaited = None
+        elif self._fused is None:
             self._take_mode_out()
 
     def _return_from_compiled(self) -> None:
@@ -237,6 +248,9 @@ class ForwardPass:
             self._drop(probe, error)
 
     def _after_chosen_module(self, module: nn.Module, args: Any, output: Any) -> None:
+        if module is self._awaited and self.is_live():
+            self._awaited = None
+            self._put_mode_back()
         if id(module) not in self._chosen:
             self._seen.add(id(module))
         elif self.is_live():
@@ -245,8 +259,8 @@ class ForwardPass:
     def _after_module(self, module: nn.Module, args: Any, output: Any) -> None:
         name = self.names.of_module.get(id(module))
         self._seen.add(id(module))
-        for probe, interest in self._interests:
-            if interest.modules is None or name in interest.modules:
+        for probe, modules in self._watching:
+            if modules is None or name in modules:
                 try:
                     with private.unobserved():
                         probe.on_module(self, "" if name is None else name, module, output)
@@ -257,7 +271,9 @@ class ForwardPass:
             self.matrix_calls += is_matrix
 
     def show_function(self, name: str, args: Any, kwargs: Any, result: Any) -> None:
-        listeners = [p for p, i in self._listeners if i.every_function or name in i.functions]
+        if (listeners := self._wanting.get(name)) is None:
+            wanting = [p for p, i in self._interests if i.every_function or name in i.functions]
+            listeners = self._wanting[name] = wanting
         if not (listeners or self._traces) or not self.is_live():
             return
         with private.unobserved():
@@ -274,5 +290,6 @@ class ForwardPass:
             raise error
         self.probes = [other for other in self.probes if other is not probe]
         self._interests = [pair for pair in self._interests if pair[0] is not probe]
-        self._listeners = [pair for pair in self._listeners if pair[0] is not probe]
+        self._watching = [pair for pair in self._watching if pair[0] is not probe]
+        self._wanting = {}
         self._on_error(probe, error)

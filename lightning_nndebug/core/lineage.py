@@ -5,10 +5,10 @@ from operator import or_
 from typing import Any
 
 from torch import Size, Tensor, broadcast_shapes, nn
-from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_nndebug.backends.batch import of_any_layout
 from lightning_nndebug.backends.source import calling_line
+from lightning_nndebug.backends.tensor_table import TensorTable
 from lightning_nndebug.backends.values import is_dense, is_sparse, whole_values
 from lightning_nndebug.core.criteria import (
     CRITERIA,
@@ -37,7 +37,9 @@ _EXPECTS_NO_PROBABILITIES = {
     "cross_entropy", "log_softmax", "logsumexp", "nll_loss", "kl_div", "ctc_loss", "log_sigmoid",
     "binary_cross_entropy_with_logits", "soft_margin_loss", "multilabel_soft_margin_loss",
 }  # fmt: skip
+_NEAR_A_LOSS = {*_EXPECTS_NO_PROBABILITIES, *CRITERIA, *_ARITHMETIC, "sigmoid", "gather"}
 _GAUSSIAN = {"randn", "randn_like", "normal", "normal_"}
+_SIMPLE = frozenset({int, float, bool, str, slice, type(None)})
 _ROUNDING_OF_A_SUM = 1e-3
 _ROUNDING_OF_A_LOG = 1e-2  # A log-probability in half precision may come out above zero.
 
@@ -47,11 +49,12 @@ _UNTRACED = Origin(frozenset({-1}), weighted=True, route=Route(entered=-1))
 
 def operands(args: Any, kwargs: Any) -> list[Tensor]:
     found = []
-    for value in (*args, *kwargs.values()):
-        if isinstance(value, Tensor):
+    for value in (*args, *kwargs.values()) if kwargs else args:
+        # Asking `isinstance` of a value that is no tensor is slow.
+        if (kind := type(value)) is Tensor or (kind not in _SIMPLE and isinstance(value, Tensor)):
             found.append(value)
-        elif isinstance(value, list | tuple):
-            found.extend(item for item in value if isinstance(item, Tensor))
+        elif kind not in _SIMPLE and isinstance(value, list | tuple):
+            found += [item for item in value if isinstance(item, Tensor)]
     return found
 
 
@@ -63,10 +66,10 @@ def _first_scores(given: Tensor) -> Tensor | None:
     return first_predictions(values)
 
 
-def _origin_in(origins: WeakIdKeyDictionary, tensor: Tensor) -> Origin:
+def _origin_in(origins: TensorTable[Origin], tensor: Tensor) -> Origin:
     if type(tensor) is not Tensor and isinstance(tensor, nn.Parameter):
         return _WEIGHT
-    known: Origin | None = origins.get(tensor)
+    known = origins.get(tensor)
     if known is not None:
         return known
     # Custom autograd functions and TorchScript hide their work from a function mode.
@@ -106,7 +109,7 @@ class Lineage:
         self.broadcast: Broadcast | None = None
         self.lookups: set[tuple[frozenset[int], Size]] = set()
         self.uses_batch = self.draws_latent = self.counts_choices = False
-        self._origins = WeakIdKeyDictionary()
+        self._origins = TensorTable[Origin]()
         # No method, since a cycle would keep the pass's tensors until a garbage collection.
         self.origin = partial(_origin_in, self._origins)
         self.ends = Ends(self.origin)
@@ -130,7 +133,7 @@ class Lineage:
         inputs = valued(name, operands(args, kwargs)) if results else []
         if not inputs:
             return
-        origins = [self.origin(tensor) for tensor in inputs]
+        origins = list(map(self.origin, inputs))
         if name == "broadcast_tensors":  # As in torch's distributions. Each stays what it was.
             self._assign(results, origins)
             return
@@ -143,11 +146,10 @@ class Lineage:
             route = self.ends.follow(name, list(zip(inputs, origins, strict=True)), made, where)
             if name == "embedding" and origins[0].is_data and is_dense(inputs[0]):
                 self.lookups.add((origins[0].leaves, inputs[0].shape))
-            if made.requires_grad:
+            if name in _NEAR_A_LOSS and made.requires_grad:
                 self._note_squash(name, inputs[0], made, where)
                 self._note_loss(name, args, kwargs, inputs, made)
-            else:
-                self.counts_choices |= name == "cumsum"
+            self.counts_choices |= name == "cumsum" and not made.requires_grad
         squash = None
         if name in _SQUASHING:
             squash = _squash(name, args, kwargs, made, where)

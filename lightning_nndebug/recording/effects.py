@@ -1,5 +1,6 @@
 """What a torch function does besides returning tensors, as far as that is known before it runs."""
 
+from functools import lru_cache
 from numbers import Number
 from types import EllipsisType, NoneType
 from typing import Any, TypeVar
@@ -41,6 +42,20 @@ _PLAIN = (
 )  # fmt: skip
 _TAKE_ONLY_A_FORM = frozenset({"to", "type_as", "view_as", "reshape_as", "expand_as"})
 DROPOUT_AMONG_FLOATS = {"lstm", "gru", "rnn_tanh", "rnn_relu", "multi_head_attention_forward"}
+_EVERYDAY = (
+    "linear", "conv1d", "conv2d", "layer_norm", "group_norm", "matmul", "bmm", "einsum", "pad",
+    "relu", "leaky_relu", "gelu", "silu", "tanh", "sigmoid", "softplus", "softmax", "log_softmax",
+    "add", "sub", "mul", "div", "neg", "pow", "__rsub__", "__rdiv__", "__pow__", "abs", "exp",
+    "log", "sqrt", "rsqrt", "lgamma", "clamp", "where", "masked_fill", "sum", "mean", "all", "any",
+    "eq", "ne", "gt", "ge", "lt", "le", "__eq__", "view", "reshape", "flatten", "squeeze",
+    "unsqueeze", "transpose", "permute", "contiguous", "expand", "__getitem__", "cat", "stack",
+    "split", "chunk", "clone", "detach", "to", "float", "broadcast_tensors", "cross_entropy",
+)  # fmt: skip
+_PURE = {
+    id(function): function
+    for owner in (Tensor, torch, nn.functional)
+    for function in filter(None, (getattr(owner, name, None) for name in _EVERYDAY))
+}
 T = TypeVar("T")
 
 
@@ -76,8 +91,13 @@ def is_collective(function: Any) -> bool:
     return module.startswith("torch.distributed") or private.is_collective_operator(function)
 
 
-def can_be_replayed(name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> bool:
-    """Whether the call runs none of the user's code, and reaches nothing but its operands."""
+def is_pure(function: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether it is one of torch's everyday functions, which neither write nor draw."""
+    return id(function) in _PURE and "out" not in kwargs and not kwargs.get("inplace")
+
+
+def can_be_replayed(name: str, function: Any, given: list[Any]) -> bool:
+    """Whether the call runs none of the user's code, and reaches nothing but these arguments."""
     if name.endswith("="):
         return name in ("data=", "requires_grad=")
     # torch.autograd.grad has the name of the property.
@@ -86,10 +106,18 @@ def can_be_replayed(name: str, function: Any, args: Any, kwargs: dict[str, Any])
     package = (getattr(function, "__module__", None) or "torch").partition(".")[0]
     if package != "torch" or is_collective(function) or private.is_python_operator(function):
         return False
-    given = innermost((args, kwargs))
     # A tensor that is made from an array may share its memory.
     wraps_array = any(isinstance(value, np.ndarray) for value in given) and not tensors_in(given)
-    return not wraps_array and all(isinstance(value, _PLAIN) for value in given)
+    return not wraps_array and are_plain(given)
+
+
+def are_plain(given: list[Any]) -> bool:
+    return all(map(_is_plain, map(type, given)))
+
+
+@lru_cache(maxsize=256)
+def _is_plain(kind: type) -> bool:
+    return issubclass(kind, _PLAIN)
 
 
 def written_by(name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from lightning_nndebug.backends.values import inner_tensors
+from lightning_nndebug.backends.values import inner_tensors, is_bare
 from lightning_nndebug.errors import Unavailable
 
 # A weak reference lets the values go, and yet keeps another storage from taking its identity.
@@ -14,6 +14,8 @@ Memory = StorageWeakRef
 
 
 def _dense_parts(tensor: Tensor) -> list[Tensor]:
+    if is_bare(tensor):
+        return [tensor]
     inner = inner_tensors(tensor)
     if inner is None:
         raise Unavailable(f"the step uses a {type(tensor).__name__}, whose memory cannot be seen")
@@ -40,7 +42,7 @@ def shape_of(tensor: Tensor) -> torch.Size | None:
 
 def place_of(tensor: Tensor) -> Hashable | None:
     """Equal for two dense tensors that show the same elements in the same way."""
-    if tensor.is_nested or inner_tensors(tensor) != []:
+    if not is_bare(tensor) and (tensor.is_nested or inner_tensors(tensor) != []):
         return None
     storage = StorageWeakRef(tensor.untyped_storage())
     return storage, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype

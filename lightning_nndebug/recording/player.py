@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from lightning_nndebug.backends.source import replayed_line
+from lightning_nndebug.backends.source import at_replayed_line
 from lightning_nndebug.errors import Unavailable, describe
 from lightning_nndebug.recording.memory import shape_of
 from lightning_nndebug.recording.screen import Screen
@@ -28,6 +28,7 @@ from lightning_nndebug.recording.tape import (
 )
 
 _LEAVES_MEMORY_AS_IT_IS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
+_IN_A_CONTEXT = Call, Leave
 
 Edit = Callable[[Call, list[Any], dict[str, Any]], None]
 """Changes the arguments of a call before it is replayed."""
@@ -108,7 +109,7 @@ class Player:
         context = None
         with _context_kept(self.recording):
             for position, event in enumerate(events):
-                if isinstance(event, Call | Leave) and event.context != context:
+                if isinstance(event, _IN_A_CONTEXT) and event.context != context:
                     _enter(context := event.context)
                 if isinstance(event, Call):
                     self._call(event)
@@ -132,25 +133,29 @@ class Player:
 
     def _call(self, call: Call) -> None:
         try:
-            args, kwargs = map_arguments([list(call.args), call.kwargs], self._fill)
+            args = map_arguments(list(call.args), self._fill)
+            kwargs = map_arguments(call.kwargs, self._fill) if call.kwargs else {}
         except KeyError:
             raise Unavailable(f"a replay gave {call.name} fewer tensors ({call.line})") from None
         for edit in self._edits:
             edit(call, args, kwargs)
         if call.written:
             self._screen.refuse_writes([self.values[slot] for slot in call.written])
-        with as_unavailable(f"a replay of {call.name} ({call.line})"):
+        try:
             result = self._run(call, args, kwargs)
             if call.name in _LEAVES_MEMORY_AS_IT_IS:
                 result.data.zero_()  # A kernel that was not recorded must not seem to have run.
+        except Exception:
+            with as_unavailable(f"a replay of {call.name} ({call.line})"):
+                raise
         made = tensors_in(result)
         self.values.update(zip(call.results, made, strict=False))
         if self.stale is None and not self._is_as_recorded(call, result, made):
             self.stale = call.line
         if self._observer is not None:
             self._observer.depends_on_mode |= call.depends_on_mode
-            with replayed_line(call.line):
-                self._observer.show_function(call.name, tuple(args), kwargs, result)
+            show = self._observer.show_function
+            at_replayed_line(call.line, show, call.name, tuple(args), kwargs, result)
 
     def _run(self, call: Call, args: list[Any], kwargs: dict[str, Any]) -> Any:
         """The screen is slow, so a call that has passed it once and drew nothing goes without."""
@@ -166,6 +171,8 @@ class Player:
     def _is_as_recorded(self, call: Call, result: Any, made: list[Tensor]) -> bool:
         if call.read is not None:
             return not call.decides or result == call.read
+        if len(made) == len(call.results) == 1 and shape_of(made[0]) == call.shapes[0]:
+            return True
         return len(made) == len(call.results) and all(
             self._fits(slot, recorded, shape_of(tensor))
             for slot, recorded, tensor in zip(call.results, call.shapes, made, strict=True)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from lightning_nndebug.backends import private
 from lightning_nndebug.backends.batch import digest, first_float
 from lightning_nndebug.backends.generators import CPU, generator_states
 from lightning_nndebug.backends.source import caller
+from lightning_nndebug.backends.values import is_bare
 from lightning_nndebug.errors import Unavailable
 from lightning_nndebug.recording import effects
 from lightning_nndebug.recording.memory import copy_size, place_of, shape_of
@@ -30,6 +31,7 @@ from lightning_nndebug.recording.tape import (
     Slot,
     innermost,
     map_arguments,
+    tensors_among,
     tensors_in,
 )
 from lightning_nndebug.recording.trimming import trim, unwrap_loss
@@ -40,6 +42,7 @@ _MOST_EVENTS = 200_000
 _MOST_NUMBERS = 4096
 
 Afterwards = Callable[[Any], None]
+_context = cache(Context)
 
 
 def _alias(tensor: Tensor, is_attached: bool, requires_grad: bool) -> Tensor:
@@ -110,35 +113,44 @@ class Recorder:
         try:
             with private.unobserved():
                 yield
-        except Unavailable as error:
-            self.give_up(str(error))
-        except (torch.OutOfMemoryError, MemoryError):
-            self.give_up("there is no memory for a copy of what the step writes to")
         except Exception as error:
+            self._fail(error)
+
+    def _fail(self, error: Exception) -> None:
+        if isinstance(error, Unavailable):
+            self.give_up(str(error))
+        elif isinstance(error, torch.OutOfMemoryError | MemoryError):
+            self.give_up("there is no memory for a copy of what the step writes to")
+        else:
             on_error = self._on_error
             self.give_up("the recording failed")
             on_error(error)
 
     def context(self) -> Context:
-        autocast = tuple(
+        autocast = [
             (kind, torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None)
             for kind in self._device_types
-        )
-        return Context(self.forces_grad or torch.is_grad_enabled(), autocast)
+        ]
+        return _context(self.forces_grad or torch.is_grad_enabled(), tuple(autocast))
 
     def run(self, function: Any, args: Any, kwargs: dict[str, Any], call: Any) -> Any:
         """Note one of the step's calls, which ``call(function, args, kwargs)`` makes."""
-        afterwards = None
-        if self.is_on:
-            with self.guarded():
-                afterwards = self._before(effects.name_of(function), function, args, kwargs)
+        afterwards = self._quietly(self._before, function, args, kwargs)
         result = call(function, args, kwargs)
-        if afterwards is not None and self.is_on:
-            with self.guarded():
-                afterwards(result)
+        if afterwards is not None:
+            self._quietly(afterwards, result)
         return result
 
-    def _before(self, name: str, function: Any, args: Any, kwargs: Any) -> Afterwards | None:
+    def _quietly(self, work: Callable[..., Any], *args: Any) -> Any:
+        """As ``guarded``, in a third of the time."""
+        try:
+            with private.unobserved():
+                return work(*args) if self.is_on else None
+        except Exception as error:
+            return self._fail(error)
+
+    def _before(self, function: Any, args: Any, kwargs: Any) -> Afterwards | None:
+        name = effects.name_of(function)
         if name in effects.READS_SHAPE:
             if (slot := self.slots.known(args[0] if args else kwargs["input"])) is not None:
                 self._note_measured(slot)
@@ -151,23 +163,30 @@ class Recorder:
         if may_be_within and private.in_custom_function():
             raise Unavailable("the step calls a custom function through a stored `apply`")
         # The memo of a deep copy may hold anything.
-        operands = tensors_in(args[:1] if name == "__deepcopy__" else (args, kwargs))
+        given = innermost(args[:1] if name == "__deepcopy__" else (args, kwargs))
+        operands = tensors_among(given)
         if any(map(is_lazy, operands)):
             return None
         if name in effects.READS_NUMBER or name in effects.READS_ARRAY:
             return self._before_read(name, function, args, kwargs, operands)
-        written = effects.written_by(name, function, args, kwargs)
+        is_plain = effects.are_plain(given) and all(map(is_bare, operands))
+        is_pure = is_plain and effects.is_pure(function, kwargs)
+        written = [] if is_pure else effects.written_by(name, function, args, kwargs)
         if len(operands) == 1 and written and self._is_unused_weight(written[0]):
             # A lazy layer is being initialised. The replay begins from the outcome.
             return lambda _: self.events.append(Noise(generator_states(self.recording.devices)))
-        if not effects.can_be_replayed(name, function, args, kwargs):
+        if not (is_pure or effects.can_be_replayed(name, function, given)):
             return self._before_foreign(name, function, operands, written)
         if name == "data=" and place_of(args[0]) == (place_of(args[1]) or "elsewhere"):
             return None  # As from a module's ``to``, with nothing to move.
         call = self._call(name, _set_data if name == "data=" else function, args, kwargs)
-        call.written = list(map(self.slots.of, written))
-        call.changes = [leaf for tensor in written for leaf in self.slots.keep_before_write(tensor)]
+        if written:
+            call.written = list(map(self.slots.of, written))
+            call.changes = [leaf for each in written for leaf in self.slots.keep_before_write(each)]
         call.leaves = [leaf for tensor in operands for leaf in self.slots.leaves_under(tensor)]
+        if is_pure:
+            call.draws = False  # So no replay needs to screen it.
+            return partial(self._note_results, call, operands)
         if name == "data=":
             for leaf in self.slots.leaves_under(args[0]):
                 leaf.is_written = True
@@ -186,6 +205,8 @@ class Recorder:
         operands: list[Slot] = []
 
         def keep(value: Any) -> Any:
+            if type(value) in (int, float, bool):
+                return value
             if isinstance(value, Tensor):
                 operands.append(self.slots.of(value))
                 return operands[-1]
@@ -205,7 +226,10 @@ class Recorder:
                 if not all(leaf.is_copy for leaf in self.slots.leaves_under(tensor)):
                     raise Unavailable(f"{call.name} writes to a tensor without saying so")
                 call.written.append(self.slots.of(tensor))
-        is_passed_on = any(result is tensor for tensor, _ in versions)
+        self._note_results(call, [tensor for tensor, _ in versions], result)
+
+    def _note_results(self, call: Call, operands: list[Tensor], result: Any) -> None:
+        is_passed_on = id(result) in map(id, operands)
         if is_passed_on and not call.written and not call.name.endswith("_"):
             return  # Such as a cast to the type that it has.
         made = tensors_in(result)

@@ -5,10 +5,10 @@ from itertools import count
 
 import torch
 from torch import Tensor, nn
-from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_nndebug.backends import private
 from lightning_nndebug.backends.select import is_named
+from lightning_nndebug.backends.tensor_table import TensorTable
 from lightning_nndebug.errors import Unavailable
 from lightning_nndebug.recording.memory import Memory, copy_size, memory_of, memory_size, place_of
 from lightning_nndebug.recording.tape import Leaf, Recording, Slot
@@ -38,7 +38,7 @@ class Slots:
         self._last_node = private.latest_node()
         self._on_alias = on_alias
         self._numbers = count()
-        self._known = WeakIdKeyDictionary()
+        self._known = TensorTable[Slot]()
         # Their leaves hold these alive. A weak reference would keep torch from swapping a weight.
         self._outside: dict[int, Slot] = {}
         self._places: dict[Hashable, Slot] = {}
@@ -49,7 +49,7 @@ class Slots:
         return self._known.get(tensor) if slot is None else slot
 
     def forget(self, tensor: Tensor) -> None:
-        self._known.pop(tensor, None)
+        self._known.discard(tensor)
         self._outside.pop(id(tensor), None)
 
     def _new(self, tensor: Tensor) -> Slot:

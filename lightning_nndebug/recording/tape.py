@@ -17,7 +17,8 @@ class Slot(int):
     __slots__ = ()
 
 
-_INNERMOST = frozenset({Slot, Tensor, nn.Parameter, int, float, bool, type(None)})
+_NO_TENSORS = frozenset({Slot, int, float, bool, str, type(None), torch.dtype, torch.device})
+_INNERMOST = _NO_TENSORS | {Tensor, nn.Parameter}
 
 
 class Context(NamedTuple):
@@ -215,12 +216,11 @@ def map_arguments(value: Any, change: Callable[[Any], Any]) -> Any:
     """A copy of a call's arguments with each innermost one changed."""
     if type(value) in _INNERMOST:
         return change(value)
-    if isinstance(value, list):
-        return [map_arguments(item, change) for item in value]
-    if isinstance(value, tuple):
-        return tuple(map_arguments(item, change) for item in value)
+    if isinstance(value, list | tuple):
+        items = [change(v) if type(v) in _INNERMOST else map_arguments(v, change) for v in value]
+        return items if isinstance(value, list) else tuple(items)
     if type(value) is dict:
-        return {key: map_arguments(item, change) for key, item in value.items()}
+        return {key: map_arguments(item, change) for key, item in value.items()} if value else {}
     if type(value) is slice:
         return slice(change(value.start), change(value.stop), change(value.step))
     return change(value)
@@ -233,6 +233,8 @@ def innermost(value: Any) -> list[Any]:
             found.append(item)
         elif type(item) in (list, tuple):
             found += innermost(item)
+        elif type(item) is dict:
+            found += innermost(list(item.values())) if item else ()
         else:
             map_arguments(item, found.append)
     return found
@@ -241,4 +243,8 @@ def innermost(value: Any) -> list[Any]:
 def tensors_in(value: Any) -> list[Tensor]:
     if isinstance(value, Tensor):
         return [value]
-    return [item for item in innermost(value) if isinstance(item, Tensor)]
+    return tensors_among(innermost(value))
+
+
+def tensors_among(values: list[Any]) -> list[Tensor]:
+    return [v for v in values if type(v) not in _NO_TENSORS and isinstance(v, Tensor)]

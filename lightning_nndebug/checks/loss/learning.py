@@ -4,14 +4,13 @@ A gain is the share of the loss of guessing that the model saves. It is bounded 
 the loss curve, and from replays in which the outputs change places.
 """
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from math import isfinite
-from statistics import fmean, median
+from math import inf, isfinite, isnan
+from statistics import correlation, fmean, median
 from typing import NamedTuple
-
-import numpy as np
 
 from lightning_nndebug.checks.loss.rules import Baseline, Exchanges, Objective
 from lightning_nndebug.checks.loss.sequential import BLOCKS, Bounds, bounds
@@ -259,8 +258,10 @@ class Learning(NamedTuple):
 
 def trend(values: list[float]) -> float:
     """Rank correlation with position: 1 for steady growth, -1 for steady decay, 0 if flat."""
-    _, which, counts = np.unique(values, return_inverse=True, return_counts=True)
-    if len(counts) < 2:
+    values = [inf if isnan(value) else value for value in values]
+    ordered = sorted(values)
+    if len(set(ordered)) < 2:
         return 0.0
-    ranks = (counts.cumsum() - (counts - 1) / 2)[which]  # Ties share the mean of their ranks.
-    return float(np.corrcoef(ranks, np.arange(len(values)))[0, 1])
+    # Ties share the mean of their ranks.
+    ranks = [bisect_left(ordered, value) + bisect_right(ordered, value) for value in values]
+    return correlation(ranks, range(len(values)))

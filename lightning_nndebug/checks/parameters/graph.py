@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_nndebug.backends.autograd import upstream
 from lightning_nndebug.backends.batch import fingerprint, first_float
 from lightning_nndebug.backends.private import own_parameters
 from lightning_nndebug.backends.source import calling_line
+from lightning_nndebug.backends.tensor_table import TensorTable
 from lightning_nndebug.checks.parameters.rules import Graph
 from lightning_nndebug.core.fit import Fit
 from lightning_nndebug.core.forward import ForwardPass
@@ -64,7 +64,7 @@ class GraphProbe(Probe):
         # By module, its caller and what its trainable weights were at its first call.
         self._outsiders: dict[nn.Module, tuple[str, list[str | None]]] = {}
         # The results of comparisons, each with the cuts that it would be if it became a number.
-        self._verdicts = WeakIdKeyDictionary()
+        self._verdicts = TensorTable[dict[tuple[Any, str], None]]()
         self._cuts: list[tuple[Any, str]] = []
         self._producers: dict[Any, str] = {}
 
@@ -97,6 +97,9 @@ class GraphProbe(Probe):
             self.facts[Graph].idle_dropout.add(forward.where or "")
         if self._verdicts:
             self._follow_verdicts(operands(args, kwargs), operands([result], {}))
+        is_whole = type(result) is Tensor and result.requires_grad and torch.is_grad_enabled()
+        if is_whole:  # Most calls.
+            return
         # With autograd on, a later operand only loses its gradient if it lends no values.
         given = operands(args[:1], {}) if torch.is_grad_enabled() else operands(args, kwargs)
         source = next((tensor for tensor in given if tensor.grad_fn is not None), None)
@@ -119,7 +122,7 @@ class GraphProbe(Probe):
 
     def _follow_verdicts(self, given: Iterable[Tensor], results: Iterable[Tensor]) -> None:
         """A comparison that only decides a branch or an assertion takes no values out."""
-        cuts = {cut: None for tensor in given for cut in self._verdicts.get(tensor, ())}
+        cuts = {cut: None for tensor in given for cut in self._verdicts.get(tensor) or ()}
         for result in results if cuts else ():
             if result.dtype is torch.bool:
                 self._verdicts[result] = cuts

@@ -14,6 +14,7 @@ from lightning_nndebug.recording.tape import Recording
 
 # Of the first trainable weights. A larger model is tested as it is when the doubt comes.
 _MOST_KEPT_BYTES = 2**26
+_LONGEST_WAIT = 0.8  # Of the steps to the first verdict, which needs the test's result.
 _STEPS_FOR_A_LEVEL = 20  # Before that, the loss's level is one or two batches'.
 
 
@@ -58,7 +59,11 @@ class DoubtProbe(ReplayingProbe):
         is_learning = loss.is_learning or not loss.has_fixed_targets
         if (has_moved or (is_plain and run.age >= _STEPS_FOR_A_LEVEL)) and is_learning:
             return self._settle("the run was learning, so it was not needed")
-        return is_due or loss.now > loss.risen(RISE)
+        # The next few replays may yet show that the outputs fit their own samples.
+        gains = [exchange.gain for exchange in loss.exchanges.latest]
+        has_time = run.age < _LONGEST_WAIT * patience(run, is_over=False)
+        is_promising = has_moved and has_time and min(gains, default=0) > 0
+        return (is_due and not is_promising) or loss.now > loss.risen(RISE)
 
     def _settle(self, reason: str) -> bool:
         self.facts.unmeasured[Overfit] = reason

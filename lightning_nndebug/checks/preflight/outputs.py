@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from lightning_nndebug.backends.batch import first_float, first_rows, row_count
 from lightning_nndebug.core.fit import Fit
 from lightning_nndebug.core.forward import ForwardPass
-from lightning_nndebug.core.model import Names, is_layer
+from lightning_nndebug.core.model import is_layer
 from lightning_nndebug.core.probe import Interest, Probe
 from lightning_nndebug.errors import Unavailable
 from lightning_nndebug.recording.edits import FewerRows
@@ -92,7 +92,7 @@ def trace(
 ) -> tuple[ForwardPass, list[Output]]:
     """Replay the step forward. Returns the pass and the modules' outputs."""
     batch, outputs = replay.recording.inputs(rows.tensors), Outputs(fit, every_module, copies=False)
-    forward = ReplayedPass(Names(fit.model), batch, [(outputs, Interest(None, lineage=True))])
+    forward = ReplayedPass(fit.names, batch, [(outputs, Interest(None, lineage=True))])
     run = replay.run(batch, given, (*rows.edits, outputs.before_call), forward, rows.share)
     require_current(run.stale if must_be_current else None)
     forward.losses = [loss.detach() for loss in run.losses]

@@ -94,6 +94,7 @@ class Source:
         self._reads_the_mean = self._reads_a_term = False
         self._module: tuple[str, str] | None = None
         self._call: tuple[int, bool] | None = None
+        self._last_layer: str | None = None
         self.begin(None)
 
     @property
@@ -111,13 +112,17 @@ class Source:
         self._fitting: tuple[str, str, Layout] | None = None
         if self.layout is None:
             return Interest(modules=None, functions={*CRITERIA, "item"}, lineage=True)
-        return Interest(self._module[:1]) if self._module else Interest(functions=CRITERIA)
+        if self._module:
+            return Interest(self._module[:1])
+        return Interest(functions=CRITERIA, after=self._last_layer)
 
     def on_module(self, name: str, module: nn.Module, output: Any) -> None:
         given = first_float(output) if name and not is_metric(module) else None
         if given is None or (value := whole_values(given)) is None:
             return
         self._calls[name] += 1
+        if self.layout is None and has_matrix(module):
+            self._last_layer = None if self._calls[""] or self._calls[name] > 1 else name
         if self._module is not None:
             target = self._batch.get(self._module[1])
         else:

@@ -1,5 +1,6 @@
 """Scores an evaluation's outputs again."""
 
+from collections import Counter
 from collections.abc import Sized
 from functools import reduce
 from operator import add
@@ -21,6 +22,7 @@ from lightning_nndebug.core.forward import ForwardPass
 from lightning_nndebug.core.probe import Interest, Probe
 
 _MOST_LOADERS = 16
+_MOST_MISSES = 2  # A step in which no predictions were found so often has none.
 _SCORE_OF_A_LOSS = {"mse_loss": "MSE", "l1_loss": "MAE"}
 
 
@@ -45,12 +47,14 @@ class ScoreProbe(Probe):
         self._source = Source()
         self._earlier: dict[int | None, list[Sums]] = {}
         self._has_seen_all = True
+        self._misses: Counter[int | None] = Counter()
 
     def evaluation_interest(self, batch: EvaluationBatch) -> Interest | None:
         if (
             self._is_due
             and batch.loader not in self._loaders
             and len(self._loaders) < _MOST_LOADERS
+            and self._misses[batch.loader] < _MOST_MISSES
         ):
             self._loaders[batch.loader] = _Loader()
         if (loader := self._loaders.get(batch.loader)) is None or not loader.is_on:
@@ -77,6 +81,7 @@ class ScoreProbe(Probe):
             loader.is_on = loader.tally.add(pair, row_count(batch.data) or len(pair.target))
         else:
             loader.is_on = False
+            self._misses[batch.loader] += layout is None
 
     def end_evaluation(self, evaluation: Evaluation) -> None:
         loaders, self._loaders = self._loaders, {}
