@@ -77,4 +77,11 @@ FAIR: dict[str, tuple[str, ...]] = {
     "training_step_logs_the_loss_and_returns_nothing": ("no-gradient",),
     "validation_loss_summed_over_batches": ("wrong-score",),
     "psnr_taken_from_the_l1_criterion": ("score-formula",),
+    # Round 8
+    "policy_loss_also_trains_the_critic": ("target-gradient",),
+    "discriminator_gradients_never_cleared": ("gradients-not-zeroed",),
+    "stream_logits_and_labels_flattened_in_different_orders": ("labels-unrelated",),
+    "frozen_backbone_put_back_in_training_mode": ("frozen-statistics",),
+    "eval_call_before_the_fit_is_never_undone": ("eval-mode",),
+    "object_filter_matches_no_annotation": ("constant-target",),
 }
