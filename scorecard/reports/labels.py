@@ -65,7 +65,6 @@ FAIR: dict[str, tuple[str, ...]] = {
     "constraint_penalty_replaces_labelling_loss": ("unused-result",),
     "batch_hits_over_training_set_size": ("score-formula",),
     # Round 6
-    "memory_table_likelihood_lacks_its_log": ("wrong-distribution",),
     "smoothed_progress_value_given_as_epoch_accuracy": ("wrong-score",),
     "word_model_hands_raw_scores_to_nll": ("double-softmax",),
     # Round 7

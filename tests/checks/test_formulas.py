@@ -93,6 +93,44 @@ def test_the_formula_of_an_accuracy_that_training_logs(value, said, on_epoch):
     assert found == [("train/acc", True)] * bool(said)
 
 
+def mixup(model, x, y):
+    out = model(0.6 * x + 0.4 * x.flip(0))
+    model.log("train_acc", (0.6 * hits(out, y) + 0.4 * hits(out, y.flip(0))).mean())
+    return 0.6 * F.cross_entropy(out, y) + 0.4 * F.cross_entropy(out, y.flip(0))
+
+
+def moving_average(model, x, y):
+    model.shown = 0.9 * getattr(model, "shown", 0.0) + 0.1 * hits(out := model(x), y).mean()
+    model.log("train_acc", model.shown)
+    return F.cross_entropy(out, y)
+
+
+def summed_shares(model, x, y):
+    share = hits(out := model(x), y).sum() / 256
+    model.log("train_acc", share, on_step=False, on_epoch=True, reduce_fx="sum")
+    return F.cross_entropy(out, y)
+
+
+@pytest.mark.parametrize("step", [mixup, moving_average, summed_shares])
+def test_sound_training_accuracies_that_are_not_1_for_perfect_predictions(step):
+    class Training(Logging):
+        def training_step(self, batch, batch_idx):
+            return step(self, *batch)
+
+    trainer = make_trainer([nnd.EvalCheck()], max_steps=2)
+    trainer.fit(Training(), loader(*blobs()), loader(*blobs(seed=1)))
+
+    assert alarms(trainer) == []
+
+
+def test_a_step_that_runs_the_model_again_for_its_score_gets_a_second_opinion():
+    torch.manual_seed(0)
+    model = Logging(at_end=lambda out, y: {"acc": hits(out, y).mean() / 7 + 0.8})
+    model.in_step = lambda out, x, y: [("spread", model(x).std())]
+
+    assert [finding.rule for finding in validated(model)] == ["wrong-score"]
+
+
 def smoothed(out, y):
     shown = 0.0
     for part in hits(out, y).split(16):
@@ -107,7 +145,8 @@ def smoothed(out, y):
         (lambda out, y: {"acc": hits(out, y)[:192].mean()}, "only some of its 13 batches"),
         (lambda out, y: {"acc": hits(out, y).mean(), "f1": hits(out, y).mean()}, None),
         (lambda out, y: {"acc": hits(out, y).mean(), "entropy": hits(out, y).mean()}, "exactly"),
-        (lambda out, y: {"aux_mse": out.std(), "aux_mae": out.std()}, "different measures"),
+        (lambda out, y: {"psnr": out.std(), "ssim": out.std()}, "different measures"),
+        (lambda out, y: {"aux_mse": out.std(), "aux_mae": out.std()}, None),
         (lambda out, y: {"aux_mse": out.std(), "aux_loss": out.std()}, None),
         (
             lambda out, y: {"loss": sum(map(F.cross_entropy, out.split(16), y.split(16)))},

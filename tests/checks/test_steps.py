@@ -93,6 +93,12 @@ def advantage(net, x, y, cut):
     return -(chosen * cut(x[:, 0] - net.v(x).squeeze(1))).mean()
 
 
+def reinforce(net, x, score):
+    chances = net.a(x).softmax(1)
+    actions = chances.multinomial(1)
+    return -(score(chances.gather(1, actions)) * x.gather(1, actions)).mean()
+
+
 def distil(net, x, y, soft):
     logits = net.a(x)
     return ce(logits, y) + F.kl_div(logits.log_softmax(1), soft, reduction="batchmean")
@@ -171,16 +177,12 @@ PAIRS = {
     ],
     "wrong-distribution": [
         (
-            lambda n, x, y: -(n.a(x).softmax(1).gather(1, y[:, None])[:, 0] * x[:, 0].exp()).mean(),
-            lambda n, x, y: -(n.a(x).softmax(1) * x[:, :3]).sum(1).mean(),
+            lambda n, x, y: reinforce(n, x, lambda chosen: chosen),
+            lambda n, x, y: reinforce(n, x, torch.log),
         ),
         (
+            lambda n, x, y: reinforce(n, x, lambda chosen: chosen / 2),
             lambda n, x, y: -n.a(x).softmax(1)[torch.arange(16), y].mean(),
-            lambda n, x, y: (1 - n.a(x).softmax(1)[torch.arange(16), y]).mean(),
-        ),
-        (
-            lambda n, x, y: -n.a(x).softmax(1).gather(1, y[:, None]).sum() / 16,
-            lambda n, x, y: -(n.a(x).softmax(1).gather(1, y[:, None]) / x[:, :1].exp()).mean(),
         ),
         (
             lambda n, x, y: F.kl_div(logs(n.a(x)), logs(n.b(x)), reduction="sum"),

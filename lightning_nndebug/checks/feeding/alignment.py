@@ -12,7 +12,7 @@ from lightning_nndebug.core.probe import Interest, Probe
 _SIDE, _SMALLEST_SIDE, _MOST_CHANNELS = 32, 8, 4
 _ROWS_OF_A_BATCH, _ENOUGH_SAMPLES = 16, 48
 # Correlations. Chance stays under the first, wherever the mask is put.
-_FITS, _FAR_LESS = 0.55, 0.6
+_FITS, _FAR_LESS, _ALIKE = 0.55, 0.6, 0.99
 
 
 def _edges(images: Tensor) -> Tensor:
@@ -32,6 +32,12 @@ def _correlations(images: Tensor, masks: Tensor) -> Tensor:
 def _shrunk(values: Tensor) -> Tensor:
     size = min(values.shape[-2], _SIDE), min(values.shape[-1], _SIDE)
     return F.adaptive_avg_pool2d(values[:_ROWS_OF_A_BATCH].float().cpu(), size)
+
+
+def _are_pixels(images: Tensor, masks: Tensor) -> bool:
+    """Whether the classes are the image's own levels of grey, as for a generative model."""
+    pair = torch.stack([side[0, 0].flatten().float().cpu() for side in (images, masks)])
+    return bool(pair.corrcoef()[0, 1] > _ALIKE)
 
 
 class AlignmentProbe(Probe):
@@ -57,8 +63,9 @@ class AlignmentProbe(Probe):
         masks = masks.reshape(shape)[:_ROWS_OF_A_BATCH]
         if masks.is_floating_point() and not masks.round().equal(masks):
             return
-        for low, high, ramp in borders(masks):
-            self.facts[Alignment].borders[low, high][ramp] += 1
+        if any(c.has_labels for c in forward.lineage.criteria) and not _are_pixels(images, masks):
+            for low, high, ramp in borders(masks):
+                self.facts[Alignment].borders[low, high][ramp] += 1
         self._compare(_shrunk(images).nan_to_num(), _shrunk(masks > 0))
 
     def _compare(self, images: Tensor, masks: Tensor) -> None:

@@ -16,6 +16,7 @@ _MANY = 0.3  # A flip that only the image gets spoils half of the samples.
 NEGLIGIBLE_SHARE = 0.05  # Of a run's steps. Half an epoch in ten is no more.
 # Shrinking without antialiasing blends only some of the borders. Thin objects make far fewer ramps.
 _BLENDED, _FEWEST_RAMPS = 0.15, 24
+_MANY_LAYERS = 5  # Fewer thin classes than this may really lie between two others.
 
 
 @dataclass
@@ -225,15 +226,14 @@ def mask_blended(seen: Alignment) -> Finding | None:
 
     Evidence:
         Where two regions meet whose ids are three or more apart, a few pixels often hold ids in
-        between, and not always the same. Masks of three classes or fewer, and soft ones, are not
-        judged.
+        between, and not always the same. It is a warning from five such ids on. Only the labels of
+        a cross-entropy are judged, and not those of three classes or fewer.
 
     Fix:
         Use nearest-neighbour interpolation for masks.
 
     False alarms:
-        Classes that are ordered, such as bins of depth or thin layers of tissue. A class for
-        outlines is recognised.
+        Many classes that are ordered, such as bins of depth or thin layers of tissue.
     """
     blended: Counter[tuple[int, int]] = Counter()
     for pair, kinds in seen.borders.items():
@@ -244,7 +244,9 @@ def mask_blended(seen: Alignment) -> Finding | None:
     if blended.total() < _FEWEST_RAMPS or share < _BLENDED:
         return None
     (((low, high), _),) = blended.most_common(1)
+    is_clear = any(len(set().union(*seen.borders[pair])) >= _MANY_LAYERS for pair in blended)
     return Finding(
+        severity="warning" if is_clear else "info",
         message=f"At {share:.0%} of the borders between distant class ids, such as {low} and "
         f"{high}, the masks hold a thin line of the ids in between, as smoothing leaves it.",
         fix="Resize, rotate and warp the masks with nearest-neighbour interpolation.",

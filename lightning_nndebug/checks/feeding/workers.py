@@ -37,6 +37,12 @@ class Draw(NamedTuple):
         return pickle.dumps(held.get_state().numpy() if type(held) is torch.Generator else held)
 
 
+def _is_global(generator: object) -> bool:
+    """Each worker seeds those. scikit-learn's ``check_random_state`` hands one out."""
+    owners = (getattr(draw, "__self__", None) for draw in (np.random.rand, random.random))
+    return any(generator is each for each in (*owners, torch.default_generator))
+
+
 def _is_set(value: object) -> bool:
     """Without asking an object of the user's."""
     return bool(value) if type(value) in (bool, int, float, str, list) else value is not None
@@ -49,7 +55,7 @@ def _is_filler(step: dis.Instruction) -> bool:
 
 
 def _always_reads(function: FunctionType, name: str, own: Mapping[str, Any]) -> bool | None:
-    """Whether only tests of attributes that are set lie in the way. None if it never reads it."""
+    """Whether only tests of attributes that are set lie in the way. None if it does not use it."""
     code = function.__code__
     steps = [s for s in dis.get_instructions(code) if not _is_filler(s)]
 
@@ -60,6 +66,8 @@ def _always_reads(function: FunctionType, name: str, own: Mapping[str, Any]) -> 
         is_own = is_attribute and source == code.co_varnames[:1]
         return is_own or steps[at].opname == "LOAD_GLOBAL"
 
+    if any(step.argval == name and step.opname == "STORE_ATTR" for step in steps):
+        return None
     use = next((at for at, step in enumerate(steps) if step.argval == name and reads(at)), None)
     if use is None:
         return None
@@ -85,7 +93,8 @@ class _Search:
     def within(self, value: Any, path: str) -> Iterator[Draw]:
         kind = type(value)
         if kind in _GENERATORS:
-            yield Draw(path, value)
+            if not _is_global(value):
+                yield Draw(path, value)
         elif kind in (list, tuple):
             for n, item in enumerate(value[:_MOST_ITEMS]):
                 if type(item) not in (list, tuple, *_GENERATORS):  # Those may be one a sample.

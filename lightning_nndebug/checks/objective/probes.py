@@ -5,9 +5,11 @@ from math import isclose
 
 import torch
 
+from lightning_nndebug.backends.batch import row_count
 from lightning_nndebug.backends.private import unobserved
 from lightning_nndebug.checks.objective.ratios import noisy_ratio
 from lightning_nndebug.checks.objective.rules import FirstLoss
+from lightning_nndebug.checks.steps.step import summands
 from lightning_nndebug.core.events import Update
 from lightning_nndebug.core.probe import Interest, ReplayingProbe
 from lightning_nndebug.errors import Unavailable
@@ -47,5 +49,6 @@ class FirstLossProbe(ReplayingProbe):
             number = end.argument(1, "other")
             is_scaled = end.name in ("div", "mul") and type(number) in (int, float)
             if is_scaled and isclose(number, batches if end.name == "div" else 1 / batches):
-                return end.line, int(batches)
+                is_mean = batches in (len(summands(end)), row_count(recording.inputs()))
+                return None if is_mean else (end.line, int(batches))
         return None

@@ -50,8 +50,10 @@ def _size(recording: Recording, node: Node, edits: Sequence[Edit] = ()) -> float
 
 def noisy_ratio(recording: Recording) -> LogRatio | None:
     """The first that dropout went into. Raises ``Unavailable`` if that cannot be replayed."""
-    for node in filter(_is_ratio, flow_of(recording).named("sub")):
-        if any(each.call and drops_out(each.call) for each in ancestors([node])):
+    flow = flow_of(recording)
+    for node in filter(_is_ratio, flow.named("sub")):
+        is_trained_on = node in ancestors(flow.ends, lambda each: each.is_attached)
+        if is_trained_on and any(each.call and drops_out(each.call) for each in ancestors([node])):
             sizes = _size(recording, node), _size(recording, node, [without_dropout])
             return LogRatio(node.line, *sizes)
     return None

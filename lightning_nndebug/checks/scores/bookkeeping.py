@@ -210,8 +210,8 @@ def score_formula(formulas: Formulas, rounds: Rounds) -> Iterator[Finding]:
         In a replay of the first training or evaluation step with predictions of our own, perfect
         ones do not get the best score, only one row counts, or an error or a PSNR goes with the
         wrong power of the errors. Or the value does not come from the model's output at all, or
-        one name is given the scores of different targets. Or two different measures, such as MSE
-        and MAE, are equal to the last bit.
+        one name is given the scores of different targets. Or two different measures, such as an
+        entropy and an accuracy, are equal to the last bit.
 
     Fix:
         Check which tensors the formula gets, their shapes, and what it divides by.

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import product
 from math import inf, isclose, isfinite, log2, log10
 
 import torch
@@ -33,6 +34,8 @@ _ROUNDING, _IN_DOUBLE = 1e-3, 1e-12
 _PERCENT = 100
 _POWERS = {"MSE": 2, "RMSE": 1, "MAE": 1, "PSNR": 2}
 _SHARES_OFF, _DECIBELS = (0.1, 0.2), 10 * log10(2)
+# Where a moving average that begins at zero stands after one step.
+_STARTS = list(product((1, _PERCENT), (0.5, 0.4, 0.3, 0.2, 0.1, 0.05, 0.02, 0.01, 0.005, 0.001)))
 _BENT = 0.02  # By rounding to pixels, or by a unit that is not linear.
 # By whether the targets are numbers.
 _TRIED = {True: (*ERRORS, "R²", "PSNR"), False: (*OF_COUNTS, "NDCG")}
@@ -113,6 +116,8 @@ def _trial(step: Step, task: Task, kind: str, value: Node, factor: float) -> str
         is_count = kind == "accuracy" and best == task.counted.sum()
         is_best = is_count or any(least <= best / top <= 1 + _SMOOTHING for top in (1, _PERCENT))
     if not is_best:
+        if step.trains and any(isclose(best / top, n, rel_tol=_ROUNDING) for top, n in _STARTS):
+            return None
         # It may score outputs that the loss leaves out, as those of a graph's other nodes.
         is_partial = task.left_out > (0 if kind in ERRORS else _FEW_LEFT_OUT)
         if is_partial and any(score(every < 0, seed) != best for seed in range(_FILLINGS)):
@@ -155,7 +160,8 @@ def _faults(step: Step) -> Iterator[tuple[str, str, Node]]:
         if not (given := values[name]):
             continue
         if len({value.batch for value in given if value.is_output}) > 1:
-            yield name, "is logged more than once in a step, for different targets", given[0]
+            if not step.trains:  # Training may take several loaders' batches at once.
+                yield name, "is logged more than once in a step, for different targets", given[0]
         elif not (value := given[0]).is_weighted and sees_all and (value.batch or value.leaf):
             yield name, "does not depend on what the model makes of this batch", value
         elif task and kind in _TRIED[task.layout.kind == "numbers"]:

@@ -7,7 +7,7 @@ from weakref import ref
 
 from torch import Tensor, nn
 
-from lightning_nndebug.backends.batch import first_float, named_tensors
+from lightning_nndebug.backends.batch import first_float, named_tensors, thin
 from lightning_nndebug.backends.values import whole_values
 from lightning_nndebug.core.criteria import CRITERIA, Criterion, read_criterion
 from lightning_nndebug.core.forward import ForwardPass
@@ -24,6 +24,7 @@ from lightning_nndebug.core.model import has_matrix, is_metric
 from lightning_nndebug.core.probe import Interest
 
 _ROUNDING = 1e-6
+_COMPARED = 256
 _LARGEST_COUNT = 10**4  # Far above it, that rounding lets any number pass for a whole one.
 
 
@@ -107,6 +108,7 @@ class Source:
         self._pair: Pair | None = None
         self._calls: Counter[str] = Counter()
         self._criteria: list[tuple[Criterion, tuple[int, bool], str | None]] = []
+        self._samples: dict[str, Tensor] = {}
         self._outputs: dict[str, ref[Tensor]] = {}
         self._shapes: Counter[int] = Counter()
         self._fitting: tuple[str, str, Layout] | None = None
@@ -120,6 +122,8 @@ class Source:
         given = first_float(output) if name and not is_metric(module) else None
         if given is None or (value := whole_values(given)) is None:
             return
+        if name in self._samples and thin(value, _COMPARED).equal(self._samples[name]):
+            return  # Many steps run the model once for the loss, and again for a score.
         self._calls[name] += 1
         if self.layout is None and has_matrix(module):
             self._last_layer = None if self._calls[""] or self._calls[name] > 1 else name
@@ -135,6 +139,7 @@ class Source:
             self._fitting, target = (name, *found), self._batch[found[0]]
         if target is not None:
             self._pair = Pair(value.clone(), target)  # The step may go on in place.
+            self._samples[name] = thin(value, _COMPARED).clone()
 
     def on_function(
         self, forward: ForwardPass, name: str, args: Any, kwargs: Any, result: Any

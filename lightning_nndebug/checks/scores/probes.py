@@ -9,7 +9,7 @@ from torchmetrics import Metric
 
 from lightning_nndebug.backends import private
 from lightning_nndebug.backends.select import is_named
-from lightning_nndebug.checks.evaluation.names import is_bare, is_loss, measure_named
+from lightning_nndebug.checks.evaluation.names import ERRORS, is_bare, is_loss, measure_named
 from lightning_nndebug.checks.scores.bookkeeping import (
     Choosers,
     Course,
@@ -27,8 +27,8 @@ from lightning_nndebug.core.probe import Probe
 from lightning_nndebug.names import is_within
 
 _ROUND = 0.125
-# Each is a ratio of small counts where the rows are few, or the predictions whole numbers.
-_MAY_AGREE = [{"counts", "average precision"}, {"counts", "ndcg"}, {"counts", "bleu"}]
+# Where rows are few or predictions whole numbers, and for the logarithm of a perplexity.
+_MAY_AGREE = {"counts", "average precision", "ndcg", "bleu", *ERRORS}, {"entropy", "perplexity"}
 
 
 class MetricProbe(Probe):
@@ -120,7 +120,9 @@ def _twins(logged: dict[str, float]) -> dict[str, tuple[str, float]]:
     for name, value in logged.items():
         if (measure := measure_named(name)) and isfinite(value) and value % _ROUND:
             other, its_measure = firsts.setdefault(value, (name, measure))
-            if its_measure != measure and {measure, its_measure} not in _MAY_AGREE:
+            if its_measure != measure and not any(
+                {measure, its_measure} <= group for group in _MAY_AGREE
+            ):
                 found[name] = other, value
     return found
 
@@ -137,7 +139,7 @@ class RoundsProbe(Probe):
         for name, value in evaluation.logged.items():
             if is_bare(name) and not is_loss(name):
                 rounds.scores.setdefault(name, Course(value, value)).add(value)
-        if rounds.count == 1:  # Later, errors of at most 1 may equal their squares.
+        if rounds.count == 1:
             rounds.twins = _twins(evaluation.logged)
         self.facts.touch(Rounds)
 

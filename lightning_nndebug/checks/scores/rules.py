@@ -116,6 +116,8 @@ def _possible_slips(
     # These are many, so they must not be taken for any count of all rows.
     if is_a_count or not recount.is_only:
         left_out |= {slip.SOME_BATCHES, slip.SMOOTHED}
+    if not is_bare(name):  # It may say that it is a sum.
+        left_out.add(slip.UNDIVIDED)
     if kind == "loss" and name in recount.averaged:  # The loop divides, so a factor is a weight.
         left_out |= {slip.DIVISOR, slip.UNDIVIDED}
     return reading._replace(slips={k: v for k, v in reading.slips.items() if k not in left_out})

@@ -14,6 +14,7 @@ from lightning_nndebug.core.layouts import MOST_CLASSES, Layout
 
 # Small batches are reduced together, which spares calls and waits for a device.
 _MOST_PENDING_VALUES, _MOST_PENDING_BATCHES = 2**18, 256
+_MOST_UNSCORED = 2**16
 MOST_KEPT = 2**21
 _MOST_COLUMNS = 64
 
@@ -82,7 +83,9 @@ class Tally:
         self.kept: list[tuple[Tensor, Tensor, list[int]]] | None = []
         self._sums: Sums | None = None
         self._pending: list[tuple[Pair, int]] = []
-        self._pending_values = self._values = 0
+        self._unscored: list[tuple[dict[str, Tensor], list[int]]] = []
+        self._shapes: dict[str, torch.Size] | None = None
+        self._pending_values = self._unscored_values = self._values = 0
         self._is_whole = True
 
     def add(self, pair: Pair, rows: int) -> bool:
@@ -180,14 +183,28 @@ class Tally:
         }
 
     def _book(self, found: dict[str, Tensor], rows: list[int]) -> None:
-        sums = {name: values.double().numpy() for name, values in found.items()}
+        """The scores of many batches take as many calls as those of one."""
+        shapes = {name: values.shape[1:] for name, values in found.items()}
+        self._is_whole &= self._shapes in (None, shapes)
+        self._shapes = shapes
+        self._unscored.append((found, rows))
+        self._unscored_values += sum(values.numel() for values in found.values())
+        if self._unscored_values > _MOST_UNSCORED or len(self._unscored) > _MOST_PENDING_BATCHES:
+            self._score()
+
+    def _score(self) -> None:
+        unscored, self._unscored, self._unscored_values = self._unscored, [], 0
+        if not (unscored and self._shapes and self._is_whole):
+            return
+        sums = {n: torch.cat([f[n] for f, _ in unscored]).double().numpy() for n in self._shapes}
+        rows = [count for _, counts in unscored for count in counts]
         is_multilabel = self.layout.kind == "yes or no" and sums["counts"].shape[1] > 1
         if self.layout.kind != "classes" and not is_multilabel:
             sums |= {name: two_classes(sums[name]) for name in sums if name.startswith("counts")}
         latest = Sums.of(sums, rows, is_multilabel)
-        self._is_whole &= self._sums is None or self._sums.fits(latest)
-        self._sums = self._sums + latest if self._sums and self._is_whole else latest
+        self._sums = self._sums + latest if self._sums else latest
 
     def result(self) -> Sums | None:
         self._flush()
+        self._score()
         return self._sums if self._is_whole else None

@@ -1,6 +1,7 @@
 """Finds values that do not fit where they go: a type, an activation's range, a loss's domain."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from math import inf
 
 import torch
@@ -93,36 +94,34 @@ def output_range(step: Step) -> Iterator[Finding]:
 
 
 def _without_logarithm(step: Step) -> Iterator[Finding]:
-    """The chosen entry's probability, maximised as it is. ``1 - p`` is a robust loss."""
+    """The chosen entry's probability, maximised as it is."""
     flow = step.flow
     for chances in (node for node in flow.named("softmax") if node.is_attached):
-        picks = list(flow.onward(chances, MOVING))
+        picks = [user for user in flow.onward(chances, MOVING) if user.is_attached]
         if not picks or not all(_picks_by_data(pick) for pick in picks):
             continue
         later = {node for pick in picks for node in _descendants(step, pick)}
         is_linear = all(
             node.name in _LINEAR
             and (node.name not in ("mul", "div") or sum(i.is_attached for i in node.inputs) == 1)
-            and (node.name not in ("div", "add", "sub") or node.size <= 1 or _adds_picks(node))
+            and (node.name != "div" or node.size <= 1 or len(node.inputs) == 1)  # No ratio.
             for node in later
         )
         if is_linear and any(node.name == "neg" for node in later):
-            yield step.finding(
+            finding = step.finding(
                 chances,
                 "The loss takes the chosen entry of a softmax ({line}) with a minus and no "
                 "logarithm, so an entry that is unlikely now gets next to no gradient.",
                 "Use log_softmax, or a distribution's log_prob.",
             )
+            # For given labels it is a robust loss, and for logged actions an estimate of reward.
+            is_own_draw = any(i.is_noisy and i.is_weighted for p in picks for i in p.inputs[1:])
+            yield finding if is_own_draw else replace(finding, severity="info")
 
 
 def _picks_by_data(node: Node) -> bool:
     indices = [given for given in node.inputs[1:] if given.dtype == torch.long]
     return node.name in ("gather", "getitem") and any(i.is_data or i.is_noisy for i in indices)
-
-
-def _adds_picks(node: Node) -> bool:
-    """Not an old probability that makes a ratio, nor a constant."""
-    return node.name == "add" and sum(given.is_attached for given in node.inputs) == 2
 
 
 def _descendants(step: Step, node: Node) -> set[Node]:

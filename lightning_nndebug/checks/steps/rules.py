@@ -198,15 +198,15 @@ def wrong_distribution(slips: Slips) -> Finding | None:
     Evidence:
         ``kl_div`` gets a layer's raw output, or a target that does not agree with ``log_target``.
         Or ``log_softmax`` ran over an axis of another size than the loss's classes. Or ``kl_div``
-        averages over the classes too, beside another term. Or the probability of a label or an
-        action is maximised with no logarithm.
+        averages over the classes too, beside another term. Or the probability of an action that the
+        step has drawn is maximised with no logarithm. For a stored action or a label, that is
+        information.
 
     Fix:
         Give it ``log_softmax`` over the classes, and ``reduction="batchmean"``.
 
     False alarms:
-        A weight that was tuned for the mean over the classes, and ``-p`` as a robust loss. Write
-        that as ``1 - p``.
+        A weight that was tuned for the mean over the classes.
     """
     return slips.found.get("wrong-distribution")
 

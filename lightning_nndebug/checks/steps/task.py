@@ -8,7 +8,7 @@ from torch import Tensor
 from lightning_nndebug.checks.steps.step import BINARY, CLASSIFYING, MOVING, Step
 from lightning_nndebug.core.layouts import Layout, fits, is_binary, only_layout
 from lightning_nndebug.recording.excerpt import values_of
-from lightning_nndebug.recording.flow import Node, ancestors
+from lightning_nndebug.recording.flow import Node, ancestors, are_same
 
 _MOST_VALUES = 2**24  # Up to which float32 tells each place from the next.
 _SURE = 20.0  # A logit.
@@ -92,11 +92,21 @@ def bypasses(node: Node, cut: Node) -> bool:
     return any(each.is_weighted and not any(i.is_weighted for i in each.inputs) for each in others)
 
 
+def _is_one_task(one: tuple[Node, Node, Node], other: tuple[Node, Node, Node]) -> bool:
+    """Under mixup, one output has two targets from the same labels."""
+    outputs, targets = ([pair[n].through(MOVING) for pair in (one, other)] for n in (1, 2))
+    return outputs[0] is outputs[1] and are_same(targets[0], targets[1])
+
+
 def _by_the_loss(step: Step) -> list[tuple[Node, Layout, Tensor, frozenset[int]]]:
     """Each distinct output that a loss function holds against data. Ignored labels are -1."""
-    pairs = {(p[1].through(MOVING), p[2].batch): p for p in step.pairs(*CLASSIFYING, *BINARY)}
+    pairs: list[tuple[Node, Node, Node]] = []
+    for pair in step.pairs(*CLASSIFYING, *BINARY):
+        pairs = [*(other for other in pairs if not _is_one_task(pair, other)), pair]
+        if len(pairs) > 1:
+            break
     found = []
-    for node, output, given in list(pairs.values())[:2]:
+    for node, output, given in pairs:
         if given.is_noisy:  # Another replay would draw other targets.
             return []
         target, layout = step.values(given)[0], Layout("numbers")
@@ -133,7 +143,8 @@ def _by_shape(step: Step) -> list[tuple[Node, Layout, Tensor, frozenset[int]]]:
 
 
 def task_of(step: Step) -> Task | None:
-    found = _by_the_loss(step) or _by_shape(step)
+    has_loss = any(step.pairs(*CLASSIFYING, *BINARY))
+    found = _by_the_loss(step) if has_loss else _by_shape(step)
     if len(found) != 1:
         return None
     ((output, layout, target, batch),) = found

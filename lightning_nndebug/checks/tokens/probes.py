@@ -138,7 +138,7 @@ class TokenProbe(Probe):
         opening = ids.gather(1, (first[:, None] + torch.arange(3)).clamp(max=ids.shape[1] - 1))
         tokens.starts.update(a if a == b != c else None for a, b, c in opening.tolist())
         if self._unknown_id is not None:
-            # A run of that id at either end of a row may be padding.
+            # A run of that id at either end of a row may be the user's own padding.
             is_known = ids != self._unknown_id
             real = (is_known.cumsum(1) > 0) & (is_known.flip(1).cumsum(1).flip(1) > 0)
             real &= True if padding is None else padding.real

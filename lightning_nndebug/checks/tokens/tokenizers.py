@@ -5,7 +5,7 @@ from typing import Any
 from lightning_nndebug.backends.select import is_named
 from lightning_nndebug.core.fit import Fit
 
-_OTHER_ROLES = "bos_token_id", "eos_token_id", "sep_token_id", "mask_token_id"
+_OTHER_ROLES = "pad_token_id", "bos_token_id", "eos_token_id", "sep_token_id", "mask_token_id"
 
 
 def tokenizers_of(fit: Fit) -> list[Any]:

@@ -60,10 +60,10 @@ def evaluation_totals(trainer: Any) -> dict[str, Tensor]:
 
 
 def training_totals(trainer: Any) -> dict[str, Tensor]:
-    """The same for the training step."""
+    """The same for the training step, but for what is summed and so may be a part of a score."""
     results = training_results(trainer).values()
     own = (each for each in results if each.is_tensor and each.meta.fx == "training_step")
-    return {result.meta.name: result.value for result in own}
+    return {result.meta.name: result.value for result in own if result.meta.is_mean_reduction}
 
 
 def evaluation_metrics(trainer: Any) -> dict[str, float]:
