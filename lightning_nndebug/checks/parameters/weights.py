@@ -13,7 +13,6 @@ from lightning_nndebug.backends.batch import digest, thin, to_host
 from lightning_nndebug.backends.norms import finite_norm, norms_of
 from lightning_nndebug.backends.values import computable, is_dense, is_packed, weight_values
 from lightning_nndebug.checks.parameters.rules import UpdateRatios, Weights
-from lightning_nndebug.core.cadence import is_due
 from lightning_nndebug.core.events import Update
 from lightning_nndebug.core.fit import Fit
 from lightning_nndebug.core.model import is_matrix
@@ -119,7 +118,7 @@ class _Group:
         self.undone = (self.undone + 1) * is_back
         self.before = now
 
-    def measure_update(self, with_scale: bool) -> None:
+    def measure_update(self) -> None:
         now = self.read()
         with np.errstate(all="ignore"):
             change, travelled = np.abs(now - self.before), np.abs(now - self.first)
@@ -130,8 +129,7 @@ class _Group:
         if self._is_narrow:
             self._measure_rounding(change, travelled)
         self.largest_change = max(self.largest_change, float(change.max()))
-        if with_scale:
-            self.scale = self._scale(now)
+        self.scale = self._scale(now)
         self._previous = now
         self.updates_seen = self.updates_seen + self.driven
         self.changed = self.changed | (moved > 0)
@@ -170,7 +168,6 @@ class WeightProbe(Probe):
         self._tolerance = tolerance
         self._groups: dict[int, list[_Group]] = {}
         self._known: dict[int, set[int]] = {}
-        self._sampled_at = 0
 
     def before_update(self, update: Update) -> None:
         index, step, norms = update.optimizer, update.step, update.norms
@@ -208,13 +205,8 @@ class WeightProbe(Probe):
         )
 
     def after_update(self, update: Update) -> None:
-        run, spacing = self.run, self.fit.log_every_n_steps
-        # The weights' size takes a pass over all of them, so only where it may be written.
-        is_written = spacing and (run.step + 1) % spacing == 0
-        is_between = run.age <= self._sampled_at + 1 and not is_due(run.age, run.step, None)
         for group in self._groups[update.optimizer]:
-            group.measure_update(with_scale=bool(is_written) or not is_between)
-        self._sampled_at = run.age
+            group.measure_update()
         weights = self._publish()
         if weights is not None:
             comparable = weights.is_matrix & (weights.first_scale > 0) & (weights.update > 0)
