@@ -54,6 +54,7 @@ bench: $(VENV)/peers
 	$(BIN)/python -m benchmarks.loops
 	$(BIN)/python -m benchmarks.gpu
 	env -u MALLOC_TRIM_THRESHOLD_ -u MALLOC_MMAP_THRESHOLD_ $(BIN)/python -m benchmarks.fixed_costs
+	env -u MALLOC_TRIM_THRESHOLD_ -u MALLOC_MMAP_THRESHOLD_ $(BIN)/python -m benchmarks.large_inputs
 	env -u MALLOC_TRIM_THRESHOLD_ -u MALLOC_MMAP_THRESHOLD_ $(BIN)/python benchmarks/diff_speed.py
 
 # In a folder of their own, so that neither the tests nor the package can come to depend on them.

@@ -79,5 +79,5 @@ ARMS = {
     "Lightning's recipe": partial(alone, LightningRecipe),
     **{name: build for name, (package, build) in _PEERS.items() if find_spec(package)},
 }
-_MAIN = ("bare", "floor", "default", "suite", "its", "GradNorm", "Lightning", "torch-audit")
+_MAIN = ("bare", "floor", "default", "suite", "torch-audit", "ormas-monitor, every")
 MAIN_ARMS = [name for name in ARMS if name.startswith(_MAIN)]

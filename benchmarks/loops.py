@@ -14,7 +14,7 @@ import lightning_nndebug as nnd
 from benchmarks.arms import ARMS
 from benchmarks.overhead import as_loader, make_trainer
 from benchmarks.turns import WallClock, seconds_per_step
-from benchmarks.workloads import WORKLOADS, Timed
+from benchmarks.workloads import WORKLOADS, Scored
 from scorecard.fitting import quiet_lightning
 
 DDP_ARMS = ("bare", "bare again", "floor", "default suite")
@@ -49,17 +49,15 @@ def under_transformers(model, batches, folder, watched, clock):
 
 
 def validation(model, batches, folder, watched, clock):
-    class Scored(Timed):
+    class Ticking(Scored):
         def validation_step(self, batch, batch_idx):
             clock.tick()
-            scores, y = self(batch[0]).flatten(0, -2), batch[1].flatten()
-            self.log("val_loss", F.cross_entropy(scores, y))
-            self.log("val_acc", (scores.argmax(1) == y).float().mean())
+            super().validation_step(batch, batch_idx)
 
     with quiet_lightning():
         callbacks = nnd.default_callbacks() if watched else []
         trainer = make_trainer(callbacks, tempfile.mkdtemp(dir=folder))
-        trainer.validate(Scored(model.net), as_loader(batches * 20))
+        trainer.validate(Ticking(model.net), as_loader(batches * 20))
 
 
 LOOPS = {

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 
 from benchmarks.arms import ARMS, MAIN_ARMS
 from benchmarks.turns import seconds_per_step
-from benchmarks.workloads import UNTUNED, WORKLOADS
+from benchmarks.workloads import WITH_ALL_ARMS, WORKLOADS
 from scorecard.fitting import quiet_lightning
 
 
@@ -53,7 +53,7 @@ def main():
         build, steps = WORKLOADS[name]
         torch.manual_seed(0)
         model, batches = build()
-        chosen = args.arms or (MAIN_ARMS if name in UNTUNED else ARMS)
+        chosen = args.arms or (ARMS if name in WITH_ALL_ARMS else MAIN_ARMS)
         with tempfile.TemporaryDirectory() as folder:
             arms = {a: partial(train, model, batches, ARMS[a], folder) for a in ("bare", *chosen)}
             columns[name] = seconds_per_step(arms, args.steps or steps)

@@ -27,6 +27,13 @@ class Timed(L.LightningModule):
         return torch.optim.AdamW([p for p in self.parameters() if p.requires_grad], self.lr)
 
 
+class Scored(Timed):
+    def validation_step(self, batch, batch_idx):
+        scores, y = self(batch[0]).flatten(0, -2), batch[1].flatten()
+        self.log("val_loss", F.cross_entropy(scores, y))
+        self.log("val_acc", (scores.argmax(1) == y).float().mean())
+
+
 def labelled(batch_size, *shape, batches=200):
     """Learnable but noisy, so that the loss neither stalls nor reaches zero."""
     centres = torch.randn(10, *shape)
@@ -38,11 +45,10 @@ def labelled(batch_size, *shape, batches=200):
     ]
 
 
-def _tokens(batch_size, length, vocabulary=256, batches=200):
-    tokens = torch.randint(1, 4, (batches, batch_size, length + 1))
-    tokens[..., 0] = torch.randint(vocabulary, (batches, batch_size))
-    tokens = tokens.cumsum(2) % vocabulary
-    return [(rows[:, :-1].clone(), rows[:, 1:].clone()) for rows in tokens]
+def tokens(batch_size, length, vocabulary=256, batches=200):
+    steps = torch.randint(1, 4, (batches, batch_size, length + 1))
+    steps[..., 0] = torch.randint(vocabulary, (batches, batch_size))
+    return [(rows[:, :-1].clone(), rows[:, 1:].clone()) for rows in steps.cumsum(2) % vocabulary]
 
 
 def _mlp(width, depth, batch_size):
@@ -62,11 +68,12 @@ def _resnet(width, blocks, side):
     return Timed(net), labelled(32, 3, side, side)
 
 
-def _gpt2(width, depth):
+def gpt2(width, depth, **options):
     from transformers import GPT2Config, GPT2LMHeadModel
 
     sizes = {"vocab_size": 256, "n_positions": 64, "n_embd": width, "n_layer": depth, "n_head": 4}
-    return GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0, use_cache=False))
+    config = GPT2Config(**sizes | options, bos_token_id=0, eos_token_id=0, use_cache=False)
+    return GPT2LMHeadModel(config)
 
 
 def _with_lora(net, targets):
@@ -79,24 +86,24 @@ def _distilgpt2():
     from transformers import AutoModelForCausalLM
 
     net = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2", use_cache=False)
-    return Timed(_with_lora(net, ["c_attn"]), 2e-4), _tokens(2, 16)
+    return Timed(_with_lora(net, ["c_attn"]), 2e-4), tokens(2, 16)
 
 
 # Name: the builder, and the steps that are timed.
 WORKLOADS = {
-    "mlp": (lambda: _mlp(256, 3, 96), 2000),
+    "mlp": (lambda: _mlp(256, 3, 96), 1500),
     "resnet": (lambda: _resnet(16, 4, 16), 300),
-    "gpt": (lambda: (Timed(_gpt2(96, 4)), _tokens(8, 32)), 300),
+    "gpt": (lambda: (Timed(gpt2(96, 4)), tokens(8, 32)), 300),
     "lora": (
-        lambda: (Timed(_with_lora(_gpt2(32, 24), ["c_attn", "c_fc", "c_proj"])), _tokens(4, 16)),
+        lambda: (Timed(_with_lora(gpt2(32, 24), ["c_attn", "c_fc", "c_proj"])), tokens(4, 16)),
         300,
     ),
+    # These check that the tuning carries over.
     "distilgpt2": (_distilgpt2, 100),
     "wide-mlp": (lambda: _mlp(1024, 3, 64), 300),
     "deep-resnet": (lambda: _resnet(8, 20, 8), 300),
 }
-# These check that the tuning carries over. Unless asked, they run the main arms only.
-UNTUNED = ("distilgpt2", "wide-mlp", "deep-resnet")
+WITH_ALL_ARMS = ("mlp", "resnet")
 
 
 def _gpt2_small(batch_size=8, length=1024, device="cuda"):

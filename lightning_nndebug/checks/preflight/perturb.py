@@ -37,11 +37,14 @@ def changed(before: Tensor, after: Tensor, least_share: float = 0.0) -> Tensor |
     if least_share:
         gaps = (_largest(new.float() - old.float()) for old, new in zip(olds, news, strict=True))
         limit = limit.maximum(least_share * torch.stack(list(gaps)).max())
-    masks = [(new.float() - old.float()).abs() > limit for old, new in zip(olds, news, strict=True)]
+    masks = [(b.float() - a.float()).abs_() > limit for a, b in zip(olds, news, strict=True)]
     return torch.cat(masks).view(before.shape)
 
 
 def _largest(values: Tensor) -> Tensor:
+    low, high = values.aminmax()
+    if low > -MASK_MAGNITUDE and high.isfinite():
+        return high.maximum(-low)
     return values.nan_to_num(0.0, 0.0, 0.0).where(values > -MASK_MAGNITUDE, 0.0).abs().max()
 
 

@@ -5,7 +5,7 @@ from math import isclose, isfinite
 from typing import Any, NamedTuple
 from weakref import ref
 
-from torch import Tensor, nn
+from torch import Size, Tensor, nn
 
 from lightning_nndebug.backends.batch import first_float, named_tensors, thin
 from lightning_nndebug.backends.values import whole_values
@@ -111,6 +111,7 @@ class Source:
         self._samples: dict[str, Tensor] = {}
         self._outputs: dict[str, ref[Tensor]] = {}
         self._shapes: Counter[int] = Counter()
+        self._layouts: dict[Size, tuple[str, Layout] | None] = {}
         self._fitting: tuple[str, str, Layout] | None = None
         if self.layout is None:
             return Interest(modules=None, functions={*CRITERIA, "item"}, lineage=True)
@@ -132,9 +133,9 @@ class Source:
         else:
             self._outputs[name] = ref(given)
             self._shapes[value.numel()] += has_matrix(module) and self._calls[name] == 1
-            is_like_last = self._pair is not None and self._pair.output.shape == value.shape
-            known = self._fitting[1:] if self._fitting and is_like_last else None
-            if (found := known or only_layout(value, self._batch)) is None:
+            if value.shape not in self._layouts:
+                self._layouts[value.shape] = only_layout(value, self._batch)
+            if (found := self._layouts[value.shape]) is None:
                 return
             self._fitting, target = (name, *found), self._batch[found[0]]
         if target is not None:

@@ -13,7 +13,8 @@ from lightning_nndebug.checks.scores.recount import Sums
 from lightning_nndebug.core.layouts import MOST_CLASSES, Layout
 
 # Small batches are reduced together, which spares calls and waits for a device.
-_MOST_PENDING_VALUES, _MOST_PENDING_BATCHES = 2**18, 256
+# Each small tensor that waits keeps the heap from reusing the freed activations around it.
+_MOST_PENDING_VALUES, _MOST_PENDING_BATCHES = 2**18, 16
 _MOST_UNSCORED = 2**16
 MOST_KEPT = 2**21
 _MOST_COLUMNS = 64
