@@ -4,6 +4,14 @@ from collections.abc import Iterator
 from typing import Any
 
 
+def sources(node: Any) -> list[Any]:
+    """The nodes that it hands its gradients to. None stands for an operand without one."""
+    try:
+        return [source for source, _ in node.next_functions]
+    except RuntimeError:  # On torch 2.6, a custom function's node does not outlive its outputs.
+        return []
+
+
 def upstream(start: Any, visited: set[Any]) -> Iterator[Any]:
     """The autograd node and those that feed it, apart from the ``visited``, which they join."""
     pending = [start]
@@ -12,4 +20,4 @@ def upstream(start: Any, visited: set[Any]) -> Iterator[Any]:
         if node is not None and node not in visited:
             visited.add(node)
             yield node
-            pending.extend(following for following, _ in node.next_functions)
+            pending += sources(node)

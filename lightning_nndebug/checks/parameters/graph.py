@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_nndebug.backends.autograd import upstream
+from lightning_nndebug.backends.autograd import sources, upstream
 from lightning_nndebug.backends.batch import fingerprint, first_float
 from lightning_nndebug.backends.private import own_parameters
 from lightning_nndebug.backends.source import calling_line
@@ -159,7 +159,7 @@ class GraphProbe(Probe):
         visited: set[Any] = set()
         for output, name in self._producers.items():
             if has_matrix(forward.names.modules[name]):
-                for start, _ in output.next_functions:
+                for start in sources(output):
                     feeding = map(self._producers.get, upstream(start, visited))
                     graph.hidden.update(filter(None, feeding))
 

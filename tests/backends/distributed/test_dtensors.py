@@ -54,7 +54,7 @@ class Summands(Net):
         scores = self(x)
         labels = type(scores).from_local(y, scores.device_mesh, [Replicate()])
         losses = F.cross_entropy(scores, labels, reduction="none")
-        loss = losses.redistribute(placements=[Shard(0)]).sum() / len(y)
+        loss = (losses / len(y)).redistribute(placements=[Shard(0)]).sum()
         assert loss.placements[0].is_partial()
         return loss
 
