@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_nndebug.backends.values import computable
+
 _LOGS = {"log", "log2", "log10", "log1p", "xlogy", "logit"}
 _DIVISIONS = {"div", "reciprocal", "rsqrt", "remainder", "fmod", "floor_divide", "addcdiv"}
 _ROOTS = {"sqrt", "std", "norm", "linalg_vector_norm"}
@@ -63,5 +65,5 @@ def _range_cause(arguments: Sequence[Any], result: Tensor) -> str:
     if result.dtype is torch.float16:
         return "float16-range"
     floats = [v for v in arguments if isinstance(v, Tensor) and v.is_floating_point() and v.numel()]
-    is_huge = any(value.abs().max() > 1e15 for value in floats)
+    is_huge = any(computable(value).abs().max() > 1e15 for value in floats)
     return "overflow" if is_huge or not result.isnan().any() else "unknown"

@@ -8,7 +8,7 @@ import torch
 
 import lightning_nndebug as nnd
 import scorecard
-from tests.like_mps import like_mps
+from tests.like_mps import like_mps, operators_without_a_kernel
 from tests.support import Classifier, blobs, fit, loader, rules
 
 
@@ -40,6 +40,7 @@ def test_the_suite_finds_a_leak_and_skips_a_nan():
     assert {"target-leak", "non-finite"} <= set(rules(trainer))
 
 
+UNSCALING = "_amp_foreach_non_finite_check_and_unscale_"
 KINDS_OF_MODEL = [
     "relu_on_regression_output", "softmax_before_cross_entropy", "decoder_without_causal_mask",
     "deep_sigmoid_stack", "sqrt_of_zero_distance", "lora_on_gpt2", "top1_mixture_of_experts",
@@ -52,6 +53,8 @@ KINDS_OF_MODEL = [
 @pytest.mark.slow
 @pytest.mark.parametrize("name", KINDS_OF_MODEL)
 def test_the_suite_runs_on_many_kinds_of_model(name):
+    if "scaler" in name and UNSCALING in operators_without_a_kernel():
+        pytest.skip("this torch's own loss scaler does not run on MPS")
     run = scorecard.CASES[name].build()
 
     with like_mps() as refused:
