@@ -28,6 +28,11 @@ def script(module):
     return torch.jit.script(module)
 
 
+def skip_unless_transformers_compiles():
+    if not hasattr(torch.compiler, "is_exporting"):
+        pytest.skip("transformers' own code does not compile on this torch")
+
+
 def blobs(samples=256, seed=0):
     """Eight features, and one of three classes that a linear map decides."""
     generator = torch.Generator().manual_seed(seed)

@@ -10,7 +10,13 @@ import scorecard
 from lightning_nndebug.output.report_file import ReportSink
 from scorecard.scoring import diagnose
 from tests.counting import count_calls
-from tests.support import alarms, assert_identical, random_state, training_state
+from tests.support import (
+    alarms,
+    assert_identical,
+    random_state,
+    skip_unless_transformers_compiles,
+    training_state,
+)
 
 CASES = [case for case in scorecard.CASES.values() if case.group != "held-out"]
 MISSED = {
@@ -129,6 +135,8 @@ def test_the_opening_of_a_healthy_run_is_silent(case):
 
 def compiled(model):
     """Each network of the module. Dynamo takes a minute to trace through ``self.log``."""
+    if any(type(each).__module__.startswith("transformers.") for each in model.modules()):
+        skip_unless_transformers_compiles()
     for child in model.children():
         if isinstance(child, nn.ModuleList | nn.ModuleDict):
             compiled(child)

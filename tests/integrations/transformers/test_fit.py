@@ -30,7 +30,14 @@ from tests.integrations.transformers.support import (
     train,
 )
 from tests.support import Classifier as LightningClassifier
-from tests.support import alarms, assert_identical, fit, needs_duck_callbacks, rules
+from tests.support import (
+    alarms,
+    assert_identical,
+    fit,
+    needs_duck_callbacks,
+    rules,
+    skip_unless_transformers_compiles,
+)
 
 slow = partial(pytest.param, marks=pytest.mark.slow)
 EVERYTHING = {"gradient_accumulation_steps": 5, "gradient_checkpointing": True, "bf16": True}
@@ -59,6 +66,8 @@ def summary(trainer):
     ],
 )  # fmt: skip
 def test_a_healthy_fit_is_bit_identical_and_silent(lora, options):
+    if "torch_compile" in options:
+        skip_unless_transformers_compiles()
     options = {"eval_strategy": "steps", "eval_steps": 3, **options}
     run = partial(train, given={"eval_dataset": sentences(16, held_out=True)}, **options)
 
