@@ -89,7 +89,7 @@ class ExchangeProbe(ReplayingProbe):
 
     def _is_in_doubt(self) -> bool:
         loss = self._learning.progress
-        if loss is None or loss.uses_its_input or not loss.has_fixed_targets:
+        if loss is None or loss.uses_its_input or not loss.should_fall:
             return False
         is_early = self.run.age < patience(self.run, is_over=True) - BLOCKS * DEFAULT_SPACING
         if is_early and loss.now < loss.risen(RISE):
@@ -117,7 +117,7 @@ class ExchangeProbe(ReplayingProbe):
             if objective.criterion is None and recording.failure is None:
                 with suppress(Unavailable), unobserved():
                     step = Step(self.fit, recording, trains=True)
-                    exchanges.has_moving_targets |= weighs_by_advantage(step)
+                    exchanges.is_policy_gradient = weighs_by_advantage(step)
             return
         try:
             exchanges.latest.append(_exchanged(recording, layers, self.run.age))
@@ -136,7 +136,7 @@ class ExchangeProbe(ReplayingProbe):
 
     def finish(self) -> None:
         loss = self._learning.progress
-        if loss is None or not loss.has_fixed_targets:
+        if loss is None or not loss.should_fall:
             self.facts.unmeasured[Exchanges] = "there is no single loss with fixed targets"
             self.facts.measured.discard(Exchanges)
         elif not (loss.is_learning or loss.is_stuck) and Exchanges not in self.facts.unmeasured:

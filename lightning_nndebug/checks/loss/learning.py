@@ -95,6 +95,10 @@ class Progress:
         return (self.start - self.now) / abs(self.start) if self.start else 0.0
 
     @property
+    def should_fall(self) -> bool:
+        return self.has_fixed_targets and not self.exchanges.is_policy_gradient
+
+    @property
     def began_trained(self) -> bool:
         """Whether the model beat guessing from the start."""
         return bool(self.baseline and self.start < (1 - PLAIN_GAIN) * self.baseline)
@@ -143,7 +147,7 @@ class Progress:
 
     def will_gain_under(self, gain: float) -> bool:
         """Whether the run has had its chance, gains less, and will at its pace end with less."""
-        if not (self.had_its_chance and self.has_fixed_targets):
+        if not (self.had_its_chance and self.should_fall):
             return False
         # Neighbours in an unshuffled series are alike, and the model may be good at all of them.
         is_far_ahead = self.baseline and self.by_curve.mean > _FAR_AHEAD

@@ -82,14 +82,15 @@ class Exchanges(Fact):
     """Made only while it is in doubt whether the run is learning.
 
     Attributes:
-        has_moving_targets: Whether a loss that is written by hand takes in a teacher's outputs,
-            or is a policy's gradient.
+        has_moving_targets: Whether a loss that is written by hand takes in a teacher's outputs.
+        is_policy_gradient: Whether it weighs log-probabilities by advantages, so need not fall.
     """
 
     missing = "the fit was too short to tell whether it learns"
 
     latest: deque[Exchange] = field(default_factory=lambda: deque(maxlen=BLOCKS))
     has_moving_targets: bool = False
+    is_policy_gradient: bool = False
 
 
 @dataclass

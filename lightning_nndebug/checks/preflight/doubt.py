@@ -56,7 +56,7 @@ class DoubtProbe(ReplayingProbe):
         is_plain = loss.fall > PLAIN_GAIN and (loss.baseline or loss.uses_its_input)
         # A fine-tune beats guessing even if it cannot move.
         has_moved = is_due and loss.fall > LEAST_GAIN and not loss.began_trained
-        is_learning = loss.is_learning or not loss.has_fixed_targets
+        is_learning = loss.is_learning or not loss.should_fall
         if (has_moved or (is_plain and run.age >= _STEPS_FOR_A_LEVEL)) and is_learning:
             return self._settle("the run was learning, so it was not needed")
         # The next few replays may yet show that the outputs fit their own samples.
