@@ -79,6 +79,7 @@ FAIR: dict[str, tuple[str, ...]] = {
     # Round 8
     "policy_loss_also_trains_the_critic": ("target-gradient",),
     "discriminator_gradients_never_cleared": ("gradients-not-zeroed",),
+    "correct_count_floored_by_the_total": ("wrong-score",),
     "stream_logits_and_labels_flattened_in_different_orders": ("labels-unrelated",),
     "frozen_backbone_put_back_in_training_mode": ("frozen-statistics",),
     "eval_call_before_the_fit_is_never_undone": ("eval-mode",),
