@@ -26,10 +26,10 @@ class Interest(NamedTuple):
         modules: The names for which ``on_module`` is wanted; None for every module.
         functions: The names of the torch functions for which ``on_function`` is wanted.
         every_function: Whether it is wanted for all.
-        after: The model's last layer, if no function is wanted before that has returned.
         lineage: Whether ``ForwardPass.lineage`` is wanted.
         recording: Whether ``on_recording`` is wanted.
         every_update: Whether also for what the step does after an update, up to the next.
+        after: The model's last layer, if no function is wanted before that has returned.
     """
 
     modules: Collection[str] | None = ()

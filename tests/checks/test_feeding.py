@@ -122,6 +122,7 @@ def discs(side, outline=None):
         (F.interpolate(discs(20), 32, mode="bilinear"), True),
         (F.interpolate(discs(75), 32, mode="bilinear"), True),
         (F.interpolate(discs(75), 32, mode="nearest"), False),
+        pytest.param(F.interpolate(discs(20).clamp(max=3), 32, mode="bilinear"), False, id="thin"),
         pytest.param(discs(32, outline=1), False, id="class-for-outlines"),
         pytest.param(discs(32, outline=-100), False, id="void-outlines"),
     ],

@@ -110,6 +110,13 @@ class Halving(Classifier):
         return super().training_step(batch, batch_idx) / 2
 
 
+class TwoViews(Classifier):
+    def training_step(self, batch, batch_idx):
+        self.log("window", float(self.trainer.accumulate_grad_batches))
+        x, y = batch
+        return (F.cross_entropy(self(x), y) + F.cross_entropy(self(-x), y)) / 2
+
+
 class ByHand(Classifier):
     accumulate, automatic_optimization = 2, False
 
@@ -128,6 +135,7 @@ class ByHand(Classifier):
         (Dividing, torch.optim.Adam, {}, []),
         (Dividing, torch.optim.SGD, {"accumulate_grad_batches": 1}, []),
         (Halving, torch.optim.SGD, {}, []),
+        (TwoViews, torch.optim.SGD, {}, []),
         (ByHand, torch.optim.SGD, {"accumulate_grad_batches": 1}, []),
     ],
 )

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from lightning.fabric.utilities.seed import pl_worker_init_function
+from sklearn.utils import check_random_state
 from torch.utils.data import DataLoader, Dataset, Subset, get_worker_info
 
 import lightning_nndebug as nnd
@@ -102,6 +103,7 @@ def seed_own(worker):
         (ByMode(mode="train"), None, ("dataset.rng", False)),
         pytest.param(Points(), None, None, id="used-only-to-build"),
         pytest.param(Points(lambda x: x + np.random.normal()), None, None, id="global"),
+        pytest.param(Noisy(rng=check_random_state(None)), None, None, id="global-as-attribute"),
         pytest.param(Reseeding(), None, None, id="seeded-for-each-sample"),
         pytest.param(Noisy(), seed_own, None, id="seeded-for-each-worker"),
     ],

@@ -17,7 +17,7 @@ from torch.overrides import _get_current_function_mode_stack
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import lightning_nndebug as nnd
-from tests.support import Classifier, events, fit, mlp
+from tests.support import Classifier, alarms, events, fit, loader, make_trainer, mlp
 
 ORDINARY, SAMPLED = 120, 149
 
@@ -198,3 +198,27 @@ def test_memory_and_the_record_stop_growing_with_the_steps():
         if line["kind"] == "sample"
     ]
     assert sum(step > 10_000 for step in steps) < sum(100 < step < 2100 for step in steps) / 2
+
+
+def test_a_validation_over_a_vocabulary_is_followed_only_from_its_last_layer():
+    modes = []
+
+    class Counts(nn.Module):
+        def forward(self, x):
+            modes.append(len(_get_current_function_mode_stack()))
+            return x
+
+    class Model(Classifier):
+        def validation_step(self, batch, batch_idx):
+            self.losses.append(nn.functional.cross_entropy(self(batch[0]), batch[1]))
+
+        def on_validation_epoch_end(self):
+            self.log("val_loss", self.losses[-1])
+
+    model = Model(nn.Sequential(nn.Linear(8, 8), Counts(), nn.Linear(8, 2000), Counts()))
+    model.losses = []
+    trainer = make_trainer([nnd.EvalCheck()])
+    trainer.validate(model, loader(), verbose=False)
+
+    assert modes[:2] + modes[-2:] == [1, 1, 0, 1]
+    assert "the last batch's alone" in alarms(trainer)[0].message

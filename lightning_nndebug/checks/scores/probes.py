@@ -120,9 +120,8 @@ def _twins(logged: dict[str, float]) -> dict[str, tuple[str, float]]:
     for name, value in logged.items():
         if (measure := measure_named(name)) and isfinite(value) and value % _ROUND:
             other, its_measure = firsts.setdefault(value, (name, measure))
-            if its_measure != measure and not any(
-                {measure, its_measure} <= group for group in _MAY_AGREE
-            ):
+            both = {measure, its_measure}
+            if len(both) > 1 and not any(both <= group for group in _MAY_AGREE):
                 found[name] = other, value
     return found
 
