@@ -60,12 +60,13 @@ class RuinProbe(Probe):
         self._first_infinities: dict[str, int] | None = None
 
     def begin_sample(self, batch: Batch) -> None:
-        names = self._trained_names()
         if self._first_infinities is None:
-            self._first_infinities = {n: f.infinities for n, f in self._suspects(names).items()}
+            suspects = self._suspects(self._trained_names())
+            self._first_infinities = {name: flaws.infinities for name, flaws in suspects.items()}
 
     def after_update(self, update: Update) -> None:
-        if self._is_known_sound():
+        self._trained.update(update.norms)
+        if self._is_known_sound(update.optimizer):
             return
         index, names = update.optimizer, self.fit.names.of_parameter
         ruined = self.check([names[id(p)] for p in self.fit.optimized[index] if id(p) in names])
@@ -73,7 +74,7 @@ class RuinProbe(Probe):
         if ruined is not None and steps and isfinite(steps[-1].norm):
             update_culprit(self.fit.backend.inner(self.fit.optimizers[index])).describe(ruined)
 
-    def _is_known_sound(self) -> bool:
+    def _is_known_sound(self, index: int) -> bool:
         """From the scales that the weight probe has just taken, if it is in use."""
         weights = self.facts.get(Weights)
         if weights is None or weights.step != self.run.step:
@@ -81,7 +82,7 @@ class RuinProbe(Probe):
         # They leave out infinities, so they tell only while nothing is near an overflow.
         since, self._looked_at = self._looked_at, self.run.step
         sizes = (weights.scale * weights.size**0.5).max(), self._largest_update(since)
-        kinds = {p.dtype for p in self.fit.parameters.values() if p.requires_grad}
+        kinds = {p.dtype for p in self.fit.optimized[index] if p.requires_grad}
         limit = min(map(_vast, kinds), default=0.0)
         return all(size < limit for size in sizes)
 
